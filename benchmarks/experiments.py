@@ -1,0 +1,94 @@
+"""Experiments are kept as data in ``settings/*.toml``. This module turns one into a model.
+
+A table ``[task]`` holds what a task's variants share, and ``[task.variants.NAME]`` what one changes:
+
+    env          a Gymnasium id, or "module:function" called with env_kwargs
+    n_envs       the number of copies
+    normalize    VecNormalize's arguments; left out, there is none
+    algorithm    "module:Class", called with the table `model`
+    policy       a name that the algorithm knows, or "module:Class"
+    model        the algorithm's arguments; {linear = x} is a schedule from x to 0, {ref = "module:name"} an object
+    steps        how long to train
+    callback     "module:Class", if training needs one
+    evaluation   the arguments of `evaluate` below, or of the "module:function" under its key `function`
+"""
+
+import pkgutil
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, sync_envs_normalization
+
+from sb3_stateful import evaluate_policy
+
+Settings = dict[str, Any]
+
+_EVALUATION_SEED = 1_000_000  # far from every training seed
+
+
+def all_tasks() -> dict[str, Settings]:
+    files = sorted(Path(__file__).with_name("settings").glob("*.toml"))
+    return {name: task for file in files for name, task in tomllib.loads(file.read_text()).items()}
+
+
+def load_settings(task: str, variant: str) -> Settings:
+    shared = dict(all_tasks()[task])
+    return merged(shared, shared.pop("variants")[variant])
+
+
+def merged(base: Settings, changes: Settings) -> Settings:
+    result = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if both_tables else value
+    return result
+
+
+def _resolved(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"linear"}:
+        return LinearSchedule(value["linear"], 0, 1)
+    if value.keys() == {"ref"}:
+        return pkgutil.resolve_name(value["ref"])
+    return {key: _resolved(item) for key, item in value.items()}
+
+
+def make_env(settings: Settings, seed: int, n_envs: int | None = None) -> VecEnv:
+    name, kwargs = settings["env"], settings.get("env_kwargs", {})
+    make = (lambda: pkgutil.resolve_name(name)(**kwargs)) if ":" in name else lambda: gym.make(name, **kwargs)
+    env = make_vec_env(make, n_envs or settings["n_envs"], seed)
+    if "normalize" not in settings:
+        return env
+    return VecNormalize(env, **{"gamma": settings["model"].get("gamma", 0.99), **settings["normalize"]})
+
+
+def make_model(settings: Settings, seed: int, device: str = "cpu") -> BaseAlgorithm:
+    policy = settings["policy"]
+    policy = pkgutil.resolve_name(policy) if ":" in policy else policy
+    algorithm = pkgutil.resolve_name(settings["algorithm"])
+    return algorithm(
+        policy, make_env(settings, seed), seed=seed, device=device, **_resolved(settings["model"])
+    )
+
+
+def evaluation_env(model: BaseAlgorithm, settings: Settings, n_envs: int) -> VecEnv:
+    """Fresh envs with seeds of their own, and the training statistics frozen."""
+    env = make_env(settings, _EVALUATION_SEED, n_envs)
+    if isinstance(env, VecNormalize):
+        sync_envs_normalization(model.get_env(), env)
+        env.training = False
+    return env
+
+
+def evaluate(model: BaseAlgorithm, settings: Settings, episodes: int, **kwargs: Any) -> dict[str, float]:
+    """The final model's mean return, as ``score``. Actions are deterministic unless ``kwargs`` say otherwise."""
+    env = evaluation_env(model, settings, min(episodes, 20))
+    returns, _ = evaluate_policy(model, env, episodes, return_episode_rewards=True, **kwargs)
+    return {"score": float(np.mean(returns)), "success": float(np.mean(np.greater(returns, 0)))}

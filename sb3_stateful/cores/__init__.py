@@ -1,0 +1,24 @@
+"""Networks that are pure functions of their input and state."""
+
+from sb3_stateful.cores.base import Core, State, Unrolled
+from sb3_stateful.cores.check import check_core
+from sb3_stateful.cores.coding import Decoder, Encoder
+from sb3_stateful.cores.gated import GRUCore, LSTMCore
+from sb3_stateful.cores.linear import LRUCore, MinGRUCore
+from sb3_stateful.cores.mlp import MLPCore
+from sb3_stateful.cores.spiking import SpikingCore
+
+__all__ = [
+    "Core",
+    "Decoder",
+    "Encoder",
+    "GRUCore",
+    "LRUCore",
+    "LSTMCore",
+    "MLPCore",
+    "MinGRUCore",
+    "SpikingCore",
+    "State",
+    "Unrolled",
+    "check_core",
+]

@@ -1,0 +1,213 @@
+"""Turning numbers into spikes, and spikes back into numbers."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sb3_stateful import kernels
+from sb3_stateful._options import construct, positive_int
+from sb3_stateful.cores.base import Core, FusedCore, State, Unrolled
+from sb3_stateful.cores.spiking import Decay, SpikingCore
+
+
+class Encoder(nn.Module):
+    """Turns one step's features into input for each of its ticks.
+
+    A subclass sets ``output_size`` and writes ``forward``, from ``[T, B, input_size]`` to
+    ``[T, ticks, B, output_size]``. It must give the same result every time, or PPO cannot replay it.
+
+    :param input_size: The number of features.
+    :param ticks: The number of ticks in each env step.
+    """
+
+    output_size: int
+    emits_spikes = False
+    """Whether the output is all 0 or 1, and so has a firing rate to report."""
+
+    def __init__(self, input_size: int, ticks: int) -> None:
+        super().__init__()
+        self.input_size, self.ticks = input_size, ticks
+
+
+class DirectEncoder(Encoder):
+    """Feeds the features themselves to the first layer, as a constant current."""
+
+    def __init__(self, input_size: int, ticks: int) -> None:
+        super().__init__(input_size, ticks)
+        self.output_size = input_size
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.unsqueeze(1).expand(-1, self.ticks, -1, -1)
+
+
+class RangedEncoder(Encoder):
+    """An encoder that covers ``input_range``, and treats a value beyond it as the nearer end."""
+
+    emits_spikes = True
+
+    def __init__(self, input_size: int, ticks: int, input_range: Any) -> None:
+        super().__init__(input_size, ticks)
+        try:
+            low, high = (torch.as_tensor(end).float().expand(input_size).clone() for end in input_range)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(
+                f"input_range must be 'space' or (low, high), each one number or {input_size} of them, "
+                f"but got {input_range!r}."
+            ) from error
+        if not ((high - low).isfinite() & (low < high)).all():
+            raise ValueError(
+                f"input_range must be finite, with low < high, but got low={low.tolist()} and "
+                f"high={high.tolist()}. Give other bounds, or use VecNormalize and the default range."
+            )
+        self.low, self.high = nn.Buffer(low), nn.Buffer(high)
+
+    def _fire(self, intensity: Tensor, charge: Tensor | float) -> Tensor:
+        """Spikes of accumulators that start at ``charge`` and gain ``intensity``, ``[T, B, N]``, each tick.
+
+        One fires when it passes 0.999 and then loses that much. The gradient is straight through.
+        """
+        intensity = intensity.unsqueeze(1)
+        with torch.no_grad():
+            elapsed = torch.arange(1, self.ticks + 1, device=intensity.device).view(-1, 1, 1)
+            fired = ((intensity * (elapsed / 0.999)) + charge).floor_()
+            spikes = torch.cat([fired[:, :1], fired.diff(dim=1)], 1).clamp_(max=1)
+        return spikes + (intensity - intensity.detach()) if intensity.requires_grad else spikes
+
+
+class PopulationEncoder(RangedEncoder):
+    """Gives each feature a population of neurons with trained Gaussian receptive fields.
+
+    :param population_size: The number of fields per feature, which start evenly spread.
+    :param input_range: ``(low, high)``: what the fields cover.
+    :param initial_charge: Where each accumulator starts in an env step. PopSAN's 0 rounds spike counts
+        down; 0.5 rounds them to the nearest, so that even a single tick carries the input.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        ticks: int,
+        population_size: int = 10,
+        input_range: Any = (-3.0, 3.0),
+        initial_charge: float = 0.5,
+    ) -> None:
+        super().__init__(input_size, ticks, input_range)
+        size = positive_int("population_size", population_size)
+        if size < 2 or not 0 <= initial_charge < 1:
+            raise ValueError(
+                f"population_size must be at least 2 and initial_charge in [0, 1), but got {size} "
+                f"and {initial_charge}."
+            )
+        self.output_size, self.initial_charge = input_size * size, initial_charge
+        # The fields are held on a scale where the range is [-3, 3], so one learning rate suits any range.
+        # Ten of them have PopSAN's width, and other numbers overlap as much.
+        self.mean = nn.Parameter(torch.linspace(-3, 3, size).repeat(input_size, 1))
+        self.log_std = nn.Parameter(torch.full((input_size, size), math.log(0.15**0.5 * 9 / (size - 1))))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = ((x - self.low) * (6 / (self.high - self.low)) - 3).clamp(-3, 3)
+        distance = (x.unsqueeze(-1) - self.mean) / self.log_std.exp()
+        # The floor keeps subnormal numbers, which are slow, out of the products that follow.
+        return self._fire(
+            torch.exp((-0.5 * distance.square()).clamp(min=-30)).flatten(2), self.initial_charge
+        )
+
+
+class RateEncoder(RangedEncoder):
+    """Gives each feature neurons whose firing rate rises from 0 to 1 across ``input_range``.
+
+    They differ in a random phase. It is drawn once and saved with the weights, so replay is exact.
+
+    :param population_size: The number of neurons per feature.
+    :param input_range: ``(low, high)``: the values that give rates of 0 and 1.
+    """
+
+    def __init__(
+        self, input_size: int, ticks: int, population_size: int = 10, input_range: Any = (-3.0, 3.0)
+    ) -> None:
+        super().__init__(input_size, ticks, input_range)
+        self.population_size = size = positive_int("population_size", population_size)
+        self.output_size = input_size * size
+        self.phase = nn.Buffer(((torch.arange(size) + torch.rand(input_size, size)) / size).flatten())
+
+    def forward(self, x: Tensor) -> Tensor:
+        rate = ((x - self.low) / (self.high - self.low)).clamp(0, 1)
+        return self._fire(rate.repeat_interleave(self.population_size, -1), self.phase)
+
+
+class Decoder(nn.Module):
+    """Turns the last spiking layer's output into ``output_size`` numbers for each env step.
+
+    A subclass sets ``neurons`` to a :class:`Core`, which runs at every tick and whose state the actor
+    keeps. It writes ``forward``, from that core's output, ``[T, ticks, B, N]``, to ``[T, B, output_size]``.
+
+    :param input_size: The number of neurons in the last spiking layer.
+    :param output_size: The number of values to decode.
+    """
+
+    neurons: Core
+
+    def __init__(self, input_size: int, output_size: int) -> None:
+        super().__init__()
+        self.input_size, self.output_size = input_size, output_size
+
+
+class PopulationDecoder(Decoder):
+    """Gives each output a population of spiking neurons, and an affine map of their firing rates.
+
+    :param population_size: The number of neurons per output.
+    :param neuron_options: Any of :class:`SpikingCore`'s options for those neurons.
+    """
+
+    def __init__(self, input_size: int, output_size: int, population_size: int = 10, **neuron_options: Any):
+        super().__init__(input_size, output_size)
+        size = positive_int("population_size", population_size)
+        self.neurons = construct(SpikingCore, input_size, output_size * size, 1, **neuron_options)
+        # Each population's weights sum to zero, so that every output starts near zero.
+        self.weight = nn.Parameter(torch.linspace(-1, 1, size).repeat(output_size, 1) / math.sqrt(size))
+        self.bias = nn.Parameter(torch.zeros(output_size))
+
+    def forward(self, spikes: Tensor) -> Tensor:
+        return (spikes.mean(1).unflatten(-1, self.weight.shape) * self.weight).sum(-1) + self.bias
+
+
+class MembraneDecoder(Decoder):
+    """Gives each output one neuron that never fires, and reads its voltage after the last tick.
+
+    :param beta: The share of the voltage that is left after a tick, at first. It is learned.
+    """
+
+    def __init__(self, input_size: int, output_size: int, beta: float = 0.5) -> None:
+        super().__init__(input_size, output_size)
+        self.neurons = _LeakyIntegrator(input_size, output_size, beta)
+
+    def forward(self, voltage: Tensor) -> Tensor:
+        return voltage[:, -1]
+
+
+class _LeakyIntegrator(FusedCore):
+    def __init__(self, input_size: int, output_size: int, beta: float) -> None:
+        super().__init__(input_size)
+        self.output_size, self.state_shapes = output_size, [(output_size,)]
+        self.linear = nn.Linear(input_size, output_size)
+        self.beta = Decay("beta", beta, output_size, learn=True)
+        nn.init.orthogonal_(self.linear.weight, gain=0.1)
+        nn.init.zeros_(self.linear.bias)
+
+    def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        voltage = self.beta.values() * state[0] + self.linear(x)
+        return voltage, (voltage,)
+
+    def _scan(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
+        voltage = kernels.affine(self.linear(x), starts, state[0], self.beta.values(), None)
+        return Unrolled(voltage, (voltage[-1],), {})
+
+
+ENCODERS: dict[str, type[Encoder]] = {
+    "population": PopulationEncoder,
+    "direct": DirectEncoder,
+    "rate": RateEncoder,
+}
+DECODERS: dict[str, type[Decoder]] = {"population": PopulationDecoder, "membrane": MembraneDecoder}

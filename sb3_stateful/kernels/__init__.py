@@ -1,0 +1,9 @@
+"""Scans over time with resets inside them, and the choice of back end.
+
+Each scan is one layer's recurrence. :mod:`.reference` defines what it computes.
+"""
+
+from sb3_stateful.kernels.backend import affine, gru, lstm, spiking
+from sb3_stateful.kernels.neuron import Neuron, NeuronState, NeuronWeights
+
+__all__ = ["Neuron", "NeuronState", "NeuronWeights", "affine", "gru", "lstm", "spiking"]

@@ -1,0 +1,129 @@
+"""What the numba kernels share: compiling, launching, and scalar functions that vectorise.
+
+Every constant in a kernel is a float32. One Python float would turn its whole loop into float64.
+"""
+
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+import torch
+from numba.core.caching import FunctionCache
+from numpy import float32
+from torch import Tensor
+
+Array = np.ndarray
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+ZERO, HALF, ONE = float32(0), float32(0.5), float32(1)
+
+# Fusing a multiply and an add is the only liberty taken, so a NaN still spreads as it does in torch.
+_OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True}
+# About a millisecond's worth of multiply-adds. With less, starting a thread costs more than it saves.
+_WORK_PER_THREAD = 50_000_000
+
+
+class _BestEffortCache(FunctionCache):
+    """numba's disk cache, except that a disk that cannot be read or written only costs a compile."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with contextlib.suppress(OSError):
+            return super().load_overload(signature, context)
+        return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with contextlib.suppress(OSError):
+            super().save_overload(signature, result)
+
+
+def kernel(function: Function) -> Function:
+    """Compile on first call, and cache on disk. A kernel allocates nothing, so it counts no references."""
+    dispatcher = numba.njit(function, _nrt=False, **_OPTIONS)
+    with contextlib.suppress(RuntimeError):  # numba found no folder that it may write to
+        dispatcher._cache = _BestEffortCache(function)
+    return cast(Function, dispatcher)
+
+
+def inlined(function: Function) -> Function:
+    """Compile into the kernels that call it, so that their loops still vectorise."""
+    return cast(Function, numba.njit(function, forceinline=True, _nrt=False, **_OPTIONS))
+
+
+def launch(scan: Callable[..., None], batch_size: int, work: int, *args: Any) -> None:
+    """Call ``scan(first_row, end_row, *args)`` on the batch, in several threads if ``work`` is worth it."""
+    n_threads = min(torch.get_num_threads(), work // _WORK_PER_THREAD, batch_size)
+    if n_threads < 2:
+        return scan(0, batch_size, *args)
+    edges = [batch_size * i // n_threads for i in range(n_threads + 1)]
+    with ThreadPoolExecutor(n_threads - 1) as pool:  # a pool that outlived the call would not survive a fork
+        others = [pool.submit(scan, edges[i], edges[i + 1], *args) for i in range(1, n_threads)]
+        scan(0, edges[1], *args)
+        for other in others:
+            other.result()
+
+
+def view(tensor: Tensor) -> Array:
+    """The tensor's memory as a C-contiguous array. It is copied only if it is not contiguous."""
+    return tensor.contiguous().numpy(force=True)
+
+
+def copy(tensor: Tensor) -> Array:
+    """A C-contiguous copy, for a kernel to write to."""
+    return tensor.numpy(force=True).copy()
+
+
+def empty(*shape: int) -> Array:
+    return np.empty(shape, float32)
+
+
+def zeros(*shape: int) -> Array:
+    return np.zeros(shape, float32)
+
+
+# tanh(x) = x P(x^2) / Q(x^2): a minimax fit on [0, _LIMIT], with a relative error of 1e-8.
+_P1, _P2, _P3, _P4 = map(float32, (1.342835684e-01, 3.552087552e-03, 2.155534962e-05, 1.471149132e-08))
+_Q1, _Q2, _Q3, _Q4 = map(float32, (4.676168449e-01, 2.609113928e-02, 3.378669784e-04, 8.321315116e-07))
+_LIMIT = float32(8.3)
+_TINY = float32(1e-30)
+
+
+@inlined
+def tanh(x: Any) -> Any:
+    """Unlike the C library's, this one vectorises."""
+    s = x * x
+    p = (((_P4 * s + _P3) * s + _P2) * s + _P1) * s + ONE
+    q = (((_Q4 * s + _Q3) * s + _Q2) * s + _Q1) * s + ONE
+    y = x * p / q
+    y = ONE if x > _LIMIT else y
+    return -ONE if x < -_LIMIT else y
+
+
+@inlined
+def sigmoid(x: Any) -> Any:
+    return HALF + HALF * tanh(HALF * x)
+
+
+@inlined
+def flushed(x: Any) -> Any:
+    """Round a vanishing value to zero before it turns subnormal, which slows many processors badly."""
+    return ZERO if abs(x) < _TINY else x
+
+
+@inlined
+def restart(state: Array, starts: Array, first: int, end: int) -> None:
+    """Zero those of the rows ``first:end`` of ``state``, ``[B, H]``, where ``starts``, ``[B]``, is set."""
+    for b in range(first, end):
+        if starts[b]:
+            for j in range(state.shape[1]):
+                state[b, j] = ZERO
+
+
+@inlined
+def copy_rows(source: Array, target: Array, first: int, end: int) -> None:
+    for b in range(first, end):
+        source_row, target_row = source[b], target[b]
+        for j in range(len(target_row)):
+            target_row[j] = source_row[j]

@@ -1,0 +1,1 @@
+"""Action masks: the distribution, reading and validating masks, and the wrapper."""

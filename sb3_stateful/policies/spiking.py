@@ -1,0 +1,80 @@
+"""The spiking policy whose membranes last through the episode."""
+
+from typing import Any
+
+from gymnasium import spaces
+from stable_baselines3.common.type_aliases import Schedule
+from torch import Tensor, nn
+
+from sb3_stateful.cores import Core, Decoder, Encoder, State
+from sb3_stateful.cores.spiking_actor import SpikingActor
+from sb3_stateful.policies.recurrent import RecurrentPolicy
+from sb3_stateful.policies.spiking_recipe import WITH_MEMORY, RangeWatch
+
+
+class SpikingPolicy(RecurrentPolicy):
+    """An actor of encoder, spiking layers and decoder, and an ordinary critic with an LSTM.
+
+    It trains under :class:`StatefulPPO`, stock ``sb3_contrib.RecurrentPPO`` and :class:`MADDPG`.
+
+    :param core: ``"spiking"`` for :class:`SpikingCore`, or a class such as :class:`SnnTorchCore`.
+    :param core_kwargs: The core's arguments. Those of ``SpikingCore`` start from one layer of 128 neurons
+        with recurrent synapses and learned decays.
+    :param encoder: ``"population"``, ``"rate"``, ``"direct"``, or an :class:`Encoder` subclass.
+    :param encoder_kwargs: Its arguments, such as ``input_range``, which suits normalised input by default.
+    :param decoder: ``"population"``, ``"membrane"``, or a :class:`Decoder` subclass.
+    :param decoder_kwargs: Its arguments, such as ``population_size``.
+    :param ticks: The number of times that the neurons update in each env step. More give finer values, at
+        more cost.
+    :param carry_state: Whether membranes last through the episode. If not, the actor has no memory.
+    :param lstm_hidden_size: The width of the critic's LSTM.
+    :param options: Those of :class:`RecurrentPolicy`. Its ``lstm`` options describe the critic alone. The
+        actor's part of ``net_arch`` gives the widths of the spiking layers, unless ``core_kwargs`` does.
+    """
+
+    actor_core: SpikingActor
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        *,
+        core: str | type[Core] = "spiking",
+        core_kwargs: dict[str, Any] | None = None,
+        encoder: str | type[Encoder] = "population",
+        encoder_kwargs: dict[str, Any] | None = None,
+        decoder: str | type[Decoder] = "population",
+        decoder_kwargs: dict[str, Any] | None = None,
+        ticks: int = WITH_MEMORY.ticks,
+        carry_state: bool = True,
+        lstm_hidden_size: int = 64,
+        **options: Any,
+    ) -> None:
+        actor = {"core": core, "core_kwargs": core_kwargs, "ticks": ticks, "carry_state": carry_state}
+        actor |= {"encoder": encoder, "encoder_kwargs": encoder_kwargs}
+        actor |= {"decoder": decoder, "decoder_kwargs": decoder_kwargs}
+        self._recipe, self._range_watch = WITH_MEMORY.with_options(actor), RangeWatch()
+        if options.get("net_arch") is None:
+            options["net_arch"] = {"vf": [64]}
+        options["lstm_hidden_size"] = lstm_hidden_size
+        super().__init__(observation_space, action_space, lr_schedule, **options)
+        self._saved_options = actor | options
+
+    def _build_actor_core(self, input_size: int, n_outputs: int) -> tuple[Core, int]:
+        actor = self._recipe.build(input_size, n_outputs, self.actor_space, self._layers("pi"))
+        return actor, actor.core.output_size
+
+    def _build_heads(self, actor_size: int, critic_size: int, actor_layers: bool = False) -> None:
+        super()._build_heads(actor_size, critic_size, actor_layers)
+        self.action_net = nn.Identity()  # the decoder gives the logits or means
+
+    def _run_actor(
+        self, features: Tensor, state: State, starts: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, State, dict[str, Tensor]]:
+        if not self.training:
+            self._range_watch.observe(self.actor_core.encoder, features.flatten(0, 1))
+        (output, state, stats), activity = self.actor_core.unroll_with_activity(features, state, starts)
+        needs_rates = self.use_sde or self.shared_lstm
+        rates = (activity.mean(2) if needs_rates else output).flatten(0, 1)
+        return output.flatten(0, 1), rates, rates, state, stats

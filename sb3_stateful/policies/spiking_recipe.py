@@ -1,0 +1,137 @@
+"""The options that all spiking policies share, and their two sets of defaults."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import spaces
+from torch import Tensor
+
+from sb3_stateful._options import choose, construct, positive_int
+from sb3_stateful.cores import Core, Decoder, Encoder, SpikingCore
+from sb3_stateful.cores.coding import DECODERS, ENCODERS, PopulationDecoder, PopulationEncoder, RangedEncoder
+from sb3_stateful.cores.spiking_actor import SpikingActor
+from sb3_stateful.policies.named_cores import build_core
+
+_CORES: dict[str, type[Core]] = {"spiking": SpikingCore}
+_LAYER_OPTIONS = ("hidden_size", "n_layers", "recurrent")
+
+SPIKING_OPTIONS = ("core", "core_kwargs", "encoder", "encoder_kwargs", "decoder", "decoder_kwargs", "ticks")
+
+
+@dataclasses.dataclass(frozen=True)
+class SpikingRecipe:
+    """How to build a :class:`SpikingActor`. :class:`SpikingPolicy` documents the users' options."""
+
+    ticks: int
+    carry_state: bool
+    layer_defaults: dict[str, Any]
+    initial_charge: float
+    core: str | type[Core] = "spiking"
+    core_kwargs: dict[str, Any] | None = None
+    encoder: str | type[Encoder] = "population"
+    encoder_kwargs: dict[str, Any] | None = None
+    decoder: str | type[Decoder] = "population"
+    decoder_kwargs: dict[str, Any] | None = None
+
+    def with_options(self, options: dict[str, Any]) -> Self:
+        """Apply those of a policy's ``options`` that are about the spiking actor and are not ``None``."""
+        names = (*SPIKING_OPTIONS, "carry_state")
+        return dataclasses.replace(self, **{k: options[k] for k in names if options.get(k) is not None})
+
+    def build(
+        self, input_size: int, output_size: int, space: spaces.Space, widths: Sequence[int] = ()
+    ) -> SpikingActor:
+        """
+        :param space: The observation space, for ``input_range="space"``.
+        :param widths: The actor's part of ``net_arch``. ``core_kwargs`` takes precedence over it.
+        """
+        encoder = self._build_encoder(int(input_size), space)
+        core_class, core_kwargs = choose("core", self.core, _CORES, Core), dict(self.core_kwargs or {})
+        neuron = self.layer_defaults
+        if issubclass(core_class, SpikingCore):
+            if "n_layers" in core_kwargs and not widths:
+                widths = [neuron["hidden_size"][0]] * positive_int("n_layers", core_kwargs["n_layers"])
+            neuron = core_kwargs = neuron | ({"hidden_size": list(widths)} if widths else {}) | core_kwargs
+        core = build_core(core_class, encoder.output_size, core_kwargs)
+
+        decoder_class, decoder_kwargs = (
+            choose("decoder", self.decoder, DECODERS, Decoder),
+            self.decoder_kwargs or {},
+        )
+        if decoder_class is PopulationDecoder:  # its neurons are of the same kind as the layers'
+            decoder_kwargs = {k: v for k, v in neuron.items() if k not in _LAYER_OPTIONS} | decoder_kwargs
+        decoder = construct(decoder_class, core.output_size, int(output_size), **decoder_kwargs)
+        return SpikingActor(encoder, core, decoder, bool(self.carry_state))
+
+    def _build_encoder(self, input_size: int, space: spaces.Space) -> Encoder:
+        encoder_class, kwargs = (
+            choose("encoder", self.encoder, ENCODERS, Encoder),
+            dict(self.encoder_kwargs or {}),
+        )
+        if encoder_class is PopulationEncoder:
+            kwargs.setdefault("initial_charge", self.initial_charge)
+        if isinstance(kwargs.get("input_range"), str) and kwargs["input_range"] == "space":
+            flat = spaces.flatten_space(space)
+            if not isinstance(flat, spaces.Box) or flat.shape != (input_size,) or len(space.shape or ()) > 2:
+                raise ValueError(
+                    "input_range='space' needs the features to be the flattened observation, which those of "
+                    "an image or a custom extractor are not. Give input_range=(low, high)."
+                )
+            kwargs["input_range"] = (flat.low, flat.high)
+        return construct(encoder_class, input_size, positive_int("ticks", self.ticks), **kwargs)
+
+
+WITH_MEMORY = SpikingRecipe(
+    ticks=1,
+    carry_state=True,
+    initial_charge=0.5,
+    layer_defaults={"hidden_size": [128], "recurrent": True, "beta": (0.3, 0.9), "learn_beta": True},
+)
+
+# Tang et al., arXiv 2010.09635.
+POPSAN = SpikingRecipe(
+    ticks=5,
+    carry_state=False,
+    initial_charge=0.0,
+    layer_defaults={
+        "hidden_size": [256, 256],
+        "alpha": 0.5,
+        "beta": 0.75,
+        "threshold": 0.5,
+        "reset_mechanism": "zero",
+        "reset_delay": False,
+        "surrogate": "rectangular",
+    },
+)
+
+
+class RangeWatch:
+    """Warns once if the first inputs that an actor acts on mostly miss its encoder's range."""
+
+    _FEWEST_ROWS, _MOST_ROWS = 64, 4096
+
+    def __init__(self) -> None:
+        self._rows = 0
+        self._misses: Any = 0
+
+    def observe(self, encoder: Encoder, features: Tensor) -> None:
+        """:param features: ``[N, input_size]``"""
+        if self._rows >= self._MOST_ROWS or not isinstance(encoder, RangedEncoder):
+            return
+        if type(features) is not Tensor or features.is_meta:  # being traced, so it holds no values
+            return
+        self._rows += len(features)
+        self._misses += ((features < encoder.low) | (features > encoder.high)).sum(0).numpy(force=True)
+        if self._rows >= self._FEWEST_ROWS and (self._misses > self._rows / 2).any():
+            worst = int(np.argmax(self._misses))
+            warnings.warn(
+                f"Feature {worst} was outside the spike encoder's range [{encoder.low[worst]:g}, "
+                f"{encoder.high[worst]:g}] in {self._misses[worst] / self._rows:.0%} of the observations, and all "
+                "such values look alike to it. Normalise the observations with VecNormalize, or set "
+                "encoder_kwargs=dict(input_range=...) to (low, high) or to 'space'.",
+                stacklevel=2,
+            )
+            self._rows = self._MOST_ROWS

@@ -1,0 +1,1 @@
+"""PPO over dense chunks of a rollout."""
