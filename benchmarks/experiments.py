@@ -73,9 +73,7 @@ def make_model(settings: Settings, seed: int, device: str = "cpu") -> BaseAlgori
     policy = settings["policy"]
     policy = pkgutil.resolve_name(policy) if ":" in policy else policy
     algorithm = pkgutil.resolve_name(settings["algorithm"])
-    return algorithm(
-        policy, make_env(settings, seed), seed=seed, device=device, **_resolved(settings["model"])
-    )
+    return algorithm(policy, make_env(settings, seed), seed=seed, device=device, **_resolved(settings["model"]))
 
 
 def evaluation_env(model: BaseAlgorithm, settings: Settings, n_envs: int) -> VecEnv:

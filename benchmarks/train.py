@@ -51,9 +51,7 @@ def run(settings: Settings, seed: int) -> dict[str, Any]:
 
 def main() -> None:
     tasks = all_tasks()
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("variants", nargs="*", help="usually cores; by default, all that the task has")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="tune on seeds from 100 up")

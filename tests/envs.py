@@ -17,9 +17,7 @@ class Recall(gym.Env):
         self.action_space = spaces.Discrete(6)
         self.observation_space = spaces.Box(0, 1, (5,))
         if masks == "observation":
-            self.observation_space = spaces.Dict(
-                cue=self.observation_space, action_mask=spaces.Box(0, 1, (6,))
-            )
+            self.observation_space = spaces.Dict(cue=self.observation_space, action_mask=spaces.Box(0, 1, (6,)))
         if masks == "method":
             self.action_masks = lambda: self.mask.copy()
 

@@ -82,9 +82,7 @@ class Core(nn.Module):
         batch_size = self._batch_size(x)
         starts = torch.as_tensor(starts).bool()
         if starts.shape != x.shape[:2]:
-            raise ValueError(
-                f"starts must have shape [T, B] = {list(x.shape[:2])}, but got {list(starts.shape)}."
-            )
+            raise ValueError(f"starts must have shape [T, B] = {list(x.shape[:2])}, but got {list(starts.shape)}.")
         expected = [(batch_size, *shape) for shape in state_shapes]
         if [part.shape for part in state] != expected:
             raise ValueError(

@@ -61,24 +61,16 @@ def _copied(core: Core) -> Core:
     try:
         return copy.deepcopy(core)
     except RuntimeError as error:
-        raise _fail(
-            4, "the module cannot be copied, as when it keeps a tensor from an earlier call"
-        ) from error
+        raise _fail(4, "the module cannot be copied, as when it keeps a tensor from an earlier call") from error
 
 
 def _draw_inputs(core: Core, generator: torch.Generator) -> _Inputs:
     like = next(iter(core.state_dict().values()), torch.empty(0))
     initial = core.initial_state(_BATCH_SIZE)
-    if not isinstance(initial, tuple) or any(
-        not p.is_floating_point() or len(p) != _BATCH_SIZE for p in initial
-    ):
-        raise AssertionError(
-            "initial_state(batch_size) must return a tuple of float tensors, batch axis first."
-        )
+    if not isinstance(initial, tuple) or any(not p.is_floating_point() or len(p) != _BATCH_SIZE for p in initial):
+        raise AssertionError("initial_state(batch_size) must return a tuple of float tensors, batch axis first.")
     dtype = like.dtype if like.is_floating_point() else torch.float32
-    warm_up, x = torch.randn(2, _STEPS, _BATCH_SIZE, core.input_size, generator=generator).to(
-        like.device, dtype
-    )
+    warm_up, x = torch.randn(2, _STEPS, _BATCH_SIZE, core.input_size, generator=generator).to(like.device, dtype)
     starts = torch.zeros(_STEPS, _BATCH_SIZE, dtype=torch.bool)
     with torch.no_grad():  # a state that the core can reach, and that differs from the initial one
         state = Core.unroll(_copied(core), warm_up, start_state(core, _BATCH_SIZE, like.device), starts).state
@@ -148,9 +140,7 @@ def _check_purity(core: Core, inputs: _Inputs) -> None:
         x, starts, *state = given = [tensor.clone() for tensor in (inputs.x, inputs.starts, *inputs.state)]
         output, final, _ = core.unroll(x, tuple(state), starts)
         if output.shape != (*x.shape[:2], core.output_size):
-            raise AssertionError(
-                f"output_size is {core.output_size}, but the output is {list(output.shape)}."
-            )
+            raise AssertionError(f"output_size is {core.output_size}, but the output is {list(output.shape)}.")
         if not output.isfinite().all():
             raise AssertionError("The output is not finite for an ordinary input.")
         calls.append((output, *final))
@@ -159,9 +149,7 @@ def _check_purity(core: Core, inputs: _Inputs) -> None:
         if not all(map(torch.equal, given, (inputs.x, inputs.starts, *inputs.state))):
             raise _fail(4, "an argument was changed in place")
     after = _contents(core)
-    if changed := sorted(
-        name for name in before.keys() | after.keys() if before.get(name) != after.get(name)
-    ):
+    if changed := sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name)):
         raise _fail(4, f"{changed[0]} was changed")
     if not all(map(torch.equal, *calls)):
         raise _fail(4, "the same call gave two results")

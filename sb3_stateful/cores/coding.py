@@ -97,8 +97,7 @@ class PopulationEncoder(RangedEncoder):
         size = positive_int("population_size", population_size)
         if size < 2 or not 0 <= initial_charge < 1:
             raise ValueError(
-                f"population_size must be at least 2 and initial_charge in [0, 1), but got {size} "
-                f"and {initial_charge}."
+                f"population_size must be at least 2 and initial_charge in [0, 1), but got {size} and {initial_charge}."
             )
         self.output_size, self.initial_charge = input_size * size, initial_charge
         # The fields are held on a scale where the range is [-3, 3], so one learning rate suits any range.
@@ -110,9 +109,7 @@ class PopulationEncoder(RangedEncoder):
         x = ((x - self.low) * (6 / (self.high - self.low)) - 3).clamp(-3, 3)
         distance = (x.unsqueeze(-1) - self.mean) / self.log_std.exp()
         # The floor keeps subnormal numbers, which are slow, out of the products that follow.
-        return self._fire(
-            torch.exp((-0.5 * distance.square()).clamp(min=-30)).flatten(2), self.initial_charge
-        )
+        return self._fire(torch.exp((-0.5 * distance.square()).clamp(min=-30)).flatten(2), self.initial_charge)
 
 
 class RateEncoder(RangedEncoder):
@@ -124,9 +121,7 @@ class RateEncoder(RangedEncoder):
     :param input_range: ``(low, high)``: the values that give rates of 0 and 1.
     """
 
-    def __init__(
-        self, input_size: int, ticks: int, population_size: int = 10, input_range: Any = (-3.0, 3.0)
-    ) -> None:
+    def __init__(self, input_size: int, ticks: int, population_size: int = 10, input_range: Any = (-3.0, 3.0)) -> None:
         super().__init__(input_size, ticks, input_range)
         self.population_size = size = positive_int("population_size", population_size)
         self.output_size = input_size * size

@@ -39,9 +39,7 @@ class LSTMCore(StackedCore):
         h, c = layer(x, state)
         return h, (h, c)
 
-    def _scan_layer(
-        self, layer: nn.LSTMCell, x: Tensor, state: State, starts: Tensor
-    ) -> tuple[Tensor, State]:
+    def _scan_layer(self, layer: nn.LSTMCell, x: Tensor, state: State, starts: Tensor) -> tuple[Tensor, State]:
         outputs, c = kernels.lstm(x, starts, state[0], state[1], _weights(layer))
         return outputs, (outputs[-1], c)
 

@@ -29,9 +29,7 @@ class MinGRUCore(StackedCore):
         h = torch.lerp(state[0], layer.candidate(x), layer.gate(x).sigmoid())
         return h, (h,)
 
-    def _scan_layer(
-        self, layer: "_MinGRULayer", x: Tensor, state: State, starts: Tensor
-    ) -> tuple[Tensor, State]:
+    def _scan_layer(self, layer: "_MinGRULayer", x: Tensor, state: State, starts: Tensor) -> tuple[Tensor, State]:
         write = layer.gate(x).sigmoid()
         outputs = kernels.affine(write * layer.candidate(x), starts, state[0], 1 - write, None)
         return outputs, (outputs[-1],)
@@ -72,8 +70,7 @@ class LRUCore(StackedCore):
     ) -> None:
         if not (0 <= r_min <= r_max < 1 and max_phase > 0):
             raise ValueError(
-                f"LRUCore needs 0 <= r_min <= r_max < 1 and max_phase > 0, but got {r_min=}, {r_max=} "
-                f"and {max_phase=}."
+                f"LRUCore needs 0 <= r_min <= r_max < 1 and max_phase > 0, but got {r_min=}, {r_max=} and {max_phase=}."
             )
         make_layer = partial(_LRULayer, r_min=r_min, r_max=r_max, max_phase=max_phase)
         super().__init__(input_size, hidden_size, n_layers, make_layer, 2, nn.GELU())
@@ -84,9 +81,7 @@ class LRUCore(StackedCore):
         h = h + layer.drive(x)
         return layer.read(h, x), h.chunk(2, -1)
 
-    def _scan_layer(
-        self, layer: "_LRULayer", x: Tensor, state: State, starts: Tensor
-    ) -> tuple[Tensor, State]:
+    def _scan_layer(self, layer: "_LRULayer", x: Tensor, state: State, starts: Tensor) -> tuple[Tensor, State]:
         real, imag = layer.eigenvalues()
         decay, turn = torch.cat([real, real]), torch.cat([-imag, imag])
         h = kernels.affine(layer.drive(x), starts, torch.cat(state, -1), decay, turn)
@@ -96,9 +91,7 @@ class LRUCore(StackedCore):
 class _LRULayer(nn.Module):
     """``B`` stacks its real rows on its imaginary ones. ``C`` holds ``[Re C, -Im C]``."""
 
-    def __init__(
-        self, input_size: int, hidden_size: int, r_min: float, r_max: float, max_phase: float
-    ) -> None:
+    def __init__(self, input_size: int, hidden_size: int, r_min: float, r_max: float, max_phase: float) -> None:
         super().__init__()
         radius = torch.empty(hidden_size).uniform_(r_min**2, r_max**2).sqrt().clamp(min=1e-4)
         self.nu_log = nn.Parameter(torch.log(-radius.log()))

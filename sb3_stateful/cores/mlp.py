@@ -23,9 +23,10 @@ class MLPCore(FusedCore):
     ) -> None:
         super().__init__(input_size)
         self.net = nn.Sequential()
-        for n_in, self.output_size in layer_sizes(self.input_size, hidden_size, n_layers):
-            self.net.extend([nn.Linear(n_in, self.output_size), activation_fn()])
-        self.state_shapes = []
+        sizes = layer_sizes(self.input_size, hidden_size, n_layers)
+        for size in sizes:
+            self.net.extend([nn.Linear(*size), activation_fn()])
+        self.output_size, self.state_shapes = sizes[-1][1], []
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         return self.net(x), ()

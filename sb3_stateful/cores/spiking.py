@@ -100,9 +100,7 @@ class SpikingCore(FusedCore):
         new_state: list[Tensor] = []
         stats = {}
         for index, (layer, layer_state) in enumerate(self._layers_with(state)):
-            x, layer_state = kernels.spiking(
-                layer.linear(x), starts, layer_state, layer.weights(), layer.neuron
-            )
+            x, layer_state = kernels.spiking(layer.linear(x), starts, layer_state, layer.weights(), layer.neuron)
             new_state += (part for part in layer_state if part is not None)
             stats[f"{SPIKES}layer_{index}"] = x
         return Unrolled(x, tuple(new_state), stats)
@@ -114,9 +112,7 @@ class SpikingCore(FusedCore):
             assert isinstance(layer, SpikingLayer)
             membrane = next(parts)
             current = None if layer.alpha is None else next(parts)
-            pairs.append(
-                (layer, NeuronState(membrane, current, None if layer.recurrent is None else next(parts)))
-            )
+            pairs.append((layer, NeuronState(membrane, current, None if layer.recurrent is None else next(parts))))
         return pairs
 
 
@@ -125,9 +121,7 @@ def _sizes(input_size: int, hidden_size: int | Sequence[int], n_layers: int) -> 
         return layer_sizes(input_size, hidden_size, n_layers)
     if not hidden_size or n_layers not in (1, len(hidden_size)):
         raise ValueError(f"hidden_size={hidden_size!r} must list one width for each layer, but {n_layers=}.")
-    return list(
-        itertools.pairwise([input_size, *(positive_int("hidden_size", size) for size in hidden_size)])
-    )
+    return list(itertools.pairwise([input_size, *(positive_int("hidden_size", size) for size in hidden_size)]))
 
 
 class SpikingLayer(nn.Module):

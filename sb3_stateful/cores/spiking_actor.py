@@ -66,13 +66,10 @@ class SpikingActor(Core):
 
         stats = ({f"{SPIKES}encoder": encoded} if self.encoder.emits_spikes else {}) | hidden.stats
         stats |= {
-            name.replace(SPIKES, f"{SPIKES}decoder_").removesuffix("_layer_0"): x
-            for name, x in last.stats.items()
+            name.replace(SPIKES, f"{SPIKES}decoder_").removesuffix("_layer_0"): x for name, x in last.stats.items()
         }
         state = (*hidden.state, *last.state) if self.carry_state else ()
-        return Unrolled(output, state, {name: by_step(x) for name, x in stats.items()}), by_step(
-            hidden.output
-        )
+        return Unrolled(output, state, {name: by_step(x) for name, x in stats.items()}), by_step(hidden.output)
 
     def _at_rest(self, batch_size: int) -> State:
         return (*self.core.initial_state(batch_size), *self.decoder.neurons.initial_state(batch_size))

@@ -84,9 +84,7 @@ class Neuron:
         if not self.reset_delay and self.reset_mechanism != "none":
             due = (spikes.detach() if self.detach_reset else spikes) - pending
             voltage = voltage - due * (threshold if self.reset_mechanism == "subtract" else voltage)
-        return spikes, NeuronState(
-            voltage, None if alpha is None else current, None if recurrent is None else spikes
-        )
+        return spikes, NeuronState(voltage, None if alpha is None else current, None if recurrent is None else spikes)
 
 
 class _Spike(torch.autograd.Function):

@@ -75,9 +75,7 @@ def affine(drive: Tensor, starts: Tensor, h: Tensor, decay: Tensor, turn: Tensor
     :param turn: ``[H]``, or ``None`` to leave that term out
     """
     outputs = []
-    for drive_now, decay_now, reset in zip(
-        drive, decay.expand_as(drive), _resets(starts, drive), strict=True
-    ):
+    for drive_now, decay_now, reset in zip(drive, decay.expand_as(drive), _resets(starts, drive), strict=True):
         before = h.masked_fill(reset, 0)
         h = decay_now * before + drive_now
         if turn is not None:

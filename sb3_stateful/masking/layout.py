@@ -32,9 +32,7 @@ class MaskLayout:
         self.width = sum(self.sizes)
         self._offsets = np.cumsum([0, *self.sizes[:-1]])
 
-    def validate(
-        self, masks: Any, n_envs: int, owner: str = "env {}", may_be_empty: bool = False
-    ) -> np.ndarray:
+    def validate(self, masks: Any, n_envs: int, owner: str = "env {}", may_be_empty: bool = False) -> np.ndarray:
         """Return ``masks`` as a new bool ``[n_envs, width]`` array, or raise an error that names the cause.
 
         :param masks: One mask per env, each flat or one array per axis. A single env's may come bare.

@@ -80,9 +80,7 @@ class StatefulActorCritic(RecurrentActorCriticPolicy):
         options = extractor_options(observation_space, options)
         options["activation_fn"] = activation_class(options.get("activation_fn", nn.Tanh))
         if shared_lstm and enable_critic_lstm:
-            raise ValueError(
-                "shared_lstm=True needs enable_critic_lstm=False: the critic can use only one core."
-            )
+            raise ValueError("shared_lstm=True needs enable_critic_lstm=False: the critic can use only one core.")
         if critic_only_keys:
             options["share_features_extractor"] = False
         if shared_lstm and not options.get("share_features_extractor", True):
@@ -142,15 +140,11 @@ class StatefulActorCritic(RecurrentActorCriticPolicy):
         if isinstance(self.action_dist, DiscreteDistribution):
             self.action_net = self.action_dist.proba_distribution_net(actor.latent_dim_pi)
         else:
-            head = self.action_dist.proba_distribution_net(
-                actor.latent_dim_pi, log_std_init=self.log_std_init
-            )
+            head = self.action_dist.proba_distribution_net(actor.latent_dim_pi, log_std_init=self.log_std_init)
             self.action_net, self.log_std = head  # type: ignore[misc]
         self.value_net = nn.Linear(actor.latent_dim_vf, 1)
         if self.ortho_init:
-            hidden = dict.fromkeys(
-                [self.pi_features_extractor, self.vf_features_extractor, actor], np.sqrt(2)
-            )
+            hidden = dict.fromkeys([self.pi_features_extractor, self.vf_features_extractor, actor], np.sqrt(2))
             for module, gain in (hidden | {self.action_net: 0.01, self.value_net: 1}).items():
                 module.apply(partial(self.init_weights, gain=gain))
 
@@ -161,17 +155,13 @@ class StatefulActorCritic(RecurrentActorCriticPolicy):
     def actor_features(self, obs: Observation) -> Tensor:
         return self.pi_features_extractor(preprocess(obs, self.actor_space, self.normalize_images))
 
-    def unroll_actor(
-        self, features: Tensor, state: State, starts: Tensor, masks: Tensor | None
-    ) -> ActorOutput:
+    def unroll_actor(self, features: Tensor, state: State, starts: Tensor, masks: Tensor | None) -> ActorOutput:
         """
         :param features: ``[T * B, F]``, time first, from :meth:`actor_features`.
         :param starts: bool ``[T, B]``
         :param masks: bool ``[T * B, width]``, already validated.
         """
-        parameters, latent, memory, state, stats = self._run_actor(
-            features.unflatten(0, starts.shape), state, starts
-        )
+        parameters, latent, memory, state, stats = self._run_actor(features.unflatten(0, starts.shape), state, starts)
         distribution: Distribution
         if isinstance(self.action_dist, DiscreteDistribution):
             distribution = self.action_dist.proba_distribution(parameters, masks)
@@ -190,9 +180,7 @@ class StatefulActorCritic(RecurrentActorCriticPolicy):
         latent = self.mlp_extractor.forward_actor(memory)
         return self.action_net(latent), latent, memory, state, stats
 
-    def unroll(
-        self, obs: Observation, state: PolicyState, starts: Tensor, masks: Tensor | None
-    ) -> PolicyOutput:
+    def unroll(self, obs: Observation, state: PolicyState, starts: Tensor, masks: Tensor | None) -> PolicyOutput:
         """Run the actor and the critic. ``obs`` is ``[T * B, ...]``; the rest is as in :meth:`unroll_actor`."""
         features = self.actor_features(obs)
         actor = self.unroll_actor(features, state.actor, starts, masks)
@@ -222,9 +210,7 @@ class StatefulActorCritic(RecurrentActorCriticPolicy):
         space = self.action_space
         actions = actions.reshape(-1, *space.shape or ())
         if isinstance(space, spaces.Box):
-            return np.clip(
-                self.unscale_action(actions) if self.squash_output else actions, space.low, space.high
-            )
+            return np.clip(self.unscale_action(actions) if self.squash_output else actions, space.low, space.high)
         return (actions + getattr(space, "start", 0)).astype(space.dtype, copy=False)
 
 

@@ -88,9 +88,7 @@ class DiscreteDistribution(sb3.Distribution):
         if min(sizes) == max(sizes):
             return flat.unflatten(1, (len(sizes), sizes[0]))
         axes = flat.split(sizes, 1)
-        return torch.stack(
-            [nn.functional.pad(a, (0, max(sizes) - a.shape[1]), value=filler) for a in axes], 1
-        )
+        return torch.stack([nn.functional.pad(a, (0, max(sizes) - a.shape[1]), value=filler) for a in axes], 1)
 
     def log_prob(self, actions: Tensor) -> Tensor:
         log_probs = self.distribution.logits

@@ -30,7 +30,5 @@ def activation_class(activation_fn: str | type[nn.Module]) -> type[nn.Module]:
         return activation_fn
     named = {name.lower(): getattr(nn, name) for name in nn.modules.activation.__all__}
     if activation_fn.lower() not in named:
-        raise ValueError(
-            f"activation_fn must be a class or one of {sorted(named)}, but got {activation_fn!r}."
-        )
+        raise ValueError(f"activation_fn must be a class or one of {sorted(named)}, but got {activation_fn!r}.")
     return named[activation_fn.lower()]

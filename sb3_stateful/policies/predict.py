@@ -12,9 +12,7 @@ from sb3_stateful.cores import State
 
 def state_to_arrays(state: State) -> tuple[np.ndarray, ...]:
     """Put the env on axis 1, as sb3-contrib does: ``[B, L, H]`` is ``[L, B, H]`` and ``[B, H]`` is ``[1, B, H]``."""
-    return tuple(
-        (part.transpose(0, 1) if part.ndim > 2 else part[None]).numpy(force=True).copy() for part in state
-    )
+    return tuple((part.transpose(0, 1) if part.ndim > 2 else part[None]).numpy(force=True).copy() for part in state)
 
 
 def state_from_arrays(arrays: Any, initial: State) -> State:
@@ -28,13 +26,8 @@ def state_from_arrays(arrays: Any, initial: State) -> State:
             f"For this batch of observations the state must have shapes {expected}, with the env on axis 1, "
             f"but got {received}. Pass the state that predict returned for the same envs, or None to start afresh."
         )
-    parts = (
-        torch.as_tensor(np.array(array, np.float32)).to(like)
-        for array, like in zip(arrays, initial, strict=True)
-    )
-    state = tuple(
-        part.transpose(0, 1) if like.ndim > 2 else part[0] for part, like in zip(parts, initial, strict=True)
-    )
+    parts = (torch.as_tensor(np.array(array, np.float32)).to(like) for array, like in zip(arrays, initial, strict=True))
+    state = tuple(part.transpose(0, 1) if like.ndim > 2 else part[0] for part, like in zip(parts, initial, strict=True))
     if not all(part.isfinite().all() for part in state):
         raise ValueError("The state holds NaN or infinity. Pass the state that predict returned, or None.")
     return state

@@ -61,14 +61,10 @@ class RecurrentPolicy(StockInterface):
         critic_only_keys: Sequence[str] = (),
         **options: Any,
     ) -> None:
-        own = {
-            name for cls in type(self).mro() if issubclass(cls, RecurrentPolicy) for name in option_names(cls)
-        }
+        own = {name for cls in type(self).mro() if issubclass(cls, RecurrentPolicy) for name in option_names(cls)}
         reject_unknown(type(self).__name__, options, own | set(option_names(ActorCriticPolicy)))
         self._core = core
-        self._core_kwargs = _merged(
-            core_kwargs, lstm_kwargs, hidden_size=lstm_hidden_size, n_layers=n_lstm_layers
-        )
+        self._core_kwargs = _merged(core_kwargs, lstm_kwargs, hidden_size=lstm_hidden_size, n_layers=n_lstm_layers)
         critic = {
             "shared_lstm": shared_lstm,
             "enable_critic_lstm": enable_critic_lstm,
@@ -132,22 +128,16 @@ class RecurrentPolicy(StockInterface):
 
     def _actor_input(self, observation: Any) -> tuple[Any, bool]:
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
-            raise ValueError(
-                "predict got the (obs, info) pair that a Gymnasium reset() returns. Pass obs alone."
-            )
+            raise ValueError("predict got the (obs, info) pair that a Gymnasium reset() returns. Pass obs alone.")
         if isinstance(self.actor_space, spaces.Dict):
             needed, given = (
                 list(self.actor_space.spaces),
                 list(observation) if isinstance(observation, dict) else [],
             )
             if not set(needed) <= set(given):
-                raise ValueError(
-                    f"The observation must be a dict with the keys {needed}, but its keys are {given}."
-                )
+                raise ValueError(f"The observation must be a dict with the keys {needed}, but its keys are {given}.")
             keys = (key for key in self.observation_space.spaces if key in needed or key == MASK_KEY)  # type: ignore[attr-defined]
-            obs, is_batch = self.obs_to_tensor(
-                {key: np.asarray(observation[key]) for key in keys if key in given}
-            )
+            obs, is_batch = self.obs_to_tensor({key: np.asarray(observation[key]) for key in keys if key in given})
             check_finite("observation", {key: part.numpy(force=True) for key, part in obs.items()})  # type: ignore[union-attr]
         else:
             obs, is_batch = self.obs_to_tensor(np.asarray(observation))
@@ -158,9 +148,7 @@ class RecurrentPolicy(StockInterface):
         if action_masks is not None:
             distribution = self.action_dist
             layout = (
-                distribution.layout
-                if isinstance(distribution, DiscreteDistribution)
-                else MaskLayout(self.action_space)
+                distribution.layout if isinstance(distribution, DiscreteDistribution) else MaskLayout(self.action_space)
             )
             return torch.as_tensor(layout.validate(action_masks, n_envs), device=self.device)
         masking = int(self.masking)
@@ -176,9 +164,7 @@ class RecurrentPolicy(StockInterface):
         return None
 
 
-def _merged(
-    core_kwargs: dict[str, Any] | None, lstm_kwargs: dict[str, Any] | None, **sizes: Any
-) -> dict[str, Any]:
+def _merged(core_kwargs: dict[str, Any] | None, lstm_kwargs: dict[str, Any] | None, **sizes: Any) -> dict[str, Any]:
     """``core_kwargs`` with the options that sb3-contrib gives under other names."""
     merged = dict(core_kwargs or {})
     for name, value in ((lstm_kwargs or {}) | sizes).items():

@@ -41,9 +41,7 @@ class SpikingRecipe:
         names = (*SPIKING_OPTIONS, "carry_state")
         return dataclasses.replace(self, **{k: options[k] for k in names if options.get(k) is not None})
 
-    def build(
-        self, input_size: int, output_size: int, space: spaces.Space, widths: Sequence[int] = ()
-    ) -> SpikingActor:
+    def build(self, input_size: int, output_size: int, space: spaces.Space, widths: Sequence[int] = ()) -> SpikingActor:
         """
         :param space: The observation space, for ``input_range="space"``.
         :param widths: The actor's part of ``net_arch``. ``core_kwargs`` takes precedence over it.

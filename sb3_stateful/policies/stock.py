@@ -89,9 +89,7 @@ class StockInterface(StatefulActorCritic):
         pi, vf = (self.lstm_actor.pack(state, len(actions), actions.device) for state in output.state)
         return actions, output.values.unsqueeze(1), log_prob, RNNStates(pi, pi if self.shared_lstm else vf)
 
-    def get_distribution(
-        self, obs: Any, lstm_states: Pair, episode_starts: Tensor
-    ) -> tuple[Distribution, Pair]:  # type: ignore[override]
+    def get_distribution(self, obs: Any, lstm_states: Pair, episode_starts: Tensor) -> tuple[Distribution, Pair]:  # type: ignore[override]
         features, state = self.actor_features(obs), self._unpack(lstm_states, lstm_states).actor
         output = self.unroll_actor(features, state, episode_starts.view(1, -1), self._observed_masks(obs))
         return output.distribution, self.lstm_actor.pack(output.state, len(features), features.device)
@@ -119,9 +117,7 @@ class StockInterface(StatefulActorCritic):
         def sequence_first(rows: Tensor) -> Tensor:
             return rows.view(-1, n_sequences).T.flatten()
 
-        obs = (
-            {key: time_first(part) for key, part in obs.items()} if isinstance(obs, dict) else time_first(obs)
-        )
+        obs = {key: time_first(part) for key, part in obs.items()} if isinstance(obs, dict) else time_first(obs)
         masks = None
         if self._honours_observed_masks():  # a padding row is all False
             masks = obs[MASK_KEY].flatten(1).bool()

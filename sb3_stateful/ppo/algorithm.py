@@ -66,9 +66,7 @@ class StatefulPPO(Collector):
     ) -> None:
         reject_unknown("StatefulPPO", kwargs, {*option_names(RecurrentPPO), *option_names(StatefulPPO)})
         if isinstance(policy, str) and policy not in self.policy_aliases:
-            raise ValueError(
-                f"The policy name must be one of {list(self.policy_aliases)}, but got {policy!r}."
-            )
+            raise ValueError(f"The policy name must be one of {list(self.policy_aliases)}, but got {policy!r}.")
         self.bptt_steps = bptt_steps  # type: ignore[assignment]
         self.refresh_states, self.firing_rate_coef = refresh_states, firing_rate_coef
         self._saved_state: list[list[np.ndarray]] | None = None
@@ -94,16 +92,14 @@ class StatefulPPO(Collector):
         is_image = len(self.observation_space.shape or ()) == 3
         self.policy_class, self.policy_kwargs = translate(self.policy_class, self.policy_kwargs, is_image)
         spaces = (self.observation_space, self.action_space)
-        self.policy = self.policy_class(
-            *spaces, self.lr_schedule, use_sde=self.use_sde, **self.policy_kwargs
-        ).to(self.device)
+        self.policy = self.policy_class(*spaces, self.lr_schedule, use_sde=self.use_sde, **self.policy_kwargs).to(
+            self.device
+        )
         self._last_state = self.policy.initial_state(self.n_envs)
         if self._last_episode_starts is not None and len(self._last_episode_starts) != self.n_envs:
             self._last_obs = None  # loaded with another number of envs, so no episode can go on
         elif self._saved_state is not None:
-            self._last_state = PolicyState(*self._saved_state).map(
-                lambda part: torch.tensor(part, device=self.device)
-            )  # type: ignore[arg-type]
+            self._last_state = PolicyState(*self._saved_state).map(lambda part: torch.tensor(part, device=self.device))  # type: ignore[arg-type]
 
     def _setup_buffer(self) -> None:
         self.n_steps, self.n_epochs = (
@@ -162,15 +158,11 @@ class StatefulPPO(Collector):
             self._setup_buffer()
         self._ranks.join(self.policy, running_statistics(self._vec_normalize_env))
         shared = ("n_envs", "n_steps", "batch_size", "bptt_steps", "n_epochs", "target_kl", "num_timesteps")
-        self._ranks.require_same(
-            {name: getattr(self, name) for name in shared} | {"total_timesteps": total_timesteps}
-        )
+        self._ranks.require_same({name: getattr(self, name) for name in shared} | {"total_timesteps": total_timesteps})
         if self._ranks.rank:
             self.set_logger(Logger(None, []))
         show_progress = progress_bar and self._ranks.rank == 0
-        return super().learn(
-            total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, show_progress
-        )
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, show_progress)
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         callback = super()._init_callback(callback)
@@ -186,9 +178,7 @@ class StatefulPPO(Collector):
         record.log(self.logger, self._warned_layers)
         self._log_model(settings)
         has_masks = self.rollout_buffer.action_masks is not None
-        self.policy.masking.fill_(
-            MASKING_ON if has_masks else MASKING_UNSET if self._use_masking else MASKING_OFF
-        )
+        self.policy.masking.fill_(MASKING_ON if has_masks else MASKING_UNSET if self._use_masking else MASKING_OFF)
 
     def _run_epochs(self, chunks: Chunks, settings: LossSettings, record: UpdateRecord) -> None:
         """Nothing in here waits for the device, unless ``target_kl`` is set."""
@@ -201,18 +191,12 @@ class StatefulPPO(Collector):
                 losses = self._replay(batch, settings, record)
                 if self.target_kl is not None and self._ranks.total(losses.approx_kl) > 1.5 * self.target_kl:
                     if self.verbose:
-                        print(
-                            f"Stopping this update in epoch {epoch}: the KL divergence has passed its limit"
-                        )
+                        print(f"Stopping this update in epoch {epoch}: the KL divergence has passed its limit")
                     return
-                record.skipped.append(
-                    guarded_step(self.policy.optimizer, losses.loss, self.max_grad_norm, self._ranks)
-                )
+                record.skipped.append(guarded_step(self.policy.optimizer, losses.loss, self.max_grad_norm, self._ranks))
 
     def _replay(self, batch: Minibatch, settings: LossSettings, record: UpdateRecord) -> Losses:
-        distribution, values, _, stats = self.policy.unroll(
-            batch.observations, batch.state, batch.starts, batch.masks
-        )
+        distribution, values, _, stats = self.policy.unroll(batch.observations, batch.state, batch.starts, batch.masks)
         log_prob = distribution.log_prob(batch.actions)
         with torch.set_grad_enabled(settings.ent_coef != 0):
             entropy = distribution.entropy()
@@ -223,9 +207,7 @@ class StatefulPPO(Collector):
         )
         if self.firing_rate_coef:
             if not spikes:
-                raise ValueError(
-                    "firing_rate_coef needs a spiking actor. Use SpikingPolicy, or leave it at 0."
-                )
+                raise ValueError("firing_rate_coef needs a spiking actor. Use SpikingPolicy, or leave it at 0.")
             penalty = self.firing_rate_coef * mean_firing_rate(list(spikes.values()), weights)
             losses = losses._replace(loss=losses.loss + penalty)
         record.add(losses, spikes, weights)
@@ -233,9 +215,7 @@ class StatefulPPO(Collector):
 
     def _loss_settings(self) -> LossSettings:
         schedules: Any = (self.clip_range, self.clip_range_vf)
-        clip_range, clip_range_vf = (
-            schedule and schedule(self._current_progress_remaining) for schedule in schedules
-        )
+        clip_range, clip_range_vf = (schedule and schedule(self._current_progress_remaining) for schedule in schedules)
         return LossSettings(clip_range, clip_range_vf, self.ent_coef, self.vf_coef)
 
     def _log_model(self, settings: LossSettings) -> None:

@@ -135,18 +135,14 @@ class Chunks:
         if width >= self.n_chunks:
             yield self._block(lambda part, axis: part)
             return
-        order = torch.from_numpy(
-            np.resize(np.random.permutation(self.n_chunks), -(-self.n_chunks // width) * width)
-        )
+        order = torch.from_numpy(np.resize(np.random.permutation(self.n_chunks), -(-self.n_chunks // width) * width))
         device_order = order.to(self.device, non_blocking=True)
         for first in range(0, self.n_chunks, width):
             columns = {
                 "cpu": order[first : first + width],
                 self.device.type: device_order[first : first + width],
             }
-            batch = self._block(
-                lambda part, axis, columns=columns: part.index_select(axis, columns[part.device.type])
-            )
+            batch = self._block(lambda part, axis, columns=columns: part.index_select(axis, columns[part.device.type]))
             if first + width > self.n_chunks:  # the last block is filled up with chunks already seen
                 batch.counted.view(self.length, width)[:, self.n_chunks - first :] = 0
             yield batch

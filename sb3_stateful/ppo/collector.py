@@ -82,9 +82,7 @@ class Collector(RecurrentPPO):
         rollout_buffer.reset()
         callback.on_rollout_start()
         with self._nothing_kept_on_error():
-            go_on = all(
-                self._collect_step(env, callback, rollout_buffer, step) for step in range(n_rollout_steps)
-            )
+            go_on = all(self._collect_step(env, callback, rollout_buffer, step) for step in range(n_rollout_steps))
         self._ranks.merge_statistics(running_statistics(self._vec_normalize_env))
         go_on, self.num_timesteps = self._ranks.agree(go_on, self.num_timesteps)
         if go_on:
@@ -94,13 +92,9 @@ class Collector(RecurrentPPO):
             callback.on_rollout_end()
         return go_on
 
-    def _collect_step(
-        self, env: VecEnv, callback: BaseCallback, rollout_buffer: ChunkBuffer, n_steps: int
-    ) -> bool:
+    def _collect_step(self, env: VecEnv, callback: BaseCallback, rollout_buffer: ChunkBuffer, n_steps: int) -> bool:
         """Callbacks read this method's local variables, so those that SB3 has keep SB3's names."""
-        if self.use_sde and (
-            n_steps == 0 or (self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0)
-        ):
+        if self.use_sde and (n_steps == 0 or (self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0)):
             self.policy.reset_noise(env.num_envs)
         obs, starts, action_masks, state = (
             self._last_obs,
@@ -138,9 +132,7 @@ class Collector(RecurrentPPO):
         rollout_buffer.add(obs, actions, rewards, starts, values, log_probs, action_masks, state)
         return True
 
-    def _bootstrapped(
-        self, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]
-    ) -> np.ndarray:
+    def _bootstrapped(self, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
         """Where a time limit cut an episode short, add the value of what would have followed."""
         cut = [
             env
@@ -163,6 +155,4 @@ class Collector(RecurrentPPO):
 
     @torch.no_grad()
     def _values(self, obs: Any, state: PolicyState, starts: np.ndarray) -> Tensor:
-        return self.policy.unroll(
-            obs_as_tensor(obs, self.device), state, torch.from_numpy(starts[None]), None
-        ).values
+        return self.policy.unroll(obs_as_tensor(obs, self.device), state, torch.from_numpy(starts[None]), None).values

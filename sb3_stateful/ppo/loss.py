@@ -65,9 +65,7 @@ def ppo_loss(
     policy_loss = torch.where(is_capped, cap, ratio).dot(-advantages * weights)
 
     if settings.clip_range_vf is not None:
-        values = batch.old_values + (values - batch.old_values).clamp(
-            -settings.clip_range_vf, settings.clip_range_vf
-        )
+        values = batch.old_values + (values - batch.old_values).clamp(-settings.clip_range_vf, settings.clip_range_vf)
     value_loss = (values - batch.returns).square().dot(weights)
     entropy_loss = log_prob.dot(weights) if entropy is None else entropy.dot(-weights)
 

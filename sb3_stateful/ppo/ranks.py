@@ -47,9 +47,7 @@ class Ranks:
         dist.all_gather_object(everyone, settings)
         for name in settings:
             if len({repr(theirs[name]) for theirs in everyone}) > 1:
-                raise ValueError(
-                    f"Every rank needs the same {name}, but they have {[s[name] for s in everyone]}."
-                )
+                raise ValueError(f"Every rank needs the same {name}, but they have {[s[name] for s in everyone]}.")
 
     def total(self, tensor: Tensor) -> Tensor:
         """The sum of ``tensor`` over all ranks."""
@@ -86,9 +84,7 @@ class Ranks:
             # What this rank has added since the last merge, as moments about the mean that all shared then.
             shift = own.mean - shared.mean
             count = np.full_like(shift, own.count - shared.count)
-            added = np.stack(
-                [count, own.count * shift, own.count * (own.var + shift**2) - shared.count * shared.var]
-            )
+            added = np.stack([count, own.count * shift, own.count * (own.var + shift**2) - shared.count * shared.var])
             count, first, second = self.total(torch.as_tensor(added, device=self.device)).numpy(force=True)
             own.count = shared.count + float(count.flat[0])
             own.mean = shared.mean + first / own.count

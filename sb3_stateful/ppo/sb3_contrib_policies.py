@@ -24,9 +24,7 @@ def translate(
     if policy_class in _CLASSES:
         # RecurrentPolicy picks the same extractors from the space, but for MlpLstmPolicy on an image.
         flattens = is_image and policy_class is contrib.RecurrentActorCriticPolicy
-        return RecurrentPolicy, (
-            {"features_extractor_class": FlattenExtractor} if flattens else {}
-        ) | policy_kwargs
+        return RecurrentPolicy, ({"features_extractor_class": FlattenExtractor} if flattens else {}) | policy_kwargs
     name = getattr(policy_class, "__name__", repr(policy_class))
     if isinstance(policy_class, type) and issubclass(policy_class, contrib.RecurrentActorCriticPolicy):
         raise ValueError(

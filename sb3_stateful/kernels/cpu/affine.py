@@ -14,9 +14,7 @@ def affine(drive: Tensor, starts: Tensor, h: Tensor, decay: Tensor, turn: Tensor
 
 
 @kernel
-def _forward(
-    starts: Array, drive: Array, decay: Array, turn: Array, h: Array, before: Array, out: Array
-) -> None:
+def _forward(starts: Array, drive: Array, decay: Array, turn: Array, h: Array, before: Array, out: Array) -> None:
     batch_size, n = h.shape
     half = len(turn) // 2
     for t in range(len(drive)):
@@ -68,9 +66,7 @@ def _backward(
 
 class _Scan(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, drive: Tensor, starts: Tensor, h: Tensor, decay: Tensor, turn: Tensor | None
-    ) -> Any:
+    def forward(ctx: Any, drive: Tensor, starts: Tensor, h: Tensor, decay: Tensor, turn: Tensor | None) -> Any:
         ctx.save_for_backward(starts, decay, turn)
         ctx.before, out = empty(*drive.shape), empty(*drive.shape)
         _forward(view(starts), view(drive), *_factors(decay, turn, len(h)), copy(h), ctx.before, out)

@@ -71,9 +71,7 @@ def _tile(n_rows: int) -> Any:
             for r, total in zip(rows, sums, strict=True):
                 value = builder.load(address(left, r, loop.index))
                 lane = builder.insert_element(ir.Constant(vector, None), value, ir.IntType(32)(0))
-                term = builder.fmul(
-                    builder.shuffle_vector(lane, lane, first_lane), weights, flags=["contract"]
-                )
+                term = builder.fmul(builder.shuffle_vector(lane, lane, first_lane), weights, flags=["contract"])
                 builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
         column = builder.mul(p, p.type(PANEL))
         for r, total in zip(rows, sums, strict=True):

@@ -149,9 +149,7 @@ def _backward(
             d_voltage, d_input, excess, slope = d_membrane[b], d_drive[t, b], scratch[0, b], scratch[1, b]
 
             for j in range(n):
-                slope[j] = excess[j] = (
-                    _charge(before[j], current[j], beta[j], threshold[j], factors)[1] - threshold[j]
-                )
+                slope[j] = excess[j] = _charge(before[j], current[j], beta[j], threshold[j], factors)[1] - threshold[j]
             _to_slopes(slope, surrogate, sharpness)
             for j in range(n):  # back through the immediate reset, then the spike
                 d_fall = -immediate * d_voltage[j]
