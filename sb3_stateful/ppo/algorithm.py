@@ -19,13 +19,14 @@ from sb3_stateful.policies.actor_critic import PolicyState
 from sb3_stateful.policies.firing import spikes_in
 from sb3_stateful.policies.recurrent import MASKING_OFF, MASKING_ON, MASKING_UNSET, RecurrentPolicy
 from sb3_stateful.policies.spiking import SpikingPolicy
-from sb3_stateful.ppo.buffer import ChunkBuffer, Chunks, Minibatch
+from sb3_stateful.ppo.buffer import ChunkBuffer
+from sb3_stateful.ppo.chunks import Chunks, Minibatch
 from sb3_stateful.ppo.collector import Collector
-from sb3_stateful.ppo.loss import Losses, LossSettings, mean_firing_rate, ppo_loss, weigh
+from sb3_stateful.ppo.loss import Losses, LossSettings, mean_firing_rate, ppo_loss
 from sb3_stateful.ppo.ranks import Ranks
 from sb3_stateful.ppo.record import UpdateRecord
 from sb3_stateful.ppo.sb3_contrib_policies import translate
-from sb3_stateful.ppo.step import guarded_step
+from sb3_stateful.ppo.step import GuardedSteps
 
 
 class StatefulPPO(Collector):
@@ -173,44 +174,42 @@ class StatefulPPO(Collector):
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
         settings, record = self._loss_settings(), UpdateRecord(self._ranks)
-        self._run_epochs(Chunks(self.rollout_buffer), settings, record)
-        record.raise_if_steps_were_skipped()
+        steps = GuardedSteps(self.policy.optimizer, self.max_grad_norm, self._ranks)
+        self._run_epochs(settings, steps, record)
+        steps.raise_if_any_was_skipped()
         record.log(self.logger, self._warned_layers)
         self._log_model(settings)
         has_masks = self.rollout_buffer.action_masks is not None
         self.policy.masking.fill_(MASKING_ON if has_masks else MASKING_UNSET if self._use_masking else MASKING_OFF)
 
-    def _run_epochs(self, chunks: Chunks, settings: LossSettings, record: UpdateRecord) -> None:
+    def _run_epochs(self, settings: LossSettings, steps: GuardedSteps, record: UpdateRecord) -> None:
         """Nothing in here waits for the device, unless ``target_kl`` is set."""
+        chunks = Chunks(self.rollout_buffer, self.batch_size, self.normalize_advantage, self._ranks.total)
         for epoch in range(self.n_epochs):
             if epoch and self.refresh_states:
                 chunks.refresh_states(self.policy)
             self._n_updates += 1
             record.start_epoch()
-            for batch in chunks.minibatches(self.batch_size):
+            for batch in chunks.epoch():
                 losses = self._replay(batch, settings, record)
                 if self.target_kl is not None and self._ranks.total(losses.approx_kl) > 1.5 * self.target_kl:
                     if self.verbose:
                         print(f"Stopping this update in epoch {epoch}: the KL divergence has passed its limit")
                     return
-                record.skipped.append(guarded_step(self.policy.optimizer, losses.loss, self.max_grad_norm, self._ranks))
+                steps.take(losses.loss)
 
     def _replay(self, batch: Minibatch, settings: LossSettings, record: UpdateRecord) -> Losses:
         distribution, values, _, stats = self.policy.unroll(batch.observations, batch.state, batch.starts, batch.masks)
         log_prob = distribution.log_prob(batch.actions)
         with torch.set_grad_enabled(settings.ent_coef != 0):
             entropy = distribution.entropy()
-        weights, advantages = weigh(batch, self.normalize_advantage, self._ranks.total)
-        losses, spikes = (
-            ppo_loss(log_prob, entropy, values, batch, weights, advantages, settings),
-            spikes_in(stats),
-        )
+        losses, spikes = ppo_loss(log_prob, entropy, values, batch, settings), spikes_in(stats)
         if self.firing_rate_coef:
             if not spikes:
                 raise ValueError("firing_rate_coef needs a spiking actor. Use SpikingPolicy, or leave it at 0.")
-            penalty = self.firing_rate_coef * mean_firing_rate(list(spikes.values()), weights)
+            penalty = self.firing_rate_coef * mean_firing_rate(list(spikes.values()), batch.weights)
             losses = losses._replace(loss=losses.loss + penalty)
-        record.add(losses, spikes, weights)
+        record.add(losses, spikes, batch.weights)
         return losses
 
     def _loss_settings(self) -> LossSettings:

@@ -1,12 +1,11 @@
 """PPO's loss (Schulman et al., arXiv 1707.06347), as a pure function of one minibatch."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sb3_stateful.ppo.buffer import Minibatch
+from sb3_stateful.ppo.chunks import Minibatch
 
 
 class LossSettings(NamedTuple):
@@ -29,31 +28,12 @@ class Losses(NamedTuple):
     """The mean distance between new and old log-probabilities. Before any step, it should be rounding."""
 
 
-def weigh(batch: Minibatch, normalize: bool, total: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-    """Return each row's weight in a mean, and the advantages.
-
-    :param total: Sums a tensor over all processes, so that their minibatches count as one.
-    """
-    counted, advantages = batch.counted, batch.advantages
-    count, advantage_sum = total(torch.stack([counted.sum(), advantages.dot(counted)]))
-    if normalize:
-        centred = (advantages - advantage_sum / count) * counted
-        std = (total(centred.dot(centred)) / (count - 1)).sqrt()
-        advantages = torch.where(count > 1, centred / (std + 1e-8), advantages)  # one row has no spread
-    return counted / count, advantages
-
-
 def ppo_loss(
-    log_prob: Tensor,
-    entropy: Tensor | None,
-    values: Tensor,
-    batch: Minibatch,
-    weights: Tensor,
-    advantages: Tensor,
-    settings: LossSettings,
+    log_prob: Tensor, entropy: Tensor | None, values: Tensor, batch: Minibatch, settings: LossSettings
 ) -> Losses:
     """Every tensor is ``[T * B]``. ``entropy`` is ``None`` where the distribution has no formula for it."""
-    log_ratio = (log_prob - batch.old_log_prob) * batch.counted  # so that a filler row cannot overflow
+    weights, advantages = batch.weights, batch.advantages
+    log_ratio = (log_prob - batch.old_log_prob) * weights.sign()  # so that a filler row cannot overflow
     ratio = log_ratio.exp()
     with torch.no_grad():
         change = ratio - 1

@@ -70,7 +70,7 @@ class Ranks:
             return loss
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         parts = [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in trained]
-        flat = torch.cat([*parts, loss.view(1)])
+        flat = torch.cat([*parts, loss.detach().view(1)])
         dist.all_reduce(flat)
         for parameter, gradient in zip(trained, flat[:-1].split([len(part) for part in parts]), strict=True):
             parameter.grad = gradient.view_as(parameter)

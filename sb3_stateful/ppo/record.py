@@ -11,7 +11,6 @@ from sb3_stateful.ppo.ranks import Ranks
 
 class UpdateRecord:
     def __init__(self, ranks: Ranks) -> None:
-        self.skipped: list[Tensor] = []
         self._ranks = ranks
         self._losses: list[Tensor] = []
         self._rates: dict[str, Tensor] = {}
@@ -25,14 +24,6 @@ class UpdateRecord:
         if not self._losses:  # the first minibatch replays the weights that acted
             self._rates = {name: mean_firing_rate([layer], weights) for name, layer in spikes.items()}
         self._losses.append(torch.stack(losses))
-
-    def raise_if_steps_were_skipped(self) -> None:
-        if self.skipped and (count := int(torch.stack(self.skipped).sum())):
-            raise FloatingPointError(
-                f"The loss or its gradient was not finite (NaN or infinity) in {count} of {len(self.skipped)} "
-                "minibatches. Those steps were skipped, so the weights are still finite. Look for huge rewards or "
-                "observations (VecNormalize helps), too high a learning rate, or a fault in a custom network."
-            )
 
     def log(self, logger: Logger, warned_layers: set[str]) -> None:
         """As in SB3, ``loss`` is the last minibatch's, ``approx_kl`` the last epoch's, and the rest are means."""

@@ -1,4 +1,4 @@
-"""A clipped optimiser step that a non-finite loss or gradient cannot get through."""
+"""Clipped optimiser steps that a non-finite loss or gradient cannot get through."""
 
 import torch
 from torch import Tensor
@@ -7,26 +7,52 @@ from torch.optim import Optimizer
 from sb3_stateful.ppo.ranks import Ranks
 
 
-def guarded_step(optimizer: Optimizer, loss: Tensor, max_grad_norm: float, ranks: Ranks) -> Tensor:
-    """Backpropagate ``loss``, clip and step. Return 1 if the step had to be skipped, and 0 if not."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    for parameter in parameters:
-        parameter.grad = None
-    loss.backward()
-    loss = ranks.sum_gradients(parameters, loss.detach())
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
-    skipped = (norm + loss).isfinite().logical_not().float()
-    excess = ((norm + 1e-6) / max_grad_norm).clamp(min=1)
+class GuardedSteps:
+    """The optimiser steps of one update."""
 
-    if all(group.get("fused") for group in optimizer.param_groups):
-        # GradScaler's protocol: a fused optimiser divides and skips by itself, so no GPU is waited for.
-        vars(optimizer).update(grad_scale=excess, found_inf=skipped)
-        try:
+    def __init__(self, optimizer: Optimizer, max_grad_norm: float, ranks: Ranks) -> None:
+        from sb3_stateful.kernels.cpu.adam import AdamStep  # here, so that importing the package loads no compiler
+
+        self._optimizer, self._max_grad_norm, self._ranks = optimizer, max_grad_norm, ranks
+        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._kernel = AdamStep.of(optimizer)
+        self._n_steps = 0
+        self._n_skipped: Tensor | int = 0
+
+    def take(self, loss: Tensor) -> None:
+        """Backpropagate ``loss``, clip and step, or skip the step if anything is not finite."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        loss.backward()
+        loss = self._ranks.sum_gradients(self._parameters, loss)
+        self._n_steps += 1
+        if self._kernel is not None and self._kernel.has_all_gradients():
+            self._n_skipped += not self._kernel(loss, self._max_grad_norm)
+        else:
+            self._n_skipped = self._n_skipped + self._step_in_torch(loss)
+
+    @torch.no_grad()
+    def _step_in_torch(self, loss: Tensor) -> Tensor:
+        optimizer = self._optimizer
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        skipped = (norm + loss).isfinite().logical_not().float()
+        torch.nn.utils.clip_grads_with_norm_(self._parameters, self._max_grad_norm, norm)
+        if all(group.get("fused") for group in optimizer.param_groups):
+            # GradScaler's protocol: a fused optimiser skips by itself, so no GPU is waited for.
+            vars(optimizer)["found_inf"] = skipped
+            try:
+                optimizer.step()
+            finally:
+                del vars(optimizer)["found_inf"]
+        elif not skipped:
             optimizer.step()
-        finally:
-            del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
-    elif not skipped:
-        torch._foreach_div_(gradients, excess)
-        optimizer.step()
-    return skipped
+        return skipped
+
+    def raise_if_any_was_skipped(self) -> None:
+        if count := int(self._n_skipped):
+            raise FloatingPointError(
+                f"The loss or its gradient was not finite (NaN or infinity) in {count} of {self._n_steps} "
+                "minibatches. Those steps were skipped, so the weights are still finite. Look for huge rewards or "
+                "observations (VecNormalize helps), too high a learning rate, or a fault in a custom network."
+            )

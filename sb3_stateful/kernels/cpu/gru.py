@@ -22,7 +22,7 @@ from sb3_stateful.kernels.cpu.jit import (
     view,
     zeros,
 )
-from sb3_stateful.kernels.cpu.matmul import multiply, pack, product_space
+from sb3_stateful.kernels.cpu.matmul import multiply, pack, product_space, weight_gradient
 from sb3_stateful.kernels.reference import GateWeights
 
 
@@ -151,8 +151,8 @@ class _Scan(torch.autograd.Function):
             (d_input_rows @ weight_ih).view_as(x) if needs_x else None,
             None,
             torch.from_numpy(d_h),
-            d_input_rows.T @ x.flatten(0, 1),
-            d_state_rows.T @ torch.from_numpy(h_before.reshape(-1, n)),
+            weight_gradient(d_input_rows, x.flatten(0, 1)),
+            weight_gradient(d_state_rows, torch.from_numpy(h_before.reshape(-1, n))),
             d_input_rows.sum(0) if needs_bias_ih else None,
             d_state_rows.sum(0) if needs_bias_hh else None,
         )

@@ -39,12 +39,17 @@ class _BestEffortCache(FunctionCache):
             super().save_overload(signature, result)
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, **options: Any) -> Function:
     """Compile on first call, and cache on disk. A kernel allocates nothing, so it counts no references."""
-    dispatcher = numba.njit(function, _nrt=False, **_OPTIONS)
+    dispatcher = numba.njit(function, _nrt=False, **_OPTIONS | options)
     with contextlib.suppress(RuntimeError):  # numba found no folder that it may write to
         dispatcher._cache = _BestEffortCache(function)
     return cast(Function, dispatcher)
+
+
+def summing_kernel(function: Function) -> Function:
+    """A kernel whose sums may be taken in any order, which lets them vectorise."""
+    return kernel(function, fastmath={"contract", "reassoc"})
 
 
 def inlined(function: Function) -> Function:

@@ -21,7 +21,7 @@ from sb3_stateful.kernels.cpu.jit import (
     tanh,
     view,
 )
-from sb3_stateful.kernels.cpu.matmul import multiply, pack, product_space
+from sb3_stateful.kernels.cpu.matmul import multiply, pack, product_space, weight_gradient
 from sb3_stateful.kernels.reference import GateWeights
 
 
@@ -145,8 +145,8 @@ class _Scan(torch.autograd.Function):
             None,
             torch.from_numpy(d_h[:, :n]),
             torch.from_numpy(d_c),
-            d_rows.T @ x.flatten(0, 1),
-            d_rows.T @ torch.from_numpy(h_before.reshape(-1, n)),
+            weight_gradient(d_rows, x.flatten(0, 1)),
+            weight_gradient(d_rows, torch.from_numpy(h_before.reshape(-1, n))),
             d_bias,
             d_bias,
         )

@@ -34,6 +34,11 @@ def product_space(batch_size: int, panels: Array) -> Array:
     return empty(batch_size, len(panels) * PANEL)
 
 
+def weight_gradient(d_outputs: Tensor, inputs: Tensor) -> Tensor:
+    """``d_outputs.T @ inputs`` for ``[N, out]`` and ``[N, in]``. MKL is several times slower on a narrow result."""
+    return (inputs.T @ d_outputs).T if inputs.shape[1] < 32 else d_outputs.T @ inputs
+
+
 @kernel
 def _fill_panels(matrix: Array, panels: Array) -> None:
     for p in range(len(panels)):
