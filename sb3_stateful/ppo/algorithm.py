@@ -14,7 +14,6 @@ from stable_baselines3.common.utils import FloatSchedule, explained_variance
 
 from sb3_stateful._finite import running_statistics
 from sb3_stateful._options import option_names, positive_int, reject_unknown
-from sb3_stateful._saving import PathOrFile, atomic_write, check_model_archive
 from sb3_stateful.policies.actor_critic import PolicyState
 from sb3_stateful.policies.firing import spikes_in
 from sb3_stateful.policies.recurrent import MASKING_OFF, MASKING_ON, MASKING_UNSET, RecurrentPolicy
@@ -25,11 +24,12 @@ from sb3_stateful.ppo.collector import Collector
 from sb3_stateful.ppo.loss import Losses, LossSettings, mean_firing_rate, ppo_loss
 from sb3_stateful.ppo.ranks import Ranks
 from sb3_stateful.ppo.record import UpdateRecord
+from sb3_stateful.ppo.saving import Saving
 from sb3_stateful.ppo.sb3_contrib_policies import translate
 from sb3_stateful.ppo.step import GuardedSteps
 
 
-class StatefulPPO(Collector):
+class StatefulPPO(Saving, Collector):
     """``sb3_contrib.RecurrentPPO`` for any core, with action masks and an explicit gradient length.
 
     It takes all of RecurrentPPO's arguments, policy names and ``policy_kwargs``. Under ``torchrun`` it
@@ -70,7 +70,6 @@ class StatefulPPO(Collector):
             raise ValueError(f"The policy name must be one of {list(self.policy_aliases)}, but got {policy!r}.")
         self.bptt_steps = bptt_steps  # type: ignore[assignment]
         self.refresh_states, self.firing_rate_coef = refresh_states, firing_rate_coef
-        self._saved_state: list[list[np.ndarray]] | None = None
         self._warned_layers: set[str] = set()
         super().__init__(policy, env, *args, **kwargs)  # type: ignore[arg-type]
 
@@ -237,25 +236,6 @@ class StatefulPPO(Collector):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
         """Return the action and the state to pass next time. See :meth:`RecurrentPolicy.predict`."""
         return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_ranks", "_last_state", "_mask_reader", "_warned_layers"]
-
-    def save(self, path: PathOrFile, exclude: Any = None, include: Any = None) -> None:
-        """Save as SB3 does, with the state of the episodes in progress. A failed save leaves the old file whole.
-
-        In a distributed run, only rank 0 writes.
-        """
-        if self._ranks.rank == 0:
-            self._saved_state = [[part.numpy(force=True) for part in state] for state in self._last_state]
-            with atomic_write(path, "zip") as file:
-                super().save(file, exclude, include)
-
-    @classmethod
-    def load(cls, path: PathOrFile, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
-        """Load a saved model, with SB3's arguments. With ``force_reset=False``, its episodes go on."""
-        check_model_archive(path)
-        return super().load(path, *args, **kwargs)
 
 
 class _ProgressBar(ProgressBarCallback):
