@@ -1,0 +1,151 @@
+"""How far back in time a model's gradient travels, by measurement."""
+
+import math
+from os import PathLike
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import check_for_correct_spaces, obs_as_tensor
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from sb3_stateful._options import import_extra
+from sb3_stateful.cores import Core, State
+from sb3_stateful.masking.reader import MaskReader
+from sb3_stateful.ppo.algorithm import StatefulPPO
+
+_FEWEST_ENV_STEPS = 512
+_MOST_TARGETS = 64  # per chunk, since each costs a forward and a backward pass
+
+
+class _Rollout(NamedTuple):
+    observations: Any
+    """``[T, n_envs, ...]``, or a dict of those."""
+    starts: np.ndarray
+    """bool ``[T, n_envs]``"""
+    state: State
+    """The actor's, before the first step."""
+    episode_lengths: list[int]
+
+
+def gradient_reach(model: StatefulPPO, env: GymEnv | None = None, plot: str | PathLike | None = None) -> np.ndarray:
+    """Measure how much gradient goes from the output of the actor's core to its input ``lag`` steps earlier.
+
+    The rollout is cut into chunks as in training. A random unit vector is sent back from one step's output, and
+    the norm that arrives at each step's input is averaged over the pairs of steps that share a chunk and an episode.
+    A core ``h = a h + x`` gives ``a ** lag``. The model, its env and the random generators are left as they were.
+
+    :param model: The model to measure.
+    :param env: An env to play, in place of the model's last rollout. It must not be the training env. Unless it has
+        a ``VecNormalize``, the model's own statistics are applied to it.
+    :param plot: A file to draw the result in, with ``bptt_steps`` and the mean episode length marked.
+    :return: The size of the gradient at lags 0 to ``n_steps``. It is exactly 0 where no gradient arrives.
+    """
+    if not isinstance(model, StatefulPPO):
+        raise TypeError(f"gradient_reach measures the chunks of a StatefulPPO model, but got {type(model).__name__}.")
+    figure = None if plot is None else import_extra("matplotlib.figure", "plot").Figure((6, 3.5), layout="constrained")
+    was_training = model.policy.training
+    try:
+        model.policy.set_training_mode(False)
+        with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+            reach = _measure(model, rollout := _last_rollout(model) if env is None else _play(model, env))
+    finally:
+        model.policy.set_training_mode(was_training)
+    if figure is not None:
+        _draw(figure.subplots(), reach, model.bptt_steps, rollout.episode_lengths)
+        figure.savefig(plot)
+    return reach
+
+
+def _last_rollout(model: StatefulPPO) -> _Rollout:
+    buffer = model.rollout_buffer
+    if not buffer.full:
+        raise ValueError("This model holds no finished rollout. Call learn() first, or pass a separate env as env=.")
+    starts = buffer.episode_starts.astype(bool)
+    lengths = [episode["l"] for episode in model.ep_info_buffer or ()]
+    return _Rollout(buffer.observations, starts, buffer.states[0].actor, lengths or _episode_lengths(starts))
+
+
+def _play(model: StatefulPPO, env: GymEnv) -> _Rollout:
+    env = model._wrap_env(env, monitor_wrapper=False)
+    if model.env is not None and _identities(env) & _identities(model.env):
+        raise ValueError(
+            "gradient_reach got the training env, and playing it would disturb the episodes in progress. "
+            "Pass a new env, or leave env out to measure the last rollout."
+        )
+    check_for_correct_spaces(env, model.observation_space, model.action_space)
+    own_normalize = unwrap_vec_normalize(env)
+    normalize = model.get_vec_normalize_env() if own_normalize is None else None
+    # Its statistics may be shared with the training env's.
+    was_updating = own_normalize is not None and own_normalize.training
+    steps, state, starts, last_step = [], None, np.ones(env.num_envs, bool), ()
+    try:
+        if own_normalize is not None:
+            own_normalize.training = False
+        obs: Any = env.reset()
+        reader = MaskReader(env) if model._use_masking else None
+        for _ in range(max(model.n_steps, _FEWEST_ENV_STEPS)):
+            masks = reader and reader.read(obs, *last_step)
+            obs = obs if normalize is None else normalize.normalize_obs(obs)
+            steps.append((dict(obs) if isinstance(obs, dict) else obs, starts))
+            actions, state = model.predict(obs, state, starts, action_masks=masks)
+            obs, _, starts, infos = env.step(actions)
+            last_step = (starts, infos)  # type: ignore[assignment]
+    finally:
+        if own_normalize is not None:
+            own_normalize.training = was_updating
+    observations, starts = tree_map(lambda *parts: np.stack(parts), *steps)
+    return _Rollout(observations, starts, model.policy.initial_state(env.num_envs).actor, _episode_lengths(starts))
+
+
+def _identities(env: VecEnv) -> set[int]:
+    innermost = env.unwrapped
+    return {id(innermost), *(id(part.unwrapped) for part in vars(innermost).get("envs", ()))}
+
+
+def _episode_lengths(starts: np.ndarray) -> list[int]:
+    return [length for column in starts.T for length in np.diff(np.flatnonzero(column))]
+
+
+def _measure(model: StatefulPPO, rollout: _Rollout) -> np.ndarray:
+    core, state = model.policy.actor_core, rollout.state
+    totals, probes = np.zeros((2, model.n_steps + 1)), torch.Generator().manual_seed(0)
+    for first in range(0, len(rollout.starts), model.bptt_steps):
+        chunk = slice(first, first + model.bptt_steps)
+        starts = torch.from_numpy(rollout.starts[chunk])
+        obs = tree_map(lambda part, chunk=chunk: np.concatenate(part[chunk]), rollout.observations)
+        with torch.no_grad():
+            features = model.policy.actor_features(obs_as_tensor(obs, model.device)).unflatten(0, starts.shape)
+            next_state = core.unroll(features, state, starts).state
+        for length in range(len(starts), 0, -math.ceil(len(starts) / _MOST_TARGETS)):
+            totals[:, :length] += _sent_back(core, features[:length], state, starts[:length], probes)
+        state = next_state
+    norms, n_pairs = totals
+    return norms / np.maximum(n_pairs, 1)
+
+
+@torch.enable_grad()
+def _sent_back(core: Core, x: Tensor, state: State, starts: Tensor, probes: torch.Generator) -> np.ndarray:
+    """By lag from the last step: the gradient's norm summed over envs, and how many are in the same episode."""
+    x = x.clone().requires_grad_()
+    output = core.unroll(x, state, starts).output[-1]
+    probe = torch.nn.functional.normalize(torch.randn(output.shape, generator=probes), dim=1).to(output)
+    (gradient,) = torch.autograd.grad(output, x, probe, materialize_grads=True)
+    episodes = starts.cumsum(0)
+    # Every env is summed, so a core that leaked across an episode start would show it.
+    norms = gradient.cpu().double().norm(dim=2).sum(1)
+    return torch.stack([norms, (episodes == episodes[-1]).sum(1)]).flip(1).numpy()
+
+
+def _draw(axes: Any, reach: np.ndarray, bptt_steps: int, episode_lengths: list[int]) -> None:
+    lags = np.flatnonzero(reach)
+    axes.plot(lags, reach[lags], marker=".")
+    axes.axvline(bptt_steps, color="C3", linestyle="--", label=f"bptt_steps = {bptt_steps}")
+    if episode_lengths:
+        length = np.mean(episode_lengths)
+        axes.axvline(length, color="C2", linestyle=":", label=f"mean episode length = {length:.0f}")
+    axes.set(xlabel="lag (steps)", ylabel="size of the gradient", yscale="log" if len(lags) else "linear")
+    axes.legend()
