@@ -1,0 +1,351 @@
+"""MADDPG and MATD3."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
+from torch import Tensor
+
+from sb3_stateful._options import positive_int
+from sb3_stateful._saving import PathOrFile, atomic_write, check_model_archive
+from sb3_stateful.maddpg.collector import TeamCollector
+from sb3_stateful.maddpg.games import game_of
+from sb3_stateful.maddpg.losses import actor_losses, critic_losses, td_targets
+from sb3_stateful.maddpg.normalize import Normalizer, normalizer_of
+from sb3_stateful.maddpg.policy import TeamPolicy
+from sb3_stateful.maddpg.replay import Batch, Sampling, TeamReplayBuffer, Window
+from sb3_stateful.maddpg.step import Learner
+from sb3_stateful.maddpg.team import Agent
+from sb3_stateful.policies.recurrent import RecurrentPolicy
+from sb3_stateful.policies.spiking import SpikingPolicy
+
+
+class MADDPG(TeamCollector):
+    """Multi-agent DDPG: each agent has an actor that sees its own observation, and a critic that sees everything.
+
+    Each has its own reward too, so games may be cooperative, competitive or mixed. The arguments that are not
+    listed here mean what they do in SB3's ``TD3``. A timestep is one step of one world.
+
+    :param policy: ``"MlpPolicy"``, or :class:`RecurrentPolicy` or :class:`SpikingPolicy` as a class or a name.
+    :param env: A PettingZoo ``ParallelEnv``, a :class:`MultiAgentEnv`, or a VecEnv of those. Any other Gymnasium
+        env is a game with one agent, named ``"agent"``.
+    :param buffer_size: The number of observations that replay holds. An episode has one more than its length.
+    :param batch_size: The number of transitions in an update. With memory, it is rounded to whole windows.
+    :param action_noise: Exploration for Box actions, on their scale of [-1, 1]: the standard deviation of Gaussian
+        noise, or an SB3 ``ActionNoise`` as wide as all those actions together. Discrete actions are sampled.
+    :param n_steps: The number of rewards in a target before it bootstraps. More carry a reward back faster, but
+        count the exploration of older policies in.
+    :param share_parameters: Groups of agents that have one actor and one critic between them, as a list of lists.
+        ``True`` groups those with the same spaces whose names differ only in a final number.
+    :param max_grad_norm: Where each network's gradient is clipped, by its own norm.
+    :param logit_penalty: The weight of the mean squared logit, or value before tanh, in an actor's loss. It keeps
+        actors from saturating, so raising it keeps discrete ones exploring.
+    :param bptt_steps: With memory, the number of steps in a replay window that are learned from, which is also
+        how far a gradient can travel back.
+    :param burn_in: With memory, the number of steps before those that only rebuild the state. A memory must fit
+        within ``burn_in + bptt_steps`` to be learned.
+    :param policy_kwargs: ``net_arch`` (a list, or a dict of ``pi`` and ``qf``), ``activation_fn``,
+        ``features_extractor_class`` and ``optimizer_class`` with their ``_kwargs``, and the options that describe
+        the cores of :class:`RecurrentPolicy` or :class:`SpikingPolicy`.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": TeamPolicy,
+        "RecurrentPolicy": RecurrentPolicy,
+        "SpikingPolicy": SpikingPolicy,
+    }
+    _n_critics: ClassVar[int] = 1
+    policy_delay = 1
+    _saved_normalizer: Normalizer | None = None
+    _saved_state: Sequence[np.ndarray] | None = None
+
+    def __init__(
+        self,
+        policy: str | type[BasePolicy],
+        env: Any,
+        learning_rate: float | Schedule = 3e-3,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 1000,
+        batch_size: int = 256,
+        tau: float = 0.01,
+        gamma: float = 0.95,
+        train_freq: int | tuple[int, str] = 2,
+        gradient_steps: int = 1,
+        action_noise: ActionNoise | float | None = 0.2,
+        *,
+        n_steps: int = 1,
+        share_parameters: bool | Sequence[Sequence[Agent]] = False,
+        max_grad_norm: float = 0.5,
+        logit_penalty: float = 1e-3,
+        bptt_steps: int = 16,
+        burn_in: int = 8,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        policy_class = self.policy_aliases.get(policy) if isinstance(policy, str) else policy
+        if policy_class is None or policy_class not in self.policy_aliases.values():
+            raise ValueError(
+                f"{type(self).__name__}'s policy must be one of {list(self.policy_aliases)}, but got {policy!r}. "
+                "For a network of your own, give policy_kwargs a core or a features_extractor_class."
+            )
+        if env is not None and not isinstance(env, str):
+            env = self._wrap_env(env)
+            game_of(env)  # its errors name the agent and the remedy, unlike SB3's that would come first
+        super().__init__(
+            policy_class,
+            env,
+            learning_rate,
+            buffer_size,
+            learning_starts,
+            batch_size,
+            tau,
+            gamma,
+            train_freq,
+            gradient_steps,
+            action_noise,  # type: ignore[arg-type]
+            n_steps=n_steps,
+            policy_kwargs=policy_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            device=device,
+            support_multi_env=True,
+            seed=seed,
+            sde_support=False,
+        )
+        self.share_parameters, self.max_grad_norm, self.logit_penalty = share_parameters, max_grad_norm, logit_penalty
+        self.bptt_steps, self.burn_in = bptt_steps, burn_in
+        if _init_setup_model:
+            self._setup_model()
+
+    def _setup_model(self) -> None:
+        self._check_settings()
+        if "_game" not in vars(self):
+            if self.env is None:
+                raise ValueError(f"{type(self).__name__} needs an env, or a file from {type(self).__name__}.save().")
+            self._game = game_of(self.env)
+        elif self.env is not None:
+            self._check_same_game(self.env)
+        if vars(self).get("_saved_n_critics", self._n_critics) != self._n_critics:
+            other = "MATD3" if self._n_critics == 1 else "MADDPG"
+            raise ValueError(f"This file holds a {other} model. Open it with {other}.load().")
+        self._setup_lr_schedule()
+        self._convert_train_freq()
+        self.set_random_seed(self.seed)
+        name = next(name for name, cls in self.policy_aliases.items() if cls is self.policy_class)
+        self.policy = TeamPolicy(
+            self.observation_space,
+            self.action_space,
+            self.lr_schedule,
+            self._game,
+            name,
+            self.policy_kwargs,
+            self.share_parameters,
+            self._n_critics,
+        ).to(self.device)
+        self._actors = Learner(self.policy.actor, self.policy.actor_target, self.policy.actor_optimizer)
+        self._critics = Learner(self.policy.critic, self.policy.critic_target, self.policy.critic_optimizer)
+        self.replay_buffer = TeamReplayBuffer(self.buffer_size, self._game.team, self.n_envs)
+        if self._saved_state is not None:
+            self._last_state = tuple(torch.tensor(part, device=self.device) for part in self._saved_state)
+        self._setup_collection()
+
+    def _check_settings(self) -> None:
+        for name in ("buffer_size", "batch_size", "n_steps", "bptt_steps", "policy_delay"):
+            setattr(self, name, positive_int(name, getattr(self, name)))
+        self.burn_in = 0 if self.burn_in == 0 else positive_int("burn_in, unless it is 0,", self.burn_in)
+        for name, holds, rule in (
+            ("tau", 0 < self.tau <= 1, "in (0, 1]"),
+            ("gamma", 0 <= self.gamma <= 1, "in [0, 1]"),
+            ("max_grad_norm", self.max_grad_norm > 0, "above 0"),
+            ("logit_penalty", self.logit_penalty >= 0, "at least 0"),
+        ):
+            if not holds:
+                raise ValueError(f"{name} must be {rule}, but got {getattr(self, name)!r}.")
+
+    @property
+    def agents(self) -> list[Agent]:
+        """The agents' names, in the order of every array that has an entry for each."""
+        return list(self._game.team.agents)
+
+    @property
+    def normalizer(self) -> Normalizer | None:
+        """What ``VecNormalize`` does to the features, if anything. A saved model keeps it for ``predict_agents``."""
+        return normalizer_of(self._vec_normalize_env, self._game.team) or self._saved_normalizer
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """Train, with SB3's arguments."""
+        if self.env is not None:
+            self._saved_normalizer = None  # from here on, the networks see what this env gives
+        name = tb_log_name or type(self).__name__
+        return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+
+    def train(self, gradient_steps: int, batch_size: int = 256) -> None:
+        """Update every agent ``gradient_steps`` times."""
+        self.policy.set_training_mode(True)
+        self._update_learning_rate([self.policy.actor_optimizer, self.policy.critic_optimizer])
+        plan = self._sampling()
+        updates = [self._update(self.replay_buffer.sample(batch_size, plan)) for _ in range(gradient_steps)]
+
+        # Only here, after the last update, is the device waited for.
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, learner in (("critic_loss", self._critics), ("actor_loss", self._actors)):
+            if losses := [update[name] for update in updates if name in update]:
+                by_agent = torch.stack(losses).mean(0).tolist()
+                learner.raise_if_steps_were_skipped(name, dict(zip(self.agents, by_agent, strict=True)))
+                self.logger.record(f"train/{name}", sum(by_agent) / len(by_agent))
+                self._record_by_agent(f"train/{name}", by_agent)
+
+    def _update(self, batch: Batch) -> dict[str, Tensor]:
+        """Step the critics, then the actors and all targets if it is their turn. Return the losses by agent."""
+        policy = self.policy
+        self._n_updates += 1
+        scene = policy.critic_inputs.scene(batch.now)
+        losses = {"critic_loss": critic_losses(policy, batch, scene, td_targets(policy, batch, self._smoothing()))}
+        self._critics.step(losses["critic_loss"] @ policy.shares, self.max_grad_norm)
+        if self._n_updates % self.policy_delay == 0:
+            losses["actor_loss"] = actor_losses(policy, batch, scene, self.logit_penalty)
+            self._actors.step(losses["actor_loss"] @ policy.shares, self.max_grad_norm)
+            self._critics.move_targets(self.tau)
+            self._actors.move_targets(self.tau)
+        return {name: loss.detach() for name, loss in losses.items()}
+
+    def _smoothing(self) -> tuple[float, float] | None:
+        return None
+
+    def _sampling(self) -> Sampling:
+        window = Window(self.burn_in, self.bptt_steps) if self.policy.has_memory else None
+        return Sampling(self.n_steps, self.gamma, self.device, window, self.normalizer, self._reward_scale())
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+        """Act on one observation of the training env, or on one for each env. Return the action and the state.
+
+        :param observation: As that env gives it, so already normalised if it has a ``VecNormalize``.
+        :param state: What the last call returned: arrays with the env on axis 1. ``None`` starts afresh.
+        :param episode_start: One flag per env, set where its state is to be reset before it acts.
+        :param deterministic: Whether discrete agents take their best action, rather than sample one. As in TD3,
+            continuous actions get no noise either way.
+        :param action_masks: One mask per env, for a plain Gymnasium env. A joint observation holds its own.
+        """
+        return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
+
+    def predict_agents(
+        self,
+        observations: Mapping[Agent, Any],
+        infos: Mapping[Agent, Any] | None = None,
+        state: tuple[np.ndarray, ...] | None = None,
+        deterministic: bool = False,
+    ) -> tuple[dict[Agent, Any], tuple[np.ndarray, ...]]:
+        """Act in one world of the PettingZoo env itself. Return each agent's action, and the state to pass next time.
+
+        :param observations: As the env gives them. They are normalised here, if they were in training. After an
+            episode's first step, an agent whose mask allows nothing is taken to have ended, and gets no action.
+        :param infos: As the env gives them. They are needed if they hold the masks.
+        :param state: What the last call returned, or ``None`` at the start of an episode.
+        :param deterministic: See :meth:`predict`.
+        """
+        team = self._game.team
+        if not isinstance(observations, Mapping):
+            raise ValueError(
+                f"predict_agents takes a dict of observations by agent, but got a {type(observations).__name__}. "
+                "Unpack what reset() returns: observations, infos = env.reset()."
+            )
+        infos = infos or {}
+        acting = [a for a in observations if team.can_act(a, observations[a], infos.get(a)) or state is None]
+        seen = team.unpack(team.pack(observations, infos, acting)[None])
+        if (normalizer := self.normalizer) is not None:
+            seen = seen._replace(features=normalizer(seen.features))
+        commands, state = self.policy.decide(seen, state, None, deterministic)
+        return team.actions_of(commands[0], acting), state
+
+    def _excluded_save_params(self) -> list[str]:
+        rebuilt = ["_actors", "_critics", "_last_state", "_last_seen", "_mask_reader", "_continuous"]
+        return [*super()._excluded_save_params(), *rebuilt]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.actor_optimizer", "policy.critic_optimizer"], []
+
+    def save(self, path: PathOrFile, exclude: Any = None, include: Any = None) -> None:
+        """Save as SB3 does, with the state of the episodes in progress. A failed save leaves the old file whole."""
+        self._saved_state = [part.numpy(force=True) for part in self._last_state]
+        self._saved_normalizer, self._saved_n_critics = self.normalizer, self._n_critics
+        with atomic_write(path, "zip") as file:
+            super().save(file, exclude, include)
+
+    @classmethod
+    def load(cls, path: PathOrFile, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+        """Load a saved model, with SB3's arguments. With ``force_reset=False``, its episodes go on."""
+        check_model_archive(path)
+        return super().load(path, *args, **kwargs)
+
+    def save_replay_buffer(self, path: PathOrFile) -> None:
+        """Save the replay buffer as a NumPy archive. A failed save leaves the old file whole."""
+        self.replay_buffer.save(path)
+
+    def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:
+        """Replace the replay buffer with a saved one, of the same game and number of envs.
+
+        :param truncate_last_traj: Whether the episodes that were in progress end there. Pass ``False`` only if
+            the envs are still in them.
+        """
+        self.replay_buffer = TeamReplayBuffer.load(path, self._game.team, self.n_envs)
+        if truncate_last_traj:
+            self.replay_buffer.end_episodes()
+
+
+class MATD3(MADDPG):
+    """:class:`MADDPG` with TD3's three changes: twin critics, target smoothing and delayed actor updates.
+
+    :param policy_delay: The number of critic updates for each update of the actors and the targets.
+    :param target_policy_noise: The standard deviation of the noise on continuous target actions. Discrete target
+        actions are sampled, where MADDPG takes the best one.
+    :param target_noise_clip: The limit of that noise.
+    :param kwargs: MADDPG's arguments.
+    """
+
+    _n_critics = 2
+
+    def __init__(
+        self,
+        policy: str | type[BasePolicy],
+        env: Any,
+        *args: Any,
+        policy_delay: int = 2,
+        target_policy_noise: float = 0.2,
+        target_noise_clip: float = 0.5,
+        **kwargs: Any,
+    ) -> None:
+        if not (target_policy_noise >= 0 and target_noise_clip >= 0):
+            raise ValueError(
+                f"The target noise cannot be negative, but got {target_policy_noise=} and {target_noise_clip=}."
+            )
+        self.policy_delay = policy_delay
+        self.target_policy_noise, self.target_noise_clip = target_policy_noise, target_noise_clip
+        super().__init__(policy, env, *args, **kwargs)
+
+    def _smoothing(self) -> tuple[float, float]:
+        return self.target_policy_noise, self.target_noise_clip

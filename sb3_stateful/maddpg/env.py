@@ -1,0 +1,133 @@
+"""A PettingZoo game as one Gymnasium env."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from sb3_stateful.maddpg.team import Agent, Team, not_finite
+
+
+def is_pettingzoo(env: Any, kind: str) -> bool:
+    """Whether ``env`` is a ``"ParallelEnv"`` or an ``"AECEnv"``. It can be neither if PettingZoo is not imported."""
+    return isinstance(env, getattr(sys.modules.get("pettingzoo"), kind, ()))
+
+
+class MultiAgentEnv(gym.Env):
+    """A PettingZoo ``ParallelEnv`` as a ``gymnasium.Env``, for Monitor, VecEnvs and :class:`MADDPG`.
+
+    An observation is one vector. It holds each agent's flattened observation, the env's state, a flag for each
+    agent that is to act, and the action masks. An action is one vector too, in which a discrete choice is a
+    number. The reward is the mean over all agents. The episode ends when no agent is left, and is truncated if
+    any of the last ones was.
+
+    ``info["rewards"]``, ``info["terminations"]`` and ``info["truncations"]`` are arrays in the order of
+    :attr:`agents`. ``info["infos"]`` holds those of the agents' own infos that are not empty.
+
+    :param env: The game. It must list every agent that can ever play in ``possible_agents``.
+    :param use_state: Whether critics read the env's ``state()``, if it has one, in place of all observations.
+    """
+
+    agents: list[Agent]
+    """``possible_agents``, with each moved up beside the others that have its spaces."""
+
+    def __init__(self, env: Any, use_state: bool = True) -> None:
+        _check_game(env)
+        self.parallel_env = env
+        agent_spaces = {a: (env.observation_space(a), env.action_space(a)) for a in env.possible_agents}
+        self.team_layout = team = Team(agent_spaces, _state_space(env) if use_state else None)
+        self.agents = team.agents
+        self.observation_space = spaces.Box(-np.inf, np.inf, (team.row_width,), np.float32)
+        self.action_space = spaces.Box(*team.bounds())
+        self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
+        self.render_mode = getattr(env, "render_mode", None)
+        self._acting: set[Agent] = set()
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        observations, infos = self.parallel_env.reset(seed=seed, options=options)
+        self._acting = set(self.parallel_env.agents)
+        if not self._acting:
+            raise ValueError("env.agents is empty after reset(). Start each episode with at least one agent.")
+        return self._observe(observations, infos), _own_infos(infos)
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        action = np.asarray(action)
+        if action.shape != self.action_space.shape:
+            raise ValueError(f"The joint action must have shape {self.action_space.shape}, but got {action.shape}.")
+        actions = self.team_layout.actions_of(action, self._acting)
+        observations, rewards, terminations, truncations, infos = self.parallel_env.step(actions)
+
+        reward = self._by_agent(rewards, np.float32)
+        if not np.isfinite(reward).all():
+            index = int(np.argmin(np.isfinite(reward)))
+            raise not_finite(f"Agent {self.agents[index]!r}'s reward", reward[index])
+        # Some envs drop an agent from env.agents only at the next step.
+        self._acting = {a for a in self.parallel_env.agents if not (terminations.get(a) or truncations.get(a))}
+        cut = {a: truncations.get(a) and not terminations.get(a) and a in observations for a in actions}
+        info = {
+            "rewards": reward,
+            "terminations": self._by_agent({a: a not in self._acting and not cut[a] for a in actions}, bool),
+            "truncations": self._by_agent(cut, bool),
+            **_own_infos(infos),
+        }
+        over, truncated = not self._acting, any(cut.values())
+        mean_reward = float(reward.sum()) / len(reward)
+        return self._observe(observations, infos), mean_reward, over and not truncated, over and truncated, info
+
+    def render(self) -> Any:
+        return self.parallel_env.render()
+
+    def close(self) -> None:
+        self.parallel_env.close()
+
+    def _by_agent(self, values: Mapping[Agent, Any], dtype: type) -> np.ndarray:
+        return np.array([values.get(agent, 0) for agent in self.agents], dtype).reshape(len(self.agents))
+
+    def _observe(self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any]) -> np.ndarray:
+        team = self.team_layout
+        if strangers := self._acting - team.spaces.keys():
+            raise ValueError(
+                f"Agent {strangers.pop()!r} has joined, but is not in possible_agents, {self.agents}. "
+                "List every agent that can ever play there."
+            )
+        state = None if team.state_space is None else self.parallel_env.state()
+        return team.pack(observations, infos, self._acting, state)
+
+
+def _own_infos(infos: Mapping[Agent, Any]) -> dict[str, Any]:
+    filled = {agent: info for agent, info in infos.items() if info}
+    return {"infos": filled} if filled else {}  # DummyVecEnv deep-copies every info at every step
+
+
+def _check_game(env: Any) -> None:
+    if is_pettingzoo(env, "AECEnv"):
+        raise ValueError(
+            f"{env} is a turn-based (AEC) env, but MADDPG's agents all act at once. Make it with parallel_env(), "
+            "or convert it with pettingzoo.utils.aec_to_parallel if its agents' moves take effect together."
+        )
+    if not is_pettingzoo(env, "ParallelEnv"):
+        raise TypeError(
+            f"MultiAgentEnv takes a PettingZoo ParallelEnv, but got {env!r}. Give MADDPG a Gymnasium env as it is."
+        )
+    if not getattr(env, "possible_agents", None):
+        raise ValueError(
+            f"{type(env).__name__} has no possible_agents, but each agent needs its networks before training starts. "
+            "Set possible_agents to a list of every agent that can ever play."
+        )
+
+
+def _state_space(env: Any) -> spaces.Space | None:
+    """Both ``state()`` and ``state_space`` are optional, and wrappers define the first anyway, so this tries it."""
+    try:
+        env.reset()
+        state = env.state()
+    except NotImplementedError:
+        return None
+    if state is None:
+        return None
+    declared = getattr(env, "state_space", None)
+    return spaces.Box(-np.inf, np.inf, np.shape(state), np.float32) if declared is None else declared

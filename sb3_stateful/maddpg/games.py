@@ -1,0 +1,122 @@
+"""The two ways in which an env presents a game: as a :class:`MultiAgentEnv`, or as a plain env with one agent."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.utils import is_vectorized_observation
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_stateful._finite import check_finite
+from sb3_stateful.maddpg.team import Seen, Team
+from sb3_stateful.masking.layout import MASK_KEY, MaskLayout
+
+SOLO_AGENT = "agent"
+Infos = Sequence[dict[str, Any]]
+
+
+class Outcome(NamedTuple):
+    """What a step meant for each agent, ``[n_envs, N]``."""
+
+    rewards: np.ndarray
+    truncated: np.ndarray
+
+
+class JointGame:
+    """Observations and actions are joint ones already."""
+
+    def __init__(self, team: Team) -> None:
+        self.team = team
+
+    def see(self, observations: Any, masks: np.ndarray | None) -> Seen:
+        return self.team.unpack(np.asarray(observations, np.float32))
+
+    def see_final(self, info: dict[str, Any], normalize: VecNormalize | None) -> Seen:
+        """An episode's final observation, as it was before normalisation."""
+        row = info["terminal_observation"]
+        raw: Any = row if normalize is None else normalize.unnormalize_obs(row)
+        return self.team.unpack(row)._replace(features=raw[: self.team.n_features])
+
+    def outcome(self, rewards: np.ndarray, infos: Infos) -> Outcome:
+        return Outcome(*(np.array([info[key] for info in infos]) for key in ("rewards", "truncations")))
+
+    def env_actions(self, commands: np.ndarray) -> np.ndarray:
+        return commands
+
+    def parse(self, observation: Any, action_masks: Any) -> tuple[Seen, bool]:
+        """Check what a user gave to ``predict``. Return it as a batch, and whether it was one."""
+        if isinstance(observation, dict):
+            raise ValueError("predict takes a MultiAgentEnv's observation. Give PettingZoo's dicts to predict_agents.")
+        if action_masks is not None:
+            raise ValueError("A MultiAgentEnv's observation already holds the masks. Leave out action_masks.")
+        rows = np.asarray(observation, np.float32)
+        if rows.ndim not in (1, 2) or rows.shape[-1] != self.team.row_width:
+            raise ValueError(
+                f"The observation must have shape ({self.team.row_width},) or (n_envs, {self.team.row_width}), but got "
+                f"{rows.shape}. Wrap the game in a MultiAgentEnv with the options that training used."
+            )
+        check_finite("observation", np.atleast_2d(rows))
+        return self.see(np.atleast_2d(rows), None), rows.ndim == 2
+
+
+class SoloGame:
+    """A plain Gymnasium env. Its methods are those of :class:`JointGame`."""
+
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        self.team = Team({SOLO_AGENT: (observation_space, action_space)})
+
+    def see(self, observations: Any, masks: np.ndarray | None) -> Seen:
+        check_finite("observation", observations)
+        if isinstance(observations, dict):
+            observations = [
+                dict(zip(observations, row, strict=True)) for row in zip(*observations.values(), strict=True)
+            ]
+        infos = [{}] * len(observations) if masks is None else [{MASK_KEY: mask} for mask in masks]
+        return self.team.unpack(np.array([self._pack(*pair, True) for pair in zip(observations, infos, strict=True)]))
+
+    def see_final(self, info: dict[str, Any], normalize: VecNormalize | None) -> Seen:
+        observation = info["terminal_observation"]
+        raw = observation if normalize is None else normalize.unnormalize_obs(observation)
+        return self.team.unpack(self._pack(raw, info, False))._replace(acting=np.ones(1, bool))
+
+    def outcome(self, rewards: np.ndarray, infos: Infos) -> Outcome:
+        check_finite("reward", rewards)
+        return Outcome(rewards[:, None], np.zeros((len(rewards), 1), bool))
+
+    def env_actions(self, commands: np.ndarray) -> np.ndarray:
+        return np.array([self.team.members[0].actions.member(command) for command in commands])
+
+    def parse(self, observation: Any, action_masks: Any) -> tuple[Seen, bool]:
+        member = self.team.members[0]
+        is_dict = isinstance(observation, dict)
+        observation = {key: np.asarray(x) for key, x in observation.items()} if is_dict else np.asarray(observation)
+        is_batch = is_vectorized_observation(observation, member.observation_space)
+        if not is_batch:
+            observation = {key: x[None] for key, x in observation.items()} if is_dict else observation[None]
+        if action_masks is not None:
+            n_envs = len(next(iter(observation.values())) if is_dict else observation)
+            action_masks = MaskLayout(member.actions.space).validate(action_masks, n_envs)
+        return self.see(observation, action_masks), is_batch
+
+    def _pack(self, observation: Any, info: dict[str, Any], acts: bool) -> np.ndarray:
+        return self.team.pack({SOLO_AGENT: observation}, {SOLO_AGENT: info}, [SOLO_AGENT] * acts)
+
+
+Game = JointGame | SoloGame
+
+
+def game_of(env: VecEnv) -> Game:
+    if not env.has_attr("team_layout"):
+        return SoloGame(env.observation_space, env.action_space)
+    team, *others = env.get_attr("team_layout")
+    if any(other != team for other in others):
+        raise ValueError("The VecEnv's envs have different agents or spaces. Make them copies of one game.")
+    low, high = team.bounds()
+    action_space = env.action_space
+    if env.observation_space.shape != (team.row_width,) or action_space != spaces.Box(low, high):
+        raise ValueError(
+            f"A wrapper has changed the MultiAgentEnv's spaces to {env.observation_space} and {action_space}, so the "
+            "agents' parts cannot be told apart. Wrap the PettingZoo env instead, inside the MultiAgentEnv."
+        )
+    return JointGame(team)

@@ -1,0 +1,58 @@
+"""The equations of MADDPG (Lowe et al., arXiv 1706.02275) and MATD3 (Ackermann et al., arXiv 1910.01465).
+
+Each loss has one entry per agent, and entry ``i`` depends on no trained weights but agent ``i``'s. So one backward
+pass through their sum gives every agent exactly its own gradient.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from sb3_stateful.maddpg.actors import joined
+from sb3_stateful.maddpg.critics import Scene
+from sb3_stateful.maddpg.policy import TeamPolicy
+from sb3_stateful.maddpg.replay import Batch
+
+
+@torch.no_grad()
+def td_targets(policy: TeamPolicy, batch: Batch, smoothing: tuple[float, float] | None) -> Tensor:
+    """``[N, L, B]``: the n-step return, and then the lowest target critic's value of the target actors' actions.
+
+    :param smoothing: The standard deviation and the limit of the noise on those actions.
+    """
+    by_block = []
+    for actors in policy.actor_target:
+        outputs, masks = actors.replay(batch.ahead)
+        kind = actors.block.actions
+        by_block.append(kind.smoothed(outputs, masks, *smoothing) if smoothing else kind.encode(outputs, masks, False))
+    scene = policy.critic_inputs.scene(batch.ahead)
+    actions = policy.critic_inputs.actions(scene, joined(by_block))
+    values = functools.reduce(torch.minimum, (critics(scene, actions) for critics in policy.critic_target))
+    if batch.bootstrap_rows is not None:
+        values = values.gather(1, batch.bootstrap_rows.expand(len(values), -1, -1))
+    return torch.addcmul(batch.returns, batch.discounts, values)
+
+
+def critic_losses(policy: TeamPolicy, batch: Batch, scene: Scene, targets: Tensor) -> Tensor:
+    """``[N]``: the mean squared error, summed over twins. ``scene`` is that of ``batch.now``."""
+    actions = policy.critic_inputs.actions(scene, batch.now.actions[batch.now.burn_in :])
+    errors = functools.reduce(torch.add, ((critics(scene, actions) - targets).square() for critics in policy.critic))
+    return (errors * batch.weights).sum((1, 2))
+
+
+def actor_losses(policy: TeamPolicy, batch: Batch, scene: Scene, logit_penalty: float) -> Tensor:
+    """``[N]``: minus the first critic's value when this agent chooses afresh and the others act as they did.
+
+    Backpropagate it into the actors alone.
+    """
+    chosen, sizes = [], []
+    for actors in policy.actor:
+        outputs, masks = actors.replay(batch.now)
+        chosen.append(actors.block.actions.encode(outputs, masks, sample=True))
+        sizes.append(actors.block.actions.size(outputs, masks))
+    actions = policy.critic_inputs.actions(scene, batch.now.actions[batch.now.burn_in :], own=joined(chosen))
+    critics = policy.critic[0]
+    with torch.no_grad():
+        recalled = critics.recall(scene)
+    return ((logit_penalty * torch.cat(sizes) - critics(scene, actions, recalled)) * batch.weights).sum((1, 2))

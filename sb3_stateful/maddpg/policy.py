@@ -1,0 +1,144 @@
+"""The networks of a whole team, and acting with them."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import Schedule
+from torch import Tensor, nn
+
+from sb3_stateful._saving import stamp_format_version
+from sb3_stateful.cores import State
+from sb3_stateful.maddpg.actors import AgentActor, BlockActors, joined
+from sb3_stateful.maddpg.architecture import Architecture
+from sb3_stateful.maddpg.critics import CriticInputs, Critics
+from sb3_stateful.maddpg.games import Game
+from sb3_stateful.maddpg.team import Agent, Seen
+from sb3_stateful.policies.predict import DroppedStateWatch, start_flags, state_from_arrays, state_to_arrays
+
+
+class TeamPolicy(BasePolicy):
+    """Every agent's actor and critics, and their targets. :class:`MADDPG` builds it, whichever policy it is given.
+
+    :param game: The agents, and how the env presents them.
+    :param name: ``"MlpPolicy"``, ``"RecurrentPolicy"`` or ``"SpikingPolicy"``.
+    :param options: That policy's ``policy_kwargs``.
+    """
+
+    actor: Any
+    """One :class:`BlockActors` for each of the team's blocks."""
+    critic: Any
+    """One :class:`Critics` for each twin."""
+    shares: Tensor
+    """``[N]``: each agent's weight in the loss, so that a shared network follows the mean of its agents' gradients."""
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        game: Game,
+        name: str,
+        options: dict[str, Any],
+        share_parameters: bool | Sequence[Sequence[Agent]],
+        n_critics: int,
+    ) -> None:
+        super().__init__(observation_space, action_space)
+        self.game, self.team = game, game.team
+        self._arguments = {"game": game, "name": name, "options": options}
+        self._arguments |= {"share_parameters": share_parameters, "n_critics": n_critics}
+        architecture, leaders = Architecture(name, options), self.team.leaders(share_parameters)
+        self.actor = nn.ModuleList(BlockActors(b, leaders[b.agents], architecture) for b in self.team.blocks)
+        self.has_memory = any(actors.n_state_parts for actors in self.actor)
+        critic_has_memory = self.has_memory and options.get("enable_critic_lstm", True)
+        self.critic_inputs = CriticInputs(self.team, leaders, critic_has_memory)
+        self.critic = nn.ModuleList(Critics(self.critic_inputs, leaders, architecture) for _ in range(n_critics))
+        self.actor_target, self.critic_target = (
+            copy.deepcopy(networks).requires_grad_(False) for networks in (self.actor, self.critic)
+        )
+        self.actor_optimizer = architecture.optimizer(self.actor, lr_schedule(1))
+        self.critic_optimizer = architecture.optimizer(self.critic, lr_schedule(1))
+        self.shares = nn.Buffer(torch.tensor([1 / leaders.count(leader) for leader in leaders]), persistent=False)
+        stamp_format_version(self)
+        self._dropped_state = DroppedStateWatch()
+        self.eval()
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        spaces = {"observation_space": self.observation_space, "action_space": self.action_space}
+        return spaces | {"lr_schedule": self._dummy_schedule} | self._arguments
+
+    @property
+    def device(self) -> torch.device:
+        return self.shares.device
+
+    def set_training_mode(self, mode: bool) -> None:
+        """Targets stay in evaluation mode. Only cores can hold layers that care, so only they are visited."""
+        if mode != self.training:
+            self.training = mode
+            for networks in (*self.actor, *self.critic):
+                if networks.cores is not None:
+                    networks.cores.train(mode)
+
+    def initial_state(self, n_envs: int) -> State:
+        """Each agent's state in turn, in the order of ``team.agents``."""
+        with_cores = (actors.cores for actors in self.actor if actors.cores is not None)
+        return tuple(part for cores in with_cores for part in cores.initial_state(n_envs, self.device))
+
+    @torch.no_grad()
+    def act(
+        self, seen: Seen, state: State, starts: Tensor, deterministic: bool, at_random: bool = False
+    ) -> tuple[np.ndarray, State]:
+        """The encoded actions, ``[B, action_width]``, and the new state.
+
+        :param starts: bool ``[1, B]``, set where an episode starts.
+        :param at_random: Whether to choose uniformly among legal actions. The state still moves on.
+        """
+        self.set_training_mode(False)
+        features, masks = (torch.tensor(part[None], device=self.device) for part in (seen.features, seen.masks))
+        acting, chosen, new_state = torch.from_numpy(seen.acting.T), [], []
+        for actors in self.actor:
+            own_state, state = state[: actors.n_state_parts], state[actors.n_state_parts :]
+            outputs, own_state = actors.step(features, own_state, starts, acting)
+            kind, legal = actors.block.actions, actors.own(masks, actors.block.masks)
+            chosen.append(kind.random(legal) if at_random else kind.encode(outputs, legal, not deterministic))
+            new_state += own_state
+        return joined(chosen)[0].numpy(force=True), tuple(new_state)
+
+    def decide(
+        self, seen: Seen, state: tuple[np.ndarray, ...] | None, episode_start: Any, deterministic: bool
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+        """:meth:`act` on a user's state, giving joint actions."""
+        n_envs = len(seen.features)
+        starts, last_state = start_flags(episode_start, n_envs), state_from_arrays(state, self.initial_state(n_envs))
+        encoded, new_state = self.act(seen, last_state, starts, deterministic)
+        self._dropped_state.observe(state is None and self.has_memory and not starts.all())
+        return self.team.commands(encoded), state_to_arrays(new_state)
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+        """See :meth:`MADDPG.predict`."""
+        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+            raise ValueError("predict got the (obs, info) pair that a Gymnasium reset() returns. Pass obs alone.")
+        seen, is_batch = self.game.parse(observation, action_masks)
+        commands, state = self.decide(seen, state, episode_start, deterministic)
+        actions = self.game.env_actions(commands)
+        return actions if is_batch else actions[0], state
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
+        raise NotImplementedError("A team may have state and masks. Call predict.")
+
+    def agent_actor(self, agent: Agent) -> AgentActor:
+        """A copy of one agent's actor as a plain core. :class:`AgentActor` describes its input and output."""
+        index = self.team.index(agent)
+        actors = next(actors for actors in self.actor if index < actors.block.agents.stop)
+        return AgentActor(actors, index - actors.block.agents.start, self.team.members[index]).eval()

@@ -1,0 +1,250 @@
+"""The replay buffer: one ring of rows for each env, from which windows are drawn."""
+
+import os
+import warnings
+import zipfile
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from stable_baselines3.common.save_util import open_path
+from torch import Tensor
+
+from sb3_stateful._saving import FORMAT_VERSION, PathOrFile, atomic_write, check_format_version
+from sb3_stateful.maddpg.normalize import Normalizer
+from sb3_stateful.maddpg.team import Seen, Team, width
+
+_COLUMNS = ("features", "masks", "actions", "rewards", "acting", "cut")
+
+
+class Window(NamedTuple):
+    """How many steps a window of replay has before and in the part that is learned from."""
+
+    burn_in: int
+    length: int
+
+
+class Sampling(NamedTuple):
+    """How rows are made into a batch."""
+
+    n_steps: int
+    gamma: float
+    device: torch.device
+    window: Window | None = None
+    """``None`` for networks without memory."""
+    normalizer: Normalizer | None = None
+    reward_scale: tuple[np.ndarray, float] | None = None
+    """What to divide each agent's rewards by, and where to clip them."""
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device, non_blocking=True)
+
+
+class Steps(NamedTuple):
+    """Consecutive rows of the buffer."""
+
+    features: Tensor
+    """``[T, B, n_features]``"""
+    masks: Tensor
+    """bool ``[T, B, mask_width]``"""
+    actions: Tensor
+    """``[T, B, action_width]``, encoded."""
+    present: Tensor
+    """``[N or 1, T, B, N]``: 1 for each agent that each critic, or every critic, takes to be in the game."""
+    starts: Tensor
+    """bool ``[N, T, B]``, on the CPU: set at each agent's first step."""
+    burn_in: int
+    """The number of first rows that only warm up the state. Networks give no output for them."""
+
+
+class Batch(NamedTuple):
+    """``L`` counts the rows of ``now`` after its burn-in."""
+
+    now: Steps
+    ahead: Steps
+    """The rows that targets bootstrap from."""
+    bootstrap_rows: Tensor | None
+    """``[L, B]``: which row of ``ahead``, after its burn-in, each target uses. ``None`` if they line up."""
+    returns: Tensor
+    """``[N, L, B]``: the discounted rewards before that row."""
+    discounts: Tensor
+    """``[N, L, B]``: the weight of that row's value, which is 0 for an agent that has terminated."""
+    weights: Tensor
+    """``[N, L, B]``: they sum to 1 over the rows in which the agent acted, and are 0 in the others."""
+
+
+class TeamReplayBuffer:
+    """Each observation is stored once: a transition's next observation is the next row.
+
+    Every run of transitions is closed by a row in which nobody acts. That row holds the episode's final
+    observation, or for now the newest one. So whatever a window crosses, be it an episode's end or the seam
+    of the ring, state resets there and no return reaches over it.
+
+    :param buffer_size: The number of rows, over all envs. An episode takes one more than its length.
+    """
+
+    def __init__(self, buffer_size: int, team: Team, n_envs: int) -> None:
+        self.team, self.n_envs, self.n_rows = team, n_envs, max(buffer_size // n_envs, 2)
+        floats, flags = team.n_features + team.action_width + team.n_agents, team.mask_width + 2 * team.n_agents
+        _warn_if_too_large(self.n_rows * n_envs * (4 * floats + flags))
+        rows = (n_envs, self.n_rows)
+        self.features = np.zeros((*rows, team.n_features), np.float32)
+        self.masks = np.zeros((*rows, team.mask_width), bool)
+        self.actions = np.zeros((*rows, team.action_width), np.float32)
+        self.rewards = np.zeros((*rows, team.n_agents), np.float32)
+        self.acting = np.zeros((*rows, team.n_agents), bool)
+        self.cut = np.zeros((*rows, team.n_agents), bool)
+        """Set where an agent does not act, but has not terminated either, so the row has a value for it."""
+        self._written = np.zeros(n_envs, int)
+        self._ended = np.ones(n_envs, bool)
+
+    def size(self) -> int:
+        """The number of transitions held, over all envs."""
+        return int(self.acting[:, : self._written.max()].any(-1).sum())
+
+    def add(
+        self, seen: Seen, actions: np.ndarray, rewards: np.ndarray, after: Seen, goes_on: np.ndarray, dones: np.ndarray
+    ) -> None:
+        """Store one transition for each env.
+
+        :param after: What the step led to, which is the final observation where ``dones`` is set.
+        :param goes_on: bool ``[n_envs, N]``, set for agents that are still acting, or have just been truncated.
+        """
+        envs = np.arange(self.n_envs)
+        self._written += 1 + self._ended
+        row, closing = (envs, (self._written - 2) % self.n_rows), (envs, (self._written - 1) % self.n_rows)
+        self.cut[row] &= ~(seen.acting | self._ended[:, None])
+        self.features[row], self.acting[row], self.masks[row] = seen
+        self.actions[row], self.rewards[row] = actions, rewards
+        self.features[closing], self.masks[closing], self.cut[closing] = after.features, after.masks, goes_on
+        self.acting[closing] = self.actions[closing] = self.rewards[closing] = 0
+        self._ended = np.array(dones, bool)
+
+    def end_episodes(self) -> None:
+        """Treat the episodes in progress as truncated, because the next transitions will not follow on."""
+        self._ended[:] = True
+
+    def sample(self, batch_size: int, plan: Sampling) -> Batch:
+        """Draw ``batch_size`` transitions: singly, or rounded to whole windows for networks with memory."""
+        return self.batch_at(*self._draw(max(round(batch_size / (plan.window or (0, 1))[1]), 1)), plan)
+
+    def _draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The envs and rows of ``count`` transitions, uniformly. At least half of the filled rows are one."""
+        if not self._written.any():
+            raise ValueError("The replay buffer is empty. Call learn(), or load_replay_buffer(), before train().")
+        found, filled = np.empty((2, 0), int), min(self._written.max(), self.n_rows)
+        while found.shape[1] < count:
+            places = np.array(np.divmod(np.random.randint(self.n_envs * filled, size=2 * count), filled))
+            found = np.concatenate([found, places[:, self.acting[places[0], places[1]].any(-1)]], 1)
+        return found[0, :count], found[1, :count]
+
+    def batch_at(self, envs: np.ndarray, rows: np.ndarray, plan: Sampling) -> Batch:
+        """The batch whose learned parts start at ``rows`` of ``envs``, each ``[B]``."""
+        burn_in, length = plan.window or (0, 1)
+
+        def places(offsets: np.ndarray) -> np.ndarray:
+            return envs * self.n_rows + (rows + offsets) % self.n_rows
+
+        learned = np.arange(length)[:, None]
+        reach = places(learned + np.arange(plan.n_steps)[:, None, None])  # [n_steps, L, B]
+        acting, rewards = self._take("acting", reach), self._take("rewards", reach)
+        # A return stops for everyone when anyone leaves, so that one row serves all the targets.
+        taken = np.logical_and.accumulate((acting >= acting[0]).all(-1))
+        if plan.reward_scale is not None:
+            rewards = np.clip(rewards / plan.reward_scale[0], -plan.reward_scale[1], plan.reward_scale[1])
+        returns = np.einsum("klb,klbn->nlb", taken * plan.gamma ** np.arange(plan.n_steps)[:, None, None], rewards)
+        horizon = taken.sum(0)
+        last = places(learned + horizon)
+        discounts = (self._take("acting", last) | self._take("cut", last)).transpose(2, 0, 1) * plan.gamma**horizon
+        weights = (acting[0] / np.maximum(acting[0].sum((0, 1)), 1)).transpose(2, 0, 1)
+
+        if plan.window is None:
+            now, ahead, bootstrap_rows = self._steps(reach[0], 0, plan), self._steps(last, 0, plan), None
+        else:
+            ahead = self._steps(places(np.arange(-burn_in, length + plan.n_steps)[:, None]), burn_in, plan)
+            features, masks, actions = (part[: burn_in + length] for part in ahead[:3])
+            present, starts = (part[:, : burn_in + length] for part in (ahead.present, ahead.starts))
+            now = Steps(features, masks, actions, present, starts, burn_in)
+            bootstrap_rows = plan.tensor(learned + horizon)
+        floats = plan.tensor(np.array([returns, discounts, weights], np.float32))
+        return Batch(now, ahead, bootstrap_rows, *floats)
+
+    def _take(self, column: str, places: np.ndarray) -> np.ndarray:
+        array = getattr(self, column)
+        return array.reshape(self.n_envs * self.n_rows, array.shape[-1]).take(places, 0)
+
+    def _steps(self, places: np.ndarray, burn_in: int, plan: Sampling) -> Steps:
+        features, masks, actions, acting, cut = (
+            self._take(column, places) for column in ("features", "masks", "actions", "acting", "cut")
+        )
+        present = (acting | cut)[None]
+        starts = present[0].copy()
+        starts[1:] &= ~acting[:-1]
+        if cut.any() and (cut.any(-1) & acting.any(-1)).any():
+            # An agent that was truncated alone is valued as if it had stayed, while the others know that it left.
+            present = acting | (cut & cut.transpose(2, 0, 1)[..., None])
+        masks |= ~present.any((0, -1))[..., None]  # rows that were never written allow nothing
+        features = features if plan.normalizer is None else plan.normalizer(features)
+        tensors = map(plan.tensor, (features, masks, actions, present.astype(np.float32)))
+        return Steps(*tensors, torch.from_numpy(starts.transpose(2, 0, 1).copy()), burn_in)  # type: ignore[call-arg]
+
+    def save(self, path: PathOrFile) -> None:
+        """Write the filled rows as a NumPy archive. A failed save leaves the old file whole."""
+        filled = {column: getattr(self, column)[:, : self._written.max()] for column in _COLUMNS}
+        header = {"format_version": FORMAT_VERSION, "n_rows": self.n_rows, "game": _describe(self.team)}
+        with atomic_write(path, "pkl") as file:  # the suffix that SB3's scripts look for
+            np.savez(file, **header, **filled, written=self._written, ended=self._ended)
+
+    @classmethod
+    def load(cls, path: PathOrFile, team: Team, n_envs: int) -> Self:
+        saved = _read_archive(path)
+        if str(saved["game"]) != _describe(team):
+            raise ValueError(
+                f"{path} holds another game: {saved['game']}. This model plays: {_describe(team)}. Load it into a "
+                "model of the game that it came from."
+            )
+        if len(saved["written"]) != n_envs:
+            raise ValueError(
+                f"{path} was filled by {len(saved['written'])} envs, but this model has {n_envs}. Give it as many."
+            )
+        buffer = cls(int(saved["n_rows"]) * n_envs, team, n_envs)
+        buffer._written, buffer._ended = saved["written"], saved["ended"]
+        for column in _COLUMNS:
+            getattr(buffer, column)[:, : saved[column].shape[1]] = saved[column]
+        return buffer
+
+
+def _describe(team: Team) -> str:
+    agents = (
+        f"{agent} ({width(member.features)} features, {type(member.actions.space).__name__} {member.actions.width})"
+        for agent, member in zip(team.agents, team.members, strict=True)
+    )
+    return f"{', '.join(agents)} and a state of {team.n_features - team.n_observed} features"
+
+
+def _read_archive(path: PathOrFile) -> dict[str, Any]:
+    file: Any = open_path(path, "r", suffix="pkl")
+    try:
+        archive = np.lib.npyio.NpzFile(file)
+        version = int(archive["format_version"])
+        names = (*_COLUMNS, "n_rows", "game", "written", "ended") if version <= FORMAT_VERSION else ()
+        saved = {name: archive[name] for name in names}
+    except (zipfile.BadZipFile, KeyError, ValueError, EOFError) as error:
+        raise ValueError(
+            f"{path} is not a whole replay buffer of MADDPG or MATD3: it is truncated, damaged or another kind of "
+            f"file ({error})."
+        ) from error
+    finally:
+        if file is not path:
+            file.close()
+    check_format_version(version)
+    return saved
+
+
+def _warn_if_too_large(n_bytes: int) -> None:
+    if hasattr(os, "sysconf") and n_bytes > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+        warnings.warn(
+            f"The replay buffer will take {n_bytes / 1e9:.1f} GB when it is full, but this machine has "
+            f"{memory / 1e9:.1f} GB. Lower buffer_size.",
+            stacklevel=2,
+        )

@@ -1,0 +1,230 @@
+"""Who plays a game, and where each agent's numbers lie in the joint observation and the joint action."""
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_stateful.maddpg.actions import Actions, DiscreteActions, actions_for
+from sb3_stateful.masking.layout import MASK_KEY
+
+Agent = Any
+"""A name from the env's ``possible_agents``."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """Neighbouring agents with the same spaces, and their columns, which divide evenly among them."""
+
+    observation_space: spaces.Space
+    actions: Actions
+    agents: slice
+    features: slice
+    masks: slice
+    encoded: slice
+    commands: slice
+
+    def __len__(self) -> int:
+        return width(self.agents)
+
+
+class Seen(NamedTuple):
+    """A joint observation, taken apart."""
+
+    features: np.ndarray
+    """``[..., n_features]``: each agent's flattened observation, then the env's state."""
+    acting: np.ndarray
+    """bool ``[..., n_agents]``"""
+    masks: np.ndarray
+    """bool ``[..., mask_width]``"""
+
+
+class Team:
+    """The layout of a game. A joint observation is one float32 row: :class:`Seen`'s three parts, side by side.
+
+    A flag in that row is set if it is above 0. Normalising subtracts a mean in [0, 1) from it and divides by a
+    positive number, which keeps that true. So flags and masks survive ``VecNormalize``.
+
+    :param agent_spaces: Each agent's observation space and action space.
+    :param state_space: The space of the env's ``state()``, if critics are to read it.
+    """
+
+    def __init__(
+        self, agent_spaces: Mapping[Agent, tuple[spaces.Space, spaces.Space]], state_space: spaces.Space | None = None
+    ) -> None:
+        pairs = list(agent_spaces.values())
+        self.agents = sorted(agent_spaces, key=lambda agent: pairs.index(agent_spaces[agent]))
+        self.spaces, self.state_space = {agent: agent_spaces[agent] for agent in self.agents}, state_space
+        self.blocks: list[Block] = []
+        self.members: list[Block] = []
+        """A block of one for each agent."""
+        ends = np.zeros(5, int)
+        for (observation_space, action_space), group in itertools.groupby(self.agents, self.spaces.get):  # type: ignore[misc]
+            agents = list(group)
+            actions = actions_for(agents[0], action_space)
+            n_features = _flat_size(f"Agent {agents[0]!r} has the observation space", observation_space)
+            sizes = np.array([1, n_features, actions.mask_width, actions.width, len(actions.low)])
+            edges = [(ends + sizes * index).tolist() for index in range(len(agents) + 1)]
+            self.blocks.append(Block(observation_space, actions, *map(slice, edges[0], edges[-1])))
+            self.members += (
+                Block(observation_space, actions, *map(slice, *pair)) for pair in itertools.pairwise(edges)
+            )
+            ends = np.array(edges[-1])
+        self.n_agents, self.n_observed, self.mask_width, self.action_width, _ = ends.tolist()
+        n_state = 0 if state_space is None else _flat_size("The env has the state space", state_space)
+        self.n_features = self.n_observed + n_state
+        self.row_width = self.n_features + self.n_agents + self.mask_width
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Team) and (self.agents, self.spaces, self.state_space) == (
+            other.agents,
+            other.spaces,
+            other.state_space,
+        )
+
+    def __repr__(self) -> str:
+        return f"Team({self.spaces}, state_space={self.state_space})"
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and the highest joint action."""
+        kinds = [member.actions for member in self.members]
+        return np.concatenate([kind.low for kind in kinds]), np.concatenate([kind.high for kind in kinds])
+
+    def pack(
+        self,
+        observations: Mapping[Agent, Any],
+        infos: Mapping[Agent, Any],
+        acting: Collection[Agent],
+        state: Any = None,
+    ) -> np.ndarray:
+        """Check PettingZoo's dicts, and make one joint observation of them. What is absent is zeros."""
+        row = np.zeros(self.row_width, np.float32)
+        flags, masks = row[self.n_features :], row[self.n_features + self.n_agents :]
+        masks[:] = 1
+        for index, (agent, member) in enumerate(zip(self.agents, self.members, strict=True)):
+            flags[index] = acts = agent in acting
+            if agent in observations:
+                observation = observations[agent]
+                _write(row[member.features], member.observation_space, observation, f"Agent {agent!r}'s observation")
+                mask = _mask_of(agent, member.actions, observation, infos.get(agent), may_be_empty=not acts)
+                if mask is not None and (acts or _allows_an_action(member.actions, mask)):
+                    masks[member.masks] = mask
+            elif acts:
+                raise ValueError(f"Agent {agent!r} is in env.agents, but has no observation. Give it one.")
+        if state is not None and self.state_space is not None:
+            _write(row[self.n_observed : self.n_features], self.state_space, state, "The env's state()")
+        if not np.isfinite(row).all():
+            column = int(np.argmin(np.isfinite(row)))
+            owners = (agent for agent, m in zip(self.agents, self.members, strict=True) if column < m.features.stop)
+            subject = next((f"Agent {agent!r}'s observation" for agent in owners), "The env's state()")
+            raise not_finite(subject, row[column])
+        return row
+
+    def can_act(self, agent: Agent, observation: Any, info: Any) -> bool:
+        """Whether the agent's mask, if it has one, allows an action."""
+        member = self.members[self.index(agent)]
+        mask = _mask_of(agent, member.actions, observation, info, may_be_empty=True)
+        return mask is None or _allows_an_action(member.actions, mask)
+
+    def unpack(self, rows: np.ndarray) -> Seen:
+        flags = rows[..., self.n_features :] > 0
+        return Seen(rows[..., : self.n_features], flags[..., : self.n_agents], flags[..., self.n_agents :])
+
+    def commands(self, encoded: np.ndarray) -> np.ndarray:
+        """Turn encoded actions, ``[B, action_width]``, into joint actions."""
+        by_block = (
+            block.actions.commands(encoded[:, block.encoded].reshape(len(encoded), len(block), -1))
+            for block in self.blocks
+        )
+        return np.concatenate([part.reshape(len(encoded), -1) for part in by_block], 1)
+
+    def actions_of(self, joint_action: np.ndarray, agents: Collection[Agent]) -> dict[Agent, Any]:
+        """The actions of ``agents``, each a member of that agent's own space."""
+        return {
+            agent: member.actions.member(joint_action[member.commands])
+            for agent, member in zip(self.agents, self.members, strict=True)
+            if agent in agents
+        }
+
+    def index(self, agent: Agent) -> int:
+        if agent not in self.spaces:
+            raise ValueError(f"There is no agent {agent!r} in this game. Its possible_agents are {self.agents}.")
+        return self.agents.index(agent)
+
+    def leaders(self, share_parameters: bool | Sequence[Sequence[Agent]]) -> list[int]:
+        """For each agent, the index of the first agent that has the same networks."""
+        if share_parameters is True:
+            roles = [(str(agent).rstrip("0123456789"), self.spaces[agent]) for agent in self.agents]
+            return [roles.index(role) for role in roles]
+        leaders, seen = list(range(self.n_agents)), set()
+        for group in share_parameters or ():
+            if isinstance(group, str) or not isinstance(group, Collection):
+                raise ValueError(
+                    f"share_parameters must be True, False or a list of lists of agents, but got {share_parameters!r}."
+                )
+            indices = sorted(map(self.index, group))
+            for index in indices:
+                agent, first = self.agents[index], self.agents[indices[0]]
+                if index in seen:
+                    raise ValueError(f"Agent {agent!r} is listed twice in share_parameters. Put it in one group.")
+                if self.spaces[agent] != self.spaces[first]:
+                    raise ValueError(
+                        f"Agent {agent!r} cannot share parameters with {first!r}: its spaces are "
+                        f"{self.spaces[agent]}, not {self.spaces[first]}. Put it in another group."
+                    )
+                seen.add(index)
+                leaders[index] = indices[0]
+        return leaders
+
+
+def width(columns: slice) -> int:
+    return columns.stop - columns.start
+
+
+def not_finite(subject: str, value: Any) -> ValueError:
+    return ValueError(
+        f"{subject} holds {value}. Make the env give finite values, not NaN or infinity; nothing was learned from "
+        "this one."
+    )
+
+
+def _mask_of(agent: Agent, actions: Actions, observation: Any, info: Any, may_be_empty: bool) -> np.ndarray | None:
+    holder = info if isinstance(info, dict) and MASK_KEY in info else observation
+    if not isinstance(holder, dict) or holder.get(MASK_KEY) is None or not isinstance(actions, DiscreteActions):
+        return None
+    owner = f"Agent {agent!r}".replace("{", "{{").replace("}", "}}")
+    return actions.layout.validate([holder[MASK_KEY]], 1, owner, may_be_empty)[0]
+
+
+def _allows_an_action(actions: Actions, mask: np.ndarray) -> bool:
+    return not isinstance(actions, DiscreteActions) or all(axis.any() for axis in actions.axes(mask))
+
+
+def _flat_size(subject: str, space: spaces.Space) -> int:
+    if not space.is_np_flattenable:
+        raise ValueError(f"{subject} {space}, which has no fixed size. Pad it into a Box.")
+    return int(spaces.flatdim(space))
+
+
+def _write(columns: np.ndarray, space: spaces.Space, value: Any, subject: str) -> None:
+    try:
+        columns[:] = _flatten(space, value).reshape(columns.shape)
+    except (ValueError, TypeError, KeyError, IndexError) as error:
+        raise ValueError(f"{subject} does not fit its space, {space}: {error!r}. Make the two agree.") from error
+
+
+def _flatten(space: spaces.Space, value: Any) -> np.ndarray:
+    """Gymnasium's flattening, with images scaled to [0, 1] as SB3 scales them."""
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return np.ravel(value) / np.float32(255) if is_image_space(space) else np.ravel(value)
+    if isinstance(space, spaces.Dict):
+        return np.concatenate([_flatten(part, value[key]) for key, part in space.spaces.items()])
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        if not space.contains(choice := np.asarray(value).astype(space.dtype).reshape(space.shape)):
+            raise ValueError(f"{value} is out of range")
+        return np.asarray(spaces.flatten(space, choice))
+    return np.asarray(spaces.flatten(space, value))
