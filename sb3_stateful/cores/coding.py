@@ -83,6 +83,8 @@ class PopulationEncoder(RangedEncoder):
     :param input_range: ``(low, high)``: what the fields cover.
     :param initial_charge: Where each accumulator starts in an env step. PopSAN's 0 rounds spike counts
         down; 0.5 rounds them to the nearest, so that even a single tick carries the input.
+    :param field_width: Each field's standard deviation at first, as a share of the range. ``None`` gives
+        ten fields PopSAN's width, and lets any other number overlap as much. Wider fields fire more neurons.
     """
 
     def __init__(
@@ -92,6 +94,7 @@ class PopulationEncoder(RangedEncoder):
         population_size: int = 10,
         input_range: Any = (-3.0, 3.0),
         initial_charge: float = 0.5,
+        field_width: float | None = None,
     ) -> None:
         super().__init__(input_size, ticks, input_range)
         size = positive_int("population_size", population_size)
@@ -99,11 +102,13 @@ class PopulationEncoder(RangedEncoder):
             raise ValueError(
                 f"population_size must be at least 2 and initial_charge in [0, 1), but got {size} and {initial_charge}."
             )
+        if field_width is not None and not 0 < field_width < math.inf:
+            raise ValueError(f"field_width must be above 0, but got {field_width!r}.")
+        std = 0.15**0.5 * 9 / (size - 1) if field_width is None else 6 * field_width
         self.output_size, self.initial_charge = input_size * size, initial_charge
         # The fields are held on a scale where the range is [-3, 3], so one learning rate suits any range.
-        # Ten of them have PopSAN's width, and other numbers overlap as much.
         self.mean = nn.Parameter(torch.linspace(-3, 3, size).repeat(input_size, 1))
-        self.log_std = nn.Parameter(torch.full((input_size, size), math.log(0.15**0.5 * 9 / (size - 1))))
+        self.log_std = nn.Parameter(torch.full((input_size, size), math.log(std)))
 
     def forward(self, x: Tensor) -> Tensor:
         x = ((x - self.low) * (6 / (self.high - self.low)) - 3).clamp(-3, 3)

@@ -16,7 +16,7 @@ SPIKES = "spikes/"
 """The prefix of those keys of ``stats`` that hold spikes."""
 
 _INITIAL_RATE = 0.1
-_INPUT_GAIN, _RECURRENT_GAIN = 2.0, 0.5
+_INPUT_GAIN, _RECURRENT_GAIN = 1.5, 0.5
 
 
 class SpikingCore(FusedCore):

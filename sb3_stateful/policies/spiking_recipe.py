@@ -28,7 +28,8 @@ class SpikingRecipe:
     ticks: int
     carry_state: bool
     layer_defaults: dict[str, Any]
-    initial_charge: float
+    population_encoder_defaults: dict[str, Any]
+    population_decoder_defaults: dict[str, Any]
     core: str | type[Core] = "spiking"
     core_kwargs: dict[str, Any] | None = None
     encoder: str | type[Encoder] = "population"
@@ -60,7 +61,8 @@ class SpikingRecipe:
             self.decoder_kwargs or {},
         )
         if decoder_class is PopulationDecoder:  # its neurons are of the same kind as the layers'
-            decoder_kwargs = {k: v for k, v in neuron.items() if k not in _LAYER_OPTIONS} | decoder_kwargs
+            inherited = {k: v for k, v in neuron.items() if k not in _LAYER_OPTIONS}
+            decoder_kwargs = inherited | self.population_decoder_defaults | decoder_kwargs
         decoder = construct(decoder_class, core.output_size, int(output_size), **decoder_kwargs)
         return SpikingActor(encoder, core, decoder, bool(self.carry_state))
 
@@ -70,7 +72,7 @@ class SpikingRecipe:
             dict(self.encoder_kwargs or {}),
         )
         if encoder_class is PopulationEncoder:
-            kwargs.setdefault("initial_charge", self.initial_charge)
+            kwargs = self.population_encoder_defaults | kwargs
         if isinstance(kwargs.get("input_range"), str) and kwargs["input_range"] == "space":
             flat = spaces.flatten_space(space)
             if not isinstance(flat, spaces.Box) or flat.shape != (input_size,) or len(space.shape or ()) > 2:
@@ -85,15 +87,26 @@ class SpikingRecipe:
 WITH_MEMORY = SpikingRecipe(
     ticks=1,
     carry_state=True,
-    initial_charge=0.5,
-    layer_defaults={"hidden_size": [128], "recurrent": True, "beta": (0.3, 0.9), "learn_beta": True},
+    # One tick gives a field one bit, so fine steps of the input need many fields that overlap.
+    population_encoder_defaults={"population_size": 32, "field_width": 0.12},
+    # Slow output neurons would blur each action into the next.
+    population_decoder_defaults={"beta": 0.2},
+    layer_defaults={
+        "hidden_size": [128],
+        "recurrent": True,
+        "beta": (0.1, 0.8),
+        "learn_beta": True,
+        # A gradient that ignores the reset credits a charge that a spike has spent, and memory is learned far later.
+        "detach_reset": False,
+    },
 )
 
 # Tang et al., arXiv 2010.09635.
 POPSAN = SpikingRecipe(
     ticks=5,
     carry_state=False,
-    initial_charge=0.0,
+    population_encoder_defaults={"initial_charge": 0.0},
+    population_decoder_defaults={},
     layer_defaults={
         "hidden_size": [256, 256],
         "alpha": 0.5,
