@@ -1,0 +1,186 @@
+"""Running a module that keeps its state on itself as a pure function.
+
+One trial tick shows which tensors the module replaces. From then on each call writes the state there,
+runs the module, reads the new state, and puts back what was there before.
+"""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import snntorch as snn
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+from sb3_stateful.cores.base import State
+from sb3_stateful.cores.check import _contents
+
+Slot = tuple[nn.Module, str]
+"""An attribute of a module."""
+
+_ABSENT = object()
+_ONE_TICK = (
+    "Its forward must run one tick on x, [B, input_size], with no loop over time, and return [B, ...]. If it "
+    "takes state, as in forward(x, mem1, mem2), it must accept None for each part and return (output, mem1, mem2)."
+)
+
+
+def state_buffers(neuron: nn.Module) -> list[str]:
+    """snntorch keeps a neuron's state, and nothing else, in buffers that ``state_dict`` leaves out."""
+    return [name for name in neuron._buffers if name in neuron._non_persistent_buffers_set]
+
+
+def held_tensors(net: nn.Module) -> dict[Slot, Tensor]:
+    """Every buffer and tensor attribute."""
+    return {
+        (module, name): value
+        for module in net.modules()
+        for name, value in (vars(module) | module._buffers).items()
+        if isinstance(value, Tensor)
+    }
+
+
+class Stepper:
+    """Steps ``net``, whose state may be in its neurons, in its own attributes, or in its arguments."""
+
+    def __init__(self, net: nn.Module, input_size: int) -> None:
+        self._net, self._input_size = net, input_size
+        modes = {module: module.training for module in net.modules()}
+        net.eval()  # so that the trials leave batch norm's statistics alone
+        with torch.no_grad():
+            self._find_state()
+            self._check_state()
+        for module, mode in modes.items():
+            module.training = mode
+
+    def like(self) -> Tensor:
+        """A tensor with the network's device and dtype."""
+        tensors = (tensor for group in (self._net.parameters(), self._net.buffers()) for tensor in group)
+        return next(tensor for tensor in tensors if tensor.is_floating_point())
+
+    def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        state = tuple(part.clone() for part in state)  # the network may write to it
+        arguments = tree_map(state.__getitem__, self._arguments)
+        with _restoring(self._written):
+            for (module, name), index in self.index.items():
+                setattr(module, name, state[index])
+            output, *returned = _as_list(self._net(x, *arguments))
+            parts = dict(zip(tree_leaves(self._arguments), tree_leaves(returned[: len(arguments)]), strict=True))
+            parts |= {index: getattr(*slot) for slot, index in self.index.items()}
+        return output.reshape(x.shape[0], -1), tuple(parts[index] for index in range(len(state)))
+
+    def _find_state(self) -> None:
+        # Only what follows the batch size is state, and one trial could match that by chance.
+        (_, written_for_3), (returned, written) = self._trial(3), self._trial(2)
+        self._written = list(written)
+        state = {
+            slot: tensor
+            for slot, tensor in written.items()
+            if tensor.shape[:1] == (2,) and written_for_3.get(slot, tensor).shape[:1] == (3,) and not _is_cache(slot)
+        }
+        arguments = tree_leaves(returned[1:])
+        if not all(isinstance(part, Tensor) and part.shape[:1] == (2,) for part in arguments):
+            raise ValueError(f"net does not return the state that it takes. {_ONE_TICK}")
+        # A tensor that is kept in two places is one part of the state.
+        parts = {id(tensor): tensor for tensor in (*state.values(), *arguments)}
+        order = list(parts)
+        self.index = {slot: order.index(id(tensor)) for slot, tensor in state.items()}
+        self._arguments = tree_map(lambda tensor: order.index(id(tensor)), returned[1:])
+        self.shapes = [tuple(part.shape[1:]) for part in parts.values()]
+        self.output_size = returned[0][0].numel()
+
+    def _trial(self, batch_size: int) -> tuple[list[Any], dict[Slot, Tensor]]:
+        """Run one tick and undo it. Return the output and any state arguments, then the tensors left on the net."""
+        n_required, n_optional = _state_parameters(self._net)
+        x, before = self._input(batch_size), held_tensors(self._net)
+        was = {module: vars(module) | module._buffers for module in self._net.modules()}
+        try:
+            returned = _as_list(self._net(x, *[None] * n_required))
+        except Exception as error:
+            raise ValueError(
+                f"net failed on an input of shape {list(x.shape)}: {error}. In a spiking policy that input is the "
+                f"encoder's output, so build net from its size: net=lambda input_size: ... {_ONE_TICK}"
+            ) from error
+        written = {slot: tensor for slot, tensor in held_tensors(self._net).items() if tensor is not before.get(slot)}
+        for module, name in written:
+            _put(module, name, was[module].get(name, _ABSENT))
+
+        if not isinstance(returned[0], Tensor) or returned[0].shape[:1] != (batch_size,):
+            received = list(returned[0].shape) if isinstance(returned[0], Tensor) else type(returned[0]).__name__
+            raise ValueError(f"net returned {received} for an input of shape {list(x.shape)}. {_ONE_TICK}")
+        if n_required <= len(returned) - 1 <= n_required + n_optional:
+            return returned, written
+        if n_required:
+            raise ValueError(f"net takes {n_required} parts of state, but returns {len(returned) - 1}. {_ONE_TICK}")
+        return returned[:1], written
+
+    def _check_state(self) -> None:
+        names = {module: name for name, module in self._net.named_modules(prefix="net")}
+        in_neurons = {index for (module, _), index in self.index.items() if isinstance(module, snn.SpikingNeuron)}
+        for (module, name), index in self.index.items():
+            start = getattr(module, name, None)
+            if index not in in_neurons and start is not None and torch.as_tensor(start).any():
+                raise ValueError(
+                    f"{names[module]}.{name} is state and is not zero, but every episode starts from zeros. "
+                    "Clear it, or write a Core with an initial_state of its own."
+                )
+
+        x, before = self._input(2), _contents(self._net)
+        from_rest, from_charged = (
+            self.step(x, tuple(x.new_full((2, *shape), value) for shape in self.shapes))[1] for value in (0.0, 0.3)
+        )
+        after = _contents(self._net)
+        if changed := sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name)):
+            raise ValueError(
+                f"net changes {changed[0].replace('self', 'net', 1)} at each tick, and that cannot be reset for one "
+                "env. Keep state in neurons, in tensor attributes with the batch axis first, or in arguments."
+            )
+        if all(map(torch.equal, from_rest, from_charged)):
+            warnings.warn(
+                "net has no memory: a tick does not depend on the one before. If its forward calls reset_mem() or "
+                "init_leaky(), remove that; the state is reset for you when an episode starts.",
+                stacklevel=4,
+            )
+
+    def _input(self, batch_size: int) -> Tensor:
+        like = self.like()
+        return torch.ones(batch_size, self._input_size, dtype=like.dtype, device=like.device)
+
+
+def _state_parameters(net: nn.Module) -> tuple[int, int]:
+    """How many arguments ``forward`` needs after the input, and how many more default to ``None``."""
+    if isinstance(net, snn.SpikingNeuron):
+        return 0, 0
+    _, *parameters = inspect.signature(net.forward).parameters.values()
+    defaults = [parameter.default for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+    return sum(default is inspect.Parameter.empty for default in defaults), sum(d is None for d in defaults)
+
+
+def _is_cache(slot: Slot) -> bool:
+    """Whether snntorch writes this attribute at every tick before it reads it."""
+    module, name = slot
+    return isinstance(module, snn.SpikingNeuron) and name in ("reset", "spk") and name not in module._buffers
+
+
+def _as_list(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def _put(module: nn.Module, name: str, value: Any) -> None:
+    if value is _ABSENT:
+        vars(module).pop(name, None)
+    else:
+        setattr(module, name, value)
+
+
+@contextlib.contextmanager
+def _restoring(slots: Iterable[Slot]) -> Iterator[None]:
+    before = {slot: getattr(*slot, _ABSENT) for slot in slots}
+    try:
+        yield
+    finally:
+        for slot, value in before.items():
+            _put(*slot, value)
