@@ -1,0 +1,273 @@
+"""What a spiking actor costs to run, measured on real episodes."""
+
+import contextlib
+import copy
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils._pytree import tree_map
+
+from sb3_stateful._options import import_extra, positive_int
+from sb3_stateful.cores.base import start_state
+from sb3_stateful.cores.coding import PopulationDecoder, PopulationEncoder, RangedEncoder
+from sb3_stateful.cores.spiking_actor import SpikingActor
+from sb3_stateful.diagnostics.operations import OperationCounter, Operations
+from sb3_stateful.evaluation import evaluate_policy
+from sb3_stateful.policies.firing import spikes_in
+
+# 32-bit floats in 45 nm CMOS: an add costs 0.9 pJ and a multiply 3.7 (Horowitz, ISSCC 2014).
+_ACCUMULATE_PJ, _MULTIPLY_ACCUMULATE_PJ = 0.9, 4.6
+_RASTER_STEPS = 200
+
+
+@dataclass(frozen=True)
+class SpikeReport:
+    """What :func:`spike_report` measured. ``print`` it for a table. Operations and energy are per action."""
+
+    mean_return: float
+    """Of the episodes that were measured, so that a cost stands beside what it buys."""
+    n_actions: int
+    ticks: int
+    n_neurons: dict[str, int]
+    """By layer, from the encoder to the decoder."""
+    firing_rates: dict[str, float]
+    """Spikes per neuron and tick, by layer."""
+    dead_neurons: dict[str, int]
+    """How many of each layer's neurons never fired."""
+    operations: dict[str, Operations]
+    """``(accumulates, multiply_accumulates)`` of each set of weights."""
+    mlp_sizes: tuple[int, ...]
+    """The MLP that the actor is compared with, from its input to its output."""
+    mlp_operations: Operations
+    """That MLP's, with every weight counted, after the same features extractor."""
+    raster: dict[str, np.ndarray] = field(repr=False)
+    """Each layer's spikes in the first 200 steps of the first episode, bool ``[steps * ticks, N]``."""
+
+    @property
+    def accumulates(self) -> float:
+        return sum(layer.accumulates for layer in self.operations.values())
+
+    @property
+    def multiply_accumulates(self) -> float:
+        return sum(layer.multiply_accumulates for layer in self.operations.values())
+
+    @property
+    def neuron_updates(self) -> int:
+        """Every spiking neuron is updated at every tick, whether it fires or not."""
+        return self.ticks * sum(self.n_neurons.values())
+
+    @property
+    def energy_pj(self) -> float:
+        """An estimate of the arithmetic alone, in picojoules. A neuron update is priced as a multiply-accumulate."""
+        return _energy(self.accumulates, self.multiply_accumulates + self.neuron_updates)
+
+    @property
+    def mlp_energy_pj(self) -> float:
+        return _energy(*self.mlp_operations)
+
+    def __str__(self) -> str:
+        width = max(map(len, [*self.operations, *self.n_neurons, "per action"])) + 2
+        rows = self.operations | {"total": Operations(self.accumulates, self.multiply_accumulates)}
+        ratio = self.energy_pj / self.mlp_energy_pj
+        return "\n".join(
+            [
+                f"{self.n_actions:,} actions, ticks={self.ticks}, mean return {self.mean_return:.4g}",
+                "",
+                f"{'layer':<{width}}{'neurons':>12}{'firing rate':>14}{'dead':>8}",
+                *(
+                    f"{name:<{width}}{size:>12,}{self.firing_rates[name]:>14.3f}{self.dead_neurons[name]:>8,}"
+                    for name, size in self.n_neurons.items()
+                ),
+                "",
+                f"{'per action':<{width}}{'accumulates':>12}{'multiply-accumulates':>22}",
+                *(f"{name:<{width}}{adds:>12,.0f}{products:>22,.0f}" for name, (adds, products) in rows.items()),
+                "",
+                f"Estimated energy per action: {self.energy_pj / 1000:,.2f} nJ, which is {ratio:.2f} times the "
+                f"{self.mlp_energy_pj / 1000:,.2f} nJ of a dense {'-'.join(map(str, self.mlp_sizes))} MLP.",
+                f"It assumes {_ACCUMULATE_PJ} pJ per accumulate, and {_MULTIPLY_ACCUMULATE_PJ} pJ per "
+                f"multiply-accumulate and for each of {self.neuron_updates:,} neuron updates (float32, 45 nm),",
+                "on hardware that skips zeros. It leaves out memory traffic, and the MLP's return was not measured.",
+            ]
+        )
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Draw the spike raster, one panel per layer, and return the matplotlib figure.
+
+        :param path: Where to save it, if anywhere.
+        """
+        size = (8, 0.6 + 1.6 * len(self.raster))
+        figure = import_extra("matplotlib.figure", "plot").Figure(figsize=size, layout="constrained")
+        panels = figure.subplots(len(self.raster), sharex=True, squeeze=False)[:, 0]
+        for panel, (name, spikes) in zip(panels, self.raster.items(), strict=True):
+            extent = (0, len(spikes) / self.ticks, 0, spikes.shape[1])
+            panel.imshow(spikes.T, cmap="Greys", vmin=0, vmax=1, aspect="auto", origin="lower", extent=extent)
+            panel.set_title(f"{name}: firing rate {self.firing_rates[name]:.3f}", loc="left", fontsize="medium")
+            panel.set_ylabel("neuron")
+        panels[-1].set_xlabel("env step")
+        if path is not None:
+            figure.savefig(path, dpi=150)
+        return figure
+
+
+def spike_report(
+    model: Any,
+    env: gym.Env | VecEnv,
+    n_eval_episodes: int = 10,
+    deterministic: bool = True,
+    use_masking: bool = True,
+    mlp_layers: Sequence[int] | None = None,
+) -> SpikeReport:
+    """Play some episodes, and measure the spiking actor's firing, operations and energy.
+
+    :param model: A single-agent model with :class:`SpikingPolicy`, a PopSAN policy or :class:`SpikingDQNPolicy`.
+    :param env: The env to play. If the model trains under ``VecNormalize`` and this env has none, the
+        model's statistics are applied. No statistics are updated.
+    :param n_eval_episodes: The number of episodes.
+    :param deterministic: Whether to take the most likely actions, rather than sample them.
+    :param use_masking: Whether to find and apply masks, as ``learn`` does.
+    :param mlp_layers: The hidden widths of the MLP to compare with. They default to the spiking layers' own.
+    """
+    n_eval_episodes = positive_int("n_eval_episodes", n_eval_episodes)
+    widths = None if mlp_layers is None else [positive_int("mlp_layers", width) for width in mlp_layers]
+    policy = getattr(model, "policy", model)
+    actor = getattr(policy, "actor_core", None)
+    if not isinstance(actor, SpikingActor):
+        raise ValueError(
+            f"spike_report needs one spiking actor, which this {type(policy).__name__} does not have. Give it a "
+            "single-agent model with SpikingPolicy, PopSANPolicy, PopSANTD3Policy, PopSANSACPolicy or SpikingDQNPolicy."
+        )
+    with _Recorder(policy, actor) as played, _normalized(model, env) as vec_env:
+        mean_return, _ = evaluate_policy(
+            model, vec_env, n_eval_episodes, deterministic, callback=played.keep, warn=False, use_masking=use_masking
+        )
+    episodes = played.episodes
+    n_actions = sum(map(len, episodes))
+    with torch.no_grad():
+        counts, raster = _count_spikes(actor, episodes)
+        operations = _count_operations(actor, episodes).per_action(n_actions)
+    extractor = {f"features.{name}": count for name, count in played.extractor_operations(n_actions).items()}
+
+    if widths is None:
+        widths = [len(layer) for name, layer in counts.items() if not name.startswith(("encoder", "decoder"))]
+    sizes = (actor.input_size, *widths, actor.output_size)
+    dense = Operations(0, sum(n_in * n_out for n_in, n_out in itertools.pairwise(sizes)))
+    return SpikeReport(
+        mean_return=float(np.mean(mean_return)),
+        n_actions=n_actions,
+        ticks=actor.ticks,
+        n_neurons={name: len(layer) for name, layer in counts.items()},
+        firing_rates={
+            name: int(layer.sum()) / (len(layer) * actor.ticks * n_actions) for name, layer in counts.items()
+        },
+        dead_neurons={name: int((layer == 0).sum()) for name, layer in counts.items()},
+        operations=extractor | operations,
+        mlp_sizes=sizes,
+        mlp_operations=Operations._make(map(sum, zip(dense, *extractor.values(), strict=True))),
+        raster=raster,
+    )
+
+
+def _energy(accumulates: float, multiply_accumulates: float) -> float:
+    return _ACCUMULATE_PJ * accumulates + _MULTIPLY_ACCUMULATE_PJ * multiply_accumulates
+
+
+@contextlib.contextmanager
+def _normalized(model: Any, env: gym.Env | VecEnv) -> Iterator[VecEnv]:
+    """The env as the model expects to see it, with frozen statistics and raw rewards."""
+    vec_env = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
+    normalize = unwrap_vec_normalize(vec_env)
+    if normalize is None and (trained_under := getattr(model, "_vec_normalize_env", None)) is not None:
+        normalize = copy.deepcopy(trained_under)  # which leaves its env behind
+        normalize.set_venv(vec_env)
+        vec_env = normalize
+    if normalize is None:
+        yield vec_env
+        return
+    settings = normalize.training, normalize.norm_reward
+    normalize.training = normalize.norm_reward = False
+    try:
+        yield vec_env
+    finally:
+        normalize.training, normalize.norm_reward = settings
+
+
+class _Recorder(contextlib.ExitStack):
+    """While open, keeps the spiking actor's input and counts the work of the features extractor before it."""
+
+    def __init__(self, policy: nn.Module, actor: SpikingActor) -> None:
+        super().__init__()
+        self.episodes: list[Tensor] = []
+        self._running: dict[int, list[Tensor]] = {}
+        self._extractor: tuple[nn.Module, Any] | None = None
+        self._counter: OperationCounter | None = None
+        self.enter_context(actor.encoder.register_forward_hook(self._on_encoder))
+        for module in policy.modules():
+            if isinstance(module, BaseFeaturesExtractor) and list(module.parameters()):
+                self.enter_context(module.register_forward_hook(self._on_extractor))
+
+    def _on_encoder(self, _: nn.Module, args: Any, __: Any) -> None:
+        self._features = args[0].flatten(0, 1)
+
+    def _on_extractor(self, extractor: nn.Module, args: Any, _: Any) -> None:
+        self._extractor = extractor, args[0]  # of nested extractors, the outermost ends last
+
+    @torch.no_grad()
+    def keep(self, locals_: dict[str, Any], _: Any) -> None:
+        """SB3's evaluation calls this for each env whose step counts."""
+        env = locals_["i"]
+        self._running.setdefault(env, []).append(self._features[env].clone())
+        if locals_["done"]:
+            self.episodes.append(torch.stack(self._running.pop(env)))
+        if self._extractor is not None:
+            extractor, obs = self._extractor
+            self._counter = self._counter or OperationCounter(extractor)
+            with self._counter:
+                extractor(tree_map(lambda part: part[env : env + 1], obs))
+            self._extractor = extractor, obs  # the hook has just put one row in its place
+
+    def extractor_operations(self, n_actions: int) -> dict[str, Operations]:
+        return {} if self._counter is None else self._counter.per_action(n_actions)
+
+
+def _count_spikes(actor: SpikingActor, episodes: list[Tensor]) -> tuple[dict[str, Tensor], dict[str, np.ndarray]]:
+    """Return each neuron's number of spikes, by layer, and the raster."""
+    counts: dict[str, Any] = {}
+    raster: dict[str, np.ndarray] = {}
+    for episode in episodes:
+        starts = torch.zeros(len(episode), 1, dtype=torch.bool)
+        stats = actor.unroll(episode.unsqueeze(1), start_state(actor, 1, episode.device), starts).stats
+        for name, layer in spikes_in(stats).items():
+            fired = layer.flatten(0, 2) != 0
+            counts[name] = counts.get(name, 0) + fired.sum(0)
+            raster.setdefault(name, fired[: _RASTER_STEPS * actor.ticks].numpy(force=True).copy())
+    return counts, raster
+
+
+def _count_operations(actor: SpikingActor, episodes: list[Tensor]) -> OperationCounter:
+    """Replay with ``step``, since the products inside a fused scan cannot be seen."""
+    counter, encoder = OperationCounter(actor), actor.encoder
+    if isinstance(encoder, RangedEncoder):  # one for each receptive field, or for each feature's rate
+        per_action = encoder.output_size if isinstance(encoder, PopulationEncoder) else encoder.input_size
+        counter.add("encoder", per_action * sum(map(len, episodes)), None)
+
+    def count_readout(decoder: Any, args: Any, _: Any) -> None:
+        if isinstance(decoder, PopulationDecoder):  # its weights are applied one by one, not in a product
+            rates = args[0].mean(1)
+            counter.add("decoder", int(((rates != 0) & (decoder.weight.flatten() != 0)).sum()), rates)
+
+    packed = pack_sequence(episodes, enforce_sorted=False)  # side by side, with the longest first
+    state = start_state(actor, len(episodes), packed.data.device)
+    with actor.decoder.register_forward_hook(count_readout), counter:
+        for x in packed.data.split(packed.batch_sizes.tolist() if actor.carry_state else 1024):
+            _, state = actor.step(x, tuple(part[: len(x)] for part in state))
+    return counter

@@ -1,0 +1,179 @@
+import copy
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import snntorch as snn
+import torch
+from gymnasium import spaces
+from sb3_contrib import RecurrentPPO
+from stable_baselines3 import DQN, PPO, SAC, TD3
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from torch import nn
+
+from sb3_stateful import SpikingPolicy, StatefulPPO
+from sb3_stateful.cores.snntorch_core import SnnTorchCore
+from sb3_stateful.diagnostics import spike_report
+from sb3_stateful.diagnostics.operations import OperationCounter
+from sb3_stateful.policies.popsan import PopSANPolicy, PopSANSACPolicy, PopSANTD3Policy, SpikingDQNPolicy
+from tests.envs import Noise, Recall
+
+
+class Constant(gym.Env):
+    """Shows the same observation and pays 1, for `length` steps."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, obs=(0.5, 0.0, -2.0), length=4):
+        self.obs, self.length = np.array(obs, np.float32), length
+        self.observation_space = spaces.Box(-100, 100, self.obs.shape)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.obs, {}
+
+    def step(self, action):
+        self.t += 1
+        return self.obs, 1.0, self.t == self.length, False, {}
+
+
+def snntorch_layer(input_size):
+    return nn.Sequential(nn.Linear(input_size, 4), snn.RLeaky(0.0, linear_features=4, reset_mechanism="none"))
+
+
+def wired_model(core="spiking"):
+    """Four recurrent neurons, of which the first three fire at each of 2 ticks and the last never does."""
+    layers = {"hidden_size": 4, "beta": 0.0, "learn_beta": False, "reset_mechanism": "none"}
+    options = {"core": core, "core_kwargs": layers if core == "spiking" else {"net": snntorch_layer}}
+    options |= {"encoder": "direct", "decoder": "membrane", "ticks": 2}
+    model = StatefulPPO(SpikingPolicy, Constant(), policy_kwargs=options)
+    actor = model.policy.actor_core
+    inputs, recurrent = (layer for layer in actor.core.modules() if isinstance(layer, nn.Linear))
+    with torch.no_grad():
+        inputs.weight.fill_(0.01)[0, 0] = 0
+        inputs.bias.copy_(torch.tensor([9.0, 9.0, 9.0, -9.0]))
+        recurrent.weight.fill_(0.01).fill_diagonal_(0)
+    return model
+
+
+@pytest.mark.parametrize("core", ["spiking", SnnTorchCore])
+def test_counts_equal_those_by_formula(core):
+    report = spike_report(wired_model(core), Constant(), n_eval_episodes=3)
+
+    inputs = 2 * (2 * 4 - 1)  # ticks x (non-zero features x neurons - the zero weight)
+    recurrent = 7 * 3 * 3 / 4  # 7 of an episode's 8 ticks hear 3 spikes, each by 3 synapses; 4 actions
+    readout = 2 * 3 * 2  # ticks x spikes x outputs
+    assert list(report.operations.values()) == [(0, inputs), (recurrent, 0), (readout, 0)]
+    assert (report.accumulates, report.multiply_accumulates) == (recurrent + readout, inputs)
+    assert (report.firing_rates, report.dead_neurons) == ({"layer_0": 0.75}, {"layer_0": 1})
+    assert (report.n_actions, report.mean_return, report.neuron_updates) == (12, 4, 8)
+    assert report.energy_pj == pytest.approx(0.9 * (recurrent + readout) + 4.6 * (inputs + 8))
+    assert report.mlp_energy_pj == pytest.approx(4.6 * (3 * 4 + 4 * 2))
+    assert report.raster["layer_0"].tolist() == [[True, True, True, False]] * 8
+
+
+def test_episodes_of_unequal_length_in_several_envs_are_each_counted_from_rest():
+    envs = DummyVecEnv([lambda: Constant(length=1), lambda: Constant(length=6)])
+    report = spike_report(wired_model(), envs, n_eval_episodes=4)
+    assert report.n_actions == 14
+    assert report.operations["core.layers.0.recurrent"].accumulates == pytest.approx(2 * (1 + 11) * 9 / 14)
+
+
+def test_a_population_encoder_and_decoder_are_counted():
+    model = PPO(PopSANPolicy, Constant(), policy_kwargs={"net_arch": [16], "ticks": 5})
+    report = spike_report(model, Constant(), n_eval_episodes=1)
+
+    spikes = {name: layer[:5] for name, layer in report.raster.items()}  # every step is alike
+    assert report.operations == {
+        "encoder": (0, 3 * 10),
+        "core.layers.0.linear": (spikes["encoder"].sum() * 16, 0),
+        "decoder.neurons.layers.0.linear": (spikes["layer_0"].sum() * 20, 0),
+        "decoder": (0, spikes["decoder"].any(0).sum()),
+    }
+    assert all(sum(layer) > 0 for layer in report.operations.values())
+
+
+def test_a_convolution_counts_no_padding_and_no_zeros():
+    conv = nn.Conv2d(1, 2, 3, padding=1)
+    image = torch.zeros(1, 1, 4, 4)
+    image[0, 0, 0, 0], image[0, 0, 1, 1] = 1, -1  # a corner reaches 4 places, and an inner pixel 9
+    with OperationCounter(nn.Sequential(conv)) as counter:
+        conv(image)
+    assert counter.per_action(1) == {"0": (2 * (4 + 9), 0)}
+
+
+def test_the_features_extractor_is_charged_to_the_actor_and_to_the_mlp():
+    class Extractor(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 5)
+            self.linear = nn.Linear(3, 5)
+
+        def forward(self, obs):
+            return self.linear(obs)
+
+    options = {"features_extractor_class": Extractor, "net_arch": [8]}
+    model = PPO(PopSANPolicy, Constant(), policy_kwargs=options)
+    envs = DummyVecEnv([lambda: Constant(length=1), lambda: Constant(length=3)])
+    report = spike_report(model, envs, n_eval_episodes=2, mlp_layers=[64, 64])
+    assert report.operations["features.linear"] == (0, 2 * 5)
+    assert report.mlp_operations == (0, 2 * 5 + 5 * 64 + 64 * 64 + 64 * 2)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "policy", "actions"),
+    [
+        (StatefulPPO, SpikingPolicy, spaces.MultiDiscrete([2, 3])),
+        (RecurrentPPO, SpikingPolicy, spaces.Discrete(3)),
+        (PPO, PopSANPolicy, spaces.Box(-1, 1, (2,))),
+        (TD3, PopSANTD3Policy, spaces.Box(-1, 1, (2,))),
+        (SAC, PopSANSACPolicy, spaces.Box(-1, 1, (2,))),
+        (DQN, SpikingDQNPolicy, spaces.Discrete(3)),
+    ],
+)
+def test_each_spike_costs_its_fan_out_under_every_policy_and_the_model_is_unchanged(algorithm, policy, actions):
+    env = Noise(action_space=actions, length=5)
+    model = algorithm(policy, env, policy_kwargs={"net_arch": [12, 7]})
+    before = copy.deepcopy(model.policy.state_dict())
+    report = spike_report(model, env, n_eval_episodes=2)
+
+    expected = report.firing_rates["layer_0"] * 12 * report.ticks * 7
+    assert report.operations["core.layers.1.linear"].accumulates == pytest.approx(expected) and expected > 0
+    torch.testing.assert_close(model.policy.state_dict(), before, rtol=0, atol=0)
+    assert not any(module._forward_hooks for module in model.policy.modules())
+
+
+@pytest.mark.parametrize("masks", ["method", "info", "observation"])
+def test_masks_are_applied(masks):
+    model = StatefulPPO(SpikingPolicy, Recall(masks))
+    assert spike_report(model, Recall(masks)).n_actions == 40
+    with pytest.raises(AssertionError, match="illegal action"):
+        spike_report(model, Recall(masks), use_masking=False)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_the_actor_sees_normalised_input_and_no_statistics_move(wrapped):
+    env = VecNormalize(DummyVecEnv([lambda: Constant((51.0, 50.0, 49.0))]))
+    env.obs_rms.mean[:] = 50
+    model = PPO(PopSANPolicy, env, policy_kwargs={"net_arch": [8]})
+    report = spike_report(model, env if wrapped else Constant((51.0, 50.0, 49.0)))
+
+    expected = spike_report(model.policy, Constant((1.0, 0.0, -1.0)))
+    assert (report.operations, report.mean_return) == (expected.operations, 4)
+    assert env.training and env.norm_reward and (env.obs_rms.mean == 50).all()
+
+
+def test_the_text_shows_a_loss_as_a_loss():
+    assert "which is 1.37 times the 0.09 nJ of a dense 3-4-2 MLP" in str(spike_report(wired_model(), Constant()))
+
+
+def test_the_raster_shows_the_spikes(tmp_path):
+    report = spike_report(wired_model(), Constant())
+    (panel,) = report.plot(tmp_path / "raster.png").axes
+    np.testing.assert_array_equal(panel.images[0].get_array().T, report.raster["layer_0"])
+    assert (tmp_path / "raster.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_model_without_spikes_is_refused():
+    with pytest.raises(ValueError, match=r"needs one spiking actor.*SpikingPolicy"):
+        spike_report(PPO("MlpPolicy", Constant()), Constant())
