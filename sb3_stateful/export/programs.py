@@ -1,0 +1,132 @@
+"""Exporting one step of an actor as an ONNX model or a ``torch.export`` program."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_stateful._options import import_extra
+from sb3_stateful._saving import PathOrFile, atomic_write
+from sb3_stateful.export.actors import actor_of
+from sb3_stateful.export.check import Run, check_against_predict, random_inputs
+from sb3_stateful.export.step import OUTPUT_NAMES, Step
+
+Model = BaseAlgorithm | BasePolicy
+Normalization = VecNormalize | Literal[False] | None
+
+
+def export_onnx(
+    model: Model, path: PathOrFile, *, vec_normalize: Normalization = None, agent: str | None = None
+) -> None:
+    """Write one step of the deterministic actor, for any batch size, as one ONNX file.
+
+    Its inputs are ``obs`` (one per key for a Dict), ``episode_start`` (bool ``[B]``), ``state`` (float32
+    ``[B, S]``) and, if the model uses masks that are not in the observation, ``action_mask`` (bool).
+    Its outputs are ``action`` and ``next_state``. Nothing is written unless the file agrees with ``predict``.
+
+    :param model: A model, or its policy.
+    :param path: Where to write. A path without a suffix gets ``.onnx``.
+    :param vec_normalize: The ``VecNormalize`` whose statistics go inside the file, which then takes raw
+        observations. Without one it takes what ``predict`` takes; ``False`` says that this is meant.
+    :param agent: For :class:`MADDPG` and :class:`MATD3`, whose actor to write.
+    """
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        import_extra(module, "onnx")
+    _export(model, path, vec_normalize, agent, "onnx", _as_onnx)
+
+
+def export_torch(
+    model: Model, path: PathOrFile, *, vec_normalize: Normalization = None, agent: str | None = None
+) -> None:
+    """Write what :func:`export_onnx` does as a program that ``torch.export.load(path).module()`` opens.
+
+    :param path: Where to write. A path without a suffix gets ``.pt2``.
+    """
+    _export(model, path, vec_normalize, agent, "pt2", _as_torch)
+
+
+def _export(
+    model: Model,
+    path: PathOrFile,
+    vec_normalize: Normalization,
+    agent: str | None,
+    suffix: str,
+    serialize: Callable[[torch.export.ExportedProgram, Step], tuple[bytes, Run]],
+) -> None:
+    step = Step(actor_of(model, agent), _normalization(model, vec_normalize))
+    content, run = serialize(step.traced(random_inputs(step, 7, np.random.default_rng(0))), step)
+    check_against_predict(run, step, reference=actor_of(model, agent))  # a copy that tracing has not touched
+    with atomic_write(path, suffix) as file:
+        file.write(content)
+
+
+def _normalization(model: Model, vec_normalize: Normalization) -> VecNormalize | None:
+    if isinstance(vec_normalize, VecNormalize):
+        return vec_normalize
+    if vec_normalize is not None and vec_normalize is not False:
+        raise ValueError(
+            f"vec_normalize must be a VecNormalize or False, but got {vec_normalize!r}. "
+            "Pass model.get_vec_normalize_env(), or VecNormalize.load(path, env)."
+        )
+    if vec_normalize is None and isinstance(model, BaseAlgorithm):
+        wrapper = model.get_vec_normalize_env()
+        if model._last_original_obs is not None if wrapper is None else wrapper.norm_obs:
+            warnings.warn(
+                "This model was trained under VecNormalize, whose statistics the file will not hold. Pass "
+                "vec_normalize=<that wrapper> to include them, or vec_normalize=False to do without.",
+                stacklevel=4,
+            )
+    return None
+
+
+def _as_onnx(program: torch.export.ExportedProgram, step: Step) -> tuple[bytes, Run]:
+    import onnxruntime
+
+    with _without_exporter_chatter():
+        converted = torch.onnx.export(
+            program, input_names=step.input_names, output_names=OUTPUT_NAMES, opset_version=18, verbose=False
+        )
+    assert converted is not None
+    proto = converted.model_proto
+    del proto.graph.value_info[:]  # runtimes infer these shapes, which use the exporter's name for the batch
+    for value in (*proto.graph.input, *proto.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    for part in (proto.graph, *proto.graph.node):
+        del part.metadata_props[:]  # notes for debugging the exporter, often larger than the weights
+    content = proto.SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return content, lambda inputs: session.run(OUTPUT_NAMES, dict(zip(step.input_names, inputs, strict=True)))
+
+
+@contextlib.contextmanager
+def _without_exporter_chatter() -> Iterator[None]:
+    """The ONNX exporter reports its own deprecations, and each torchvision operator that it has no use for."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _as_torch(program: torch.export.ExportedProgram, step: Step) -> tuple[bytes, Run]:
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds this machine's paths and source code
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    module = torch.export.load(io.BytesIO(file.getvalue())).module()
+
+    def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [output.numpy() for output in module(*map(torch.tensor, inputs))]
+
+    return file.getvalue(), run
