@@ -80,7 +80,8 @@ class Core(nn.Module):
     ) -> tuple[State, Tensor]:
         """Return ``state`` on ``x``'s device and ``starts`` as bool. The kernels trust these shapes."""
         batch_size = self._batch_size(x)
-        starts = torch.as_tensor(starts).bool()
+        if not isinstance(starts, Tensor) or starts.dtype != torch.bool:
+            starts = torch.as_tensor(starts).bool()
         if starts.shape != x.shape[:2]:
             raise ValueError(f"starts must have shape [T, B] = {list(x.shape[:2])}, but got {list(starts.shape)}.")
         expected = [(batch_size, *shape) for shape in state_shapes]

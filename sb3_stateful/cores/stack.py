@@ -48,10 +48,14 @@ class StackedCore(FusedCore):
                 x = self.between(x)
             x, new_state = run(layer, x, tuple(part.select(1, index) for part in state), *args)
             new_states.append(new_state)
-        return x, tuple(torch.stack(parts, 1) for parts in zip(*new_states, strict=True))
+        return x, tuple(map(_stacked, zip(*new_states, strict=True)))
 
     def _step_layer(self, layer: Any, x: Tensor, state: State) -> tuple[Tensor, State]:
         raise NotImplementedError
 
     def _scan_layer(self, layer: Any, x: Tensor, state: State, starts: Tensor) -> tuple[Tensor, State]:
         raise NotImplementedError
+
+
+def _stacked(layers: tuple[Tensor, ...]) -> Tensor:
+    return layers[0].unsqueeze(1) if len(layers) == 1 else torch.stack(layers, 1)

@@ -40,7 +40,8 @@ class MaskedCategorical(Categorical):
         return MaskedCategorical(self.logits.expand(*batch_shape, -1), validate_args=self._validate_args)
 
     def entropy(self) -> Tensor:
-        return -(self.probs * _finite(self.logits)).sum(-1)
+        log_probs = _finite(self.logits)
+        return -torch.linalg.vecdot(log_probs.exp(), log_probs)
 
 
 @register_kl(MaskedCategorical, MaskedCategorical)
@@ -51,7 +52,7 @@ def _kl_divergence(p: MaskedCategorical, q: MaskedCategorical) -> Tensor:
 
 def _finite(log_probs: Tensor) -> Tensor:
     """Replace -inf before it is multiplied by a probability of 0, which would give NaN in either pass."""
-    return log_probs.masked_fill(log_probs.isneginf(), 0)
+    return log_probs.nan_to_num(math.nan, neginf=0)
 
 
 def _check_mask(mask: Tensor, shape: torch.Size) -> None:

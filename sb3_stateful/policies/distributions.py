@@ -100,9 +100,10 @@ class DiscreteDistribution(sb3.Distribution):
         return entropy.sum(1) if self._has_axes else entropy
 
     def sample(self) -> Tensor:
-        # The first of several exponential clocks to ring. The floor keeps an illegal action from 0 / 0.
-        probs = self.distribution.probs.detach()
-        return (probs / torch.empty_like(probs).exponential_().clamp_(min=1e-30)).argmax(-1)
+        # The first of several exponential clocks to ring; an illegal action's never does. This is what
+        # torch.multinomial does, without its checks, which wait for a GPU.
+        probs = self.distribution.logits.detach().exp()
+        return torch.empty_like(probs).uniform_(1e-20, 1).log_().div_(probs).argmax(-1)
 
     def mode(self) -> Tensor:
         return self.distribution.logits.argmax(-1)

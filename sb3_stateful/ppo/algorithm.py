@@ -1,5 +1,6 @@
 """PPO for policies with state."""
 
+import math
 import warnings
 from typing import Any, ClassVar, Self
 
@@ -12,6 +13,8 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import FloatSchedule, explained_variance
 
+from torch import Tensor
+
 from sb3_stateful._finite import running_statistics
 from sb3_stateful._options import option_names, positive_int, reject_unknown
 from sb3_stateful.policies.actor_critic import PolicyState
@@ -21,12 +24,14 @@ from sb3_stateful.policies.spiking import SpikingPolicy
 from sb3_stateful.ppo.buffer import ChunkBuffer
 from sb3_stateful.ppo.chunks import Chunks, Minibatch
 from sb3_stateful.ppo.collector import Collector
-from sb3_stateful.ppo.loss import Losses, LossSettings, mean_firing_rate, ppo_loss
+from sb3_stateful.ppo.loss import TERMS, LossSettings, mean_firing_rate, ppo_loss
 from sb3_stateful.ppo.ranks import Ranks
 from sb3_stateful.ppo.record import UpdateRecord
 from sb3_stateful.ppo.saving import Saving
 from sb3_stateful.ppo.sb3_contrib_policies import translate
 from sb3_stateful.ppo.step import GuardedSteps
+
+_KL = TERMS.index("approx_kl")
 
 
 class StatefulPPO(Saving, Collector):
@@ -190,30 +195,33 @@ class StatefulPPO(Saving, Collector):
             self._n_updates += 1
             record.start_epoch()
             for batch in chunks.epoch():
-                losses = self._replay(batch, settings, record)
-                if self.target_kl is not None and self._ranks.total(losses.approx_kl) > 1.5 * self.target_kl:
+                loss, terms = self._replay(batch, settings, record)
+                if self.target_kl is not None and self._ranks.total(terms[_KL]) > 1.5 * self.target_kl:
                     if self.verbose:
                         print(f"Stopping this update in epoch {epoch}: the KL divergence has passed its limit")
                     return
-                steps.take(losses.loss)
+                steps.take(loss)
 
-    def _replay(self, batch: Minibatch, settings: LossSettings, record: UpdateRecord) -> Losses:
+    def _replay(self, batch: Minibatch, settings: LossSettings, record: UpdateRecord) -> tuple[Tensor, Tensor]:
         distribution, values, _, stats = self.policy.unroll(batch.observations, batch.state, batch.starts, batch.masks)
         log_prob = distribution.log_prob(batch.actions)
         with torch.set_grad_enabled(settings.ent_coef != 0):
             entropy = distribution.entropy()
-        losses, spikes = ppo_loss(log_prob, entropy, values, batch, settings), spikes_in(stats)
+        loss, terms = ppo_loss(log_prob, entropy, values, batch, settings)
+        spikes = spikes_in(stats)
         if self.firing_rate_coef:
             if not spikes:
                 raise ValueError("firing_rate_coef needs a spiking actor. Use SpikingPolicy, or leave it at 0.")
-            penalty = self.firing_rate_coef * mean_firing_rate(list(spikes.values()), batch.weights)
-            losses = losses._replace(loss=losses.loss + penalty)
-        record.add(losses, spikes, batch.weights)
-        return losses
+            loss = loss + self.firing_rate_coef * mean_firing_rate(list(spikes.values()), batch.weights)
+            terms = torch.cat([loss.detach().view(1), terms[1:]])
+        record.add(terms, spikes, batch.weights)
+        return loss, terms
 
     def _loss_settings(self) -> LossSettings:
-        schedules: Any = (self.clip_range, self.clip_range_vf)
-        clip_range, clip_range_vf = (schedule and schedule(self._current_progress_remaining) for schedule in schedules)
+        clip_range, clip_range_vf = (
+            math.inf if schedule is None else FloatSchedule(schedule)(self._current_progress_remaining)
+            for schedule in (self.clip_range, self.clip_range_vf)
+        )
         return LossSettings(clip_range, clip_range_vf, self.ent_coef, self.vf_coef)
 
     def _log_model(self, settings: LossSettings) -> None:
@@ -221,7 +229,7 @@ class StatefulPPO(Saving, Collector):
         self.logger.record("train/explained_variance", explained_variance(values, returns))
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/clip_range", settings.clip_range)
-        if settings.clip_range_vf is not None:
+        if self.clip_range_vf is not None:
             self.logger.record("train/clip_range_vf", settings.clip_range_vf)
         if hasattr(self.policy, "log_std"):
             self.logger.record("train/std", self.policy.log_std.exp().mean().item())

@@ -5,54 +5,54 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sb3_stateful.kernels.backend import backend_for
 from sb3_stateful.ppo.chunks import Minibatch
+
+TERMS = ("loss", "policy_gradient_loss", "value_loss", "entropy_loss", "approx_kl", "clip_fraction", "replay_error")
+"""SB3's names, and the mean distance between new and old log-probabilities: before any step, only rounding."""
 
 
 class LossSettings(NamedTuple):
     clip_range: float
-    clip_range_vf: float | None
+    clip_range_vf: float
+    """Infinite for no clipping."""
     ent_coef: float
     vf_coef: float
 
 
-class Losses(NamedTuple):
-    """Means over the counted rows, named as SB3 logs them."""
-
-    loss: Tensor
-    policy_gradient_loss: Tensor
-    value_loss: Tensor
-    entropy_loss: Tensor
-    approx_kl: Tensor
-    clip_fraction: Tensor
-    replay_error: Tensor
-    """The mean distance between new and old log-probabilities. Before any step, it should be rounding."""
-
-
 def ppo_loss(
     log_prob: Tensor, entropy: Tensor | None, values: Tensor, batch: Minibatch, settings: LossSettings
-) -> Losses:
-    """Every tensor is ``[T * B]``. ``entropy`` is ``None`` where the distribution has no formula for it."""
-    weights, advantages = batch.weights, batch.advantages
-    log_ratio = (log_prob - batch.old_log_prob) * weights.sign()  # so that a filler row cannot overflow
+) -> tuple[Tensor, Tensor]:
+    """Return the loss, and the :data:`TERMS` without gradients. The arguments are ``[T * B]``.
+
+    :param entropy: ``None`` where the distribution has no formula for it, and then it is estimated.
+    """
+    entropy = -log_prob if entropy is None else entropy
+    targets = (batch.old_log_prob, batch.old_values, batch.returns, batch.advantages, batch.weights)
+    if backend_for(values) != "cpu":
+        return reference_loss(log_prob, entropy, values, targets, settings)
+    from sb3_stateful.kernels.cpu.ppo_loss import FusedLoss  # here, so that importing the package loads no compiler
+
+    return FusedLoss.apply(log_prob, entropy, values, targets, settings)
+
+
+def reference_loss(
+    log_prob: Tensor, entropy: Tensor, values: Tensor, targets: tuple[Tensor, ...], settings: LossSettings
+) -> tuple[Tensor, Tensor]:
+    old_log_prob, old_values, returns, advantages, weights = targets
+    clip_range, clip_range_vf, ent_coef, vf_coef = settings
+    log_ratio = (log_prob - old_log_prob) * weights.sign()  # so that a filler row cannot overflow
     ratio = log_ratio.exp()
+    policy_loss = -torch.minimum(ratio * advantages, ratio.clamp(1 - clip_range, 1 + clip_range) * advantages)
+    value_loss = (old_values + (values - old_values).clamp(-clip_range_vf, clip_range_vf) - returns).square()
+    loss = policy_loss + vf_coef * value_loss - ent_coef * entropy
+
     with torch.no_grad():
-        change = ratio - 1
-        is_clipped = change.abs() > settings.clip_range
-        diagnostics = torch.stack([change - log_ratio, is_clipped, log_ratio.abs()]) @ weights
-        # min(r A, clip(r) A) is the clipped term, a constant, where r has moved too far in A's direction.
-        is_capped = is_clipped & (change * advantages > 0)
-        cap = 1 + change.clamp(-settings.clip_range, settings.clip_range)
-    policy_loss = torch.where(is_capped, cap, ratio).dot(-advantages * weights)
-
-    if settings.clip_range_vf is not None:
-        values = batch.old_values + (values - batch.old_values).clamp(-settings.clip_range_vf, settings.clip_range_vf)
-    value_loss = (values - batch.returns).square().dot(weights)
-    entropy_loss = log_prob.dot(weights) if entropy is None else entropy.dot(-weights)
-
-    loss = policy_loss.add(value_loss, alpha=settings.vf_coef)
-    if settings.ent_coef:
-        loss = loss.add(entropy_loss, alpha=settings.ent_coef)
-    return Losses(loss, policy_loss, value_loss, entropy_loss, *diagnostics)
+        is_clipped = (ratio - 1).abs() > clip_range
+        rows = torch.stack(
+            [loss, policy_loss, value_loss, -entropy, ratio - 1 - log_ratio, is_clipped, log_ratio.abs()]
+        )
+    return loss.dot(weights), rows @ weights
 
 
 def mean_firing_rate(spikes: list[Tensor], weights: Tensor) -> Tensor:

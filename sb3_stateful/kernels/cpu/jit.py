@@ -72,7 +72,7 @@ def launch(scan: Callable[..., None], batch_size: int, work: int, *args: Any) ->
 
 def view(tensor: Tensor) -> Array:
     """The tensor's memory as a C-contiguous array. It is copied only if it is not contiguous."""
-    return tensor.contiguous().numpy(force=True)
+    return np.ascontiguousarray(tensor.numpy(force=True))
 
 
 def copy(tensor: Tensor) -> Array:
@@ -81,7 +81,8 @@ def copy(tensor: Tensor) -> Array:
 
 
 def empty(*shape: int) -> Array:
-    return np.empty(shape, float32)
+    """torch aligns its memory to cache lines and NumPy does not. A load that straddles two costs double."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
 
 
 def zeros(*shape: int) -> Array:

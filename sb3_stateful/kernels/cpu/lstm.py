@@ -133,7 +133,6 @@ class _Scan(torch.autograd.Function):
         batch_size, n = d_c_last.shape
         panels = pack(weight_hh)
         d_h, d_c, d_gates = product_space(batch_size, panels), copy(d_c_last), empty(*gates.shape)
-        d_h.fill(0)
         arrays = (gates, c_before, view(d_outputs), d_h, d_c, d_gates)
         launch(_backward, batch_size, gates.size * n, view(starts), panels, *arrays)
 

@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from sb3_stateful.kernels.cpu.jit import ZERO, Array, empty, kernel
+from sb3_stateful.kernels.cpu.jit import ZERO, Array, empty, kernel, zeros
 
 # A tile is 4 rows of one panel: 16 of AVX-512's 32 registers, or 8 of AVX2's 16.
 PANEL = 64 if "+avx512f" in binding.get_host_cpu_features().flatten() else 16
@@ -21,17 +21,14 @@ PANEL = 64 if "+avx512f" in binding.get_host_cpu_features().flatten() else 16
 def pack(matrix: Tensor) -> Array:
     """Cut ``matrix``, ``[K, N]`` with any strides, into zero-padded panels ``[ceil(N / PANEL), K, PANEL]``."""
     depth, width = matrix.shape
-    n_panels = -(-width // PANEL)
-    memory = empty(n_panels * depth * PANEL + 16)
-    skip = -memory.ctypes.data % 64 // 4  # a load that straddles two cache lines costs double
-    panels = memory[skip : skip + n_panels * depth * PANEL].reshape(n_panels, depth, PANEL)
+    panels = empty(-(-width // PANEL), depth, PANEL)
     _fill_panels(matrix.numpy(force=True), panels)
     return panels
 
 
 def product_space(batch_size: int, panels: Array) -> Array:
     """Room for what :func:`multiply` writes. Columns past the matrix's own are padding."""
-    return empty(batch_size, len(panels) * PANEL)
+    return zeros(batch_size, len(panels) * PANEL)
 
 
 def weight_gradient(d_outputs: Tensor, inputs: Tensor) -> Tensor:

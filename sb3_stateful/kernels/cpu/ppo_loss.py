@@ -1,0 +1,70 @@
+"""PPO's loss and its gradient in one pass over the rows, where torch makes forty calls."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from sb3_stateful.kernels.cpu.jit import Array, kernel, view, zeros
+
+
+@kernel
+def _evaluate(outputs: Any, targets: Any, settings: Any, terms: Array, gradients: Array) -> None:
+    log_prob, entropy, values = outputs
+    old_log_prob, old_values, returns, advantages, weights = targets
+    clip_range, clip_range_vf, ent_coef, vf_coef = settings
+    policy_loss = value_loss = entropy_loss = divergence = clipped = distance = 0.0
+    for i in range(len(weights)):
+        weight = weights[i]
+        if weight == 0:
+            continue
+        log_ratio = float(log_prob[i] - old_log_prob[i])
+        ratio = math.exp(log_ratio)
+        is_clipped = abs(ratio - 1) > clip_range
+        if is_clipped and (ratio - 1) * advantages[i] > 0:
+            policy_loss -= weight * advantages[i] * (1 + math.copysign(clip_range, ratio - 1))
+        else:
+            gradients[0, i] = -weight * advantages[i] * ratio
+            policy_loss += gradients[0, i]
+
+        change = values[i] - old_values[i]
+        if abs(change) > clip_range_vf:
+            error = old_values[i] + math.copysign(clip_range_vf, change) - returns[i]
+        else:
+            error = values[i] - returns[i]
+            gradients[2, i] = 2 * vf_coef * weight * error
+        value_loss += weight * error * error
+
+        entropy_loss -= weight * entropy[i]
+        gradients[1, i] = -ent_coef * weight
+        divergence += weight * (ratio - 1 - log_ratio)
+        clipped += weight * is_clipped
+        distance += weight * abs(log_ratio)
+    loss = policy_loss + vf_coef * value_loss + ent_coef * entropy_loss
+    for k, term in enumerate((loss, policy_loss, value_loss, entropy_loss, divergence, clipped, distance)):
+        terms[k] = term
+
+
+class FusedLoss(torch.autograd.Function):
+    """Takes and returns what the reference, ``sb3_stateful.ppo.loss.reference_loss``, does."""
+
+    @staticmethod
+    def forward(ctx: Any, log_prob: Tensor, entropy: Tensor, values: Tensor, targets: Any, settings: Any) -> Any:
+        outputs = (log_prob, entropy, values)
+        if any(tensor.shape != targets[0].shape for tensor in outputs):
+            raise ValueError(f"Expected one entry per row, {targets[0].shape}, but got {[t.shape for t in outputs]}.")
+        terms, ctx.gradients = zeros(7), zeros(3, len(values))
+        _evaluate(
+            tuple(map(view, outputs)), tuple(map(view, targets)), tuple(map(float, settings)), terms, ctx.gradients
+        )
+        ctx.set_materialize_grads(False)
+        all_terms = torch.from_numpy(terms)
+        ctx.mark_non_differentiable(all_terms)
+        return torch.from_numpy(terms[:1].reshape(())), all_terms
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_loss: Tensor, _: None) -> Any:
+        return *map(torch.from_numpy, ctx.gradients * d_loss.item()), None, None
