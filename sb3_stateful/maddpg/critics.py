@@ -51,7 +51,7 @@ class CriticInputs(nn.Module):
         tensors = {
             "feature_owners": None if has_state else _membership(features, n),
             "action_owners": _membership(actions, n),
-            "own_actions": _membership(actions, n).bool().view(n, 1, 1, -1),
+            "own_actions": _membership(actions, n).view(n, 1, 1, -1),
             "identities": torch.eye(n).view(n, 1, 1, n) if shared else None,
             "view_order": None,
             "action_order": None,
@@ -85,7 +85,7 @@ class CriticInputs(nn.Module):
         :param everyone: ``[L, B, action_width]``
         :param own: The same shape. If it is given, each critic takes its own agent's columns from here instead.
         """
-        actions = everyone if own is None else torch.where(self.own_actions, own, everyone)
+        actions = everyone if own is None else torch.lerp(everyone, own, self.own_actions)
         return _reordered(actions * scene.present, self.action_order)
 
 

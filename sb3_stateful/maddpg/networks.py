@@ -1,5 +1,6 @@
 """Many agents' networks side by side. The agent axis comes before all others, as batched products need it."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +13,10 @@ from sb3_stateful.cores.base import start_state
 
 
 class StackedMLP(nn.Module):
-    """MLPs of one shape whose weights are stacked, so that a layer is one product for all of them.
+    """MLPs of one shape, so that a layer is one batched product for all of them.
+
+    Each network is one row of a single parameter, so clipping, the optimiser and the target update are one
+    operation each, however many agents and layers there are.
 
     :param owners: For each agent, the index of the network that it uses.
     :param input_sizes: The input comes in parts, so that none is copied and only some need a gradient.
@@ -33,43 +37,50 @@ class StackedMLP(nn.Module):
         super().__init__()
         count = max(owners) + 1
         self.register_buffer("owners", torch.tensor(owners) if count < len(owners) else None, persistent=False)
-        self.activation = activation()
+        self.activation = nn.ReLU(inplace=True) if activation is nn.ReLU else activation()
         if list(self.activation.parameters()):
             raise ValueError(f"{activation.__name__} has weights, which all agents would share. Use another.")
-        weights, biases = [], []
-        for index, (n_in, n_out) in enumerate(itertools.pairwise([sum(input_sizes), *sizes])):
-            bound = (output_gain if index == len(sizes) - 1 else 1) / math.sqrt(n_in)  # as in nn.Linear
-            weights.append(torch.empty(count, n_in, n_out).uniform_(-bound, bound))
-            biases.append(torch.empty(count, 1, n_out).uniform_(-bound, bound))
-        self.n_inputs = len(input_sizes)
-        self.weights = nn.ParameterList(
-            [*(part.clone() for part in weights[0].split(list(input_sizes), 1)), *weights[1:]]
-        )
-        self.biases = nn.ParameterList(biases)
+        self._layer_inputs = [list(input_sizes), *([size] for size in sizes[:-1])]
+        self._shapes: list[tuple[int, int]] = []  # for each layer: its bias, then a matrix for each input
+        layers = []
+        for index, (inputs, size) in enumerate(zip(self._layer_inputs, sizes, strict=True)):
+            self._shapes += [(n_in, size) for n_in in (1, *inputs)]
+            bound = (output_gain if index == len(sizes) - 1 else 1) / math.sqrt(sum(inputs))  # as in nn.Linear
+            layers.append(torch.empty(count, (1 + sum(inputs)) * size).uniform_(-bound, bound))
+        self._lengths = [math.prod(shape) for shape in self._shapes]
+        self.weights = nn.Parameter(torch.cat(layers, 1))
+
+    def layers(self, weights: Tensor) -> list[list[Tensor]]:
+        """Views of some rows of ``weights``: for each layer, its bias and then its ``[rows, in, out]`` matrices."""
+        pieces = zip(weights.split_with_sizes(self._lengths, 1), self._shapes, strict=True)
+        views = (piece.view(-1, *shape) for piece, shape in pieces)
+        return [list(itertools.islice(views, 1 + len(inputs))) for inputs in self._layer_inputs]
 
     def forward(self, *inputs: Tensor) -> Tensor:
         """From parts of shape ``[N or 1, T, B, F]`` to ``[N, T, B, output_size]``."""
-        weights, biases = (
-            [p if self.owners is None else p.index_select(0, self.owners) for p in layers.parameters()]
-            for layers in (self.weights, self.biases)
-        )
-        x = biases[0]
-        for part, weight in zip(inputs, weights[: self.n_inputs], strict=True):
-            x = torch.baddbmm(x, part.flatten(1, 2).expand(len(weight), -1, -1), weight)
-        for weight, bias in zip(weights[self.n_inputs :], biases[1:], strict=True):
-            x = torch.baddbmm(bias, self.activation(x), weight)
-        return x.unflatten(1, inputs[0].shape[1:3])
+        weights = self.weights if self.owners is None else self.weights.index_select(0, self.owners)
+        (bias, *matrices), *rest = self.layers(weights)
+        parts = [part.flatten(1, 2).expand(weights.shape[0], -1, -1) for part in inputs]
+        x = torch.baddbmm(bias, parts[0], matrices[0])
+        for part, matrix in zip(parts[1:], matrices[1:], strict=True):
+            x.baddbmm_(part, matrix)
+        for bias, matrix in rest:
+            x = self.activation.forward(x)
+            if matrix.shape[2] == 1:  # a row times a matrix is several times faster than a matrix times a column
+                x = torch.baddbmm(bias, matrix.mT, x.mT).mT
+            else:
+                x = torch.baddbmm(bias, x, matrix)
+        return x.view(-1, *inputs[0].shape[1:3], x.shape[2])
 
     def unstacked(self, network: int) -> nn.Sequential:
         """A copy of one network, which takes its input in one piece."""
-        first, *rest = torch.cat(list(self.weights)[: self.n_inputs], 1), *list(self.weights)[self.n_inputs :]
-        layers: list[nn.Module] = []
-        for weight, bias in zip([first, *rest], self.biases, strict=True):
-            linear = nn.Linear(*weight.shape[1:], device="meta")
-            linear.weight = nn.Parameter(weight[network].detach().T.clone(memory_format=torch.contiguous_format))
-            linear.bias = nn.Parameter(bias[network, 0].detach().clone())
-            layers += [linear, type(self.activation)()]
-        return nn.Sequential(*layers[:-1])
+        modules: list[nn.Module] = []
+        for bias, *matrices in self.layers(self.weights.detach()[network, None]):
+            matrix = torch.cat(matrices, 1)[0]
+            linear = nn.Linear(*matrix.shape, device="meta")  # which draws no random numbers
+            linear.weight, linear.bias = nn.Parameter(matrix.T.contiguous()), nn.Parameter(bias.flatten().clone())
+            modules += [linear, type(self.activation)()]
+        return nn.Sequential(*modules[:-1])
 
 
 class Cores(nn.Module):
@@ -127,15 +138,15 @@ def numbered(leaders: Sequence[int]) -> list[int]:
 
 def clip_gradients(cores: Cores | None, head: StackedMLP | None, max_norm: float) -> Tensor:
     """Clip each network's gradient by its own norm, over its core and its head. Return the norms."""
-    stacked = [] if head is None else [p.grad for p in head.parameters() if p.grad is not None]
+    rows = None if head is None else head.weights.grad
     apart = [[p.grad for p in core.parameters() if p.grad is not None] for core in (cores.networks if cores else ())]
-    norms = [torch.linalg.vector_norm(gradient, dim=(1, 2)) for gradient in stacked]
+    norms = [] if rows is None else [torch.linalg.vector_norm(rows, dim=1)]
     if any(apart):
         norms.append(torch.stack([nn.utils.get_total_norm(gradients, foreach=True) for gradients in apart]))
-    norm = torch.linalg.vector_norm(torch.stack(norms), dim=0)
-    scale = (max_norm / (norm + 1e-6)).clamp(max=1)
-    if stacked:
-        torch._foreach_mul_(stacked, [scale.view(-1, 1, 1)] * len(stacked))
-    for gradients, own_scale in zip(filter(None, apart), scale, strict=False):
-        torch._foreach_mul_(gradients, own_scale)
+    norm = functools.reduce(torch.hypot, norms)
+    scale = (max_norm / (norm + 1e-6)).clamp_(max=1)
+    if rows is not None:
+        rows.mul_(scale.unsqueeze(1))
+    for network, gradients in enumerate(filter(None, apart)):
+        torch._foreach_mul_(gradients, scale[network])
     return norm
