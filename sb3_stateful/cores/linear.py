@@ -40,8 +40,12 @@ class _MinGRULayer(nn.Module):
         super().__init__()
         self.gate = nn.Linear(input_size, hidden_size)
         self.candidate = nn.Linear(input_size, hidden_size)
-        with torch.no_grad():  # memories of 1 to 50 steps, where a zero bias would give every unit 2
-            self.gate.bias.copy_(torch.linspace(2, -4, hidden_size))
+        with torch.no_grad():
+            # Memories of 1 to 50 steps, where a zero bias would give every unit 2.
+            write = self.gate.bias.copy_(torch.linspace(2, -4, hidden_size)).sigmoid()
+            # Averaging shrinks a variance by z / (2 - z). Undo that, or the long memories are too faint to learn from.
+            self.candidate.weight.normal_().mul_(((2 - write) / write / input_size).sqrt().unsqueeze(1))
+            self.candidate.bias.zero_()
 
 
 class LRUCore(StackedCore):
