@@ -1,5 +1,7 @@
 """The tasks that the benchmarks train on. Settings name these functions."""
 
+from typing import Any
+
 import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import TransformObservation
@@ -23,3 +25,54 @@ def popgym(name: str) -> gym.Env:
     from popgym import envs
 
     return getattr(envs, name)()
+
+
+class MaskedMineSweeper(gym.Wrapper):
+    """POPGym's MineSweeperEasy with one action per cell, and a mask on the cells already tried.
+
+    The observation is the mask, then a one-hot of the last cell tried and the count that it showed.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(popgym("MineSweeperEasy"))
+        self.side, n_counts = self.env.action_space.nvec[1], self.env.observation_space.n
+        n_cells = self.env.action_space.nvec.prod()
+        self.untried, self.shown_shape = np.ones(n_cells, bool), (n_cells, n_counts)
+        self.action_space = gym.spaces.Discrete(n_cells)
+        self.observation_space = gym.spaces.Box(0, 1, (n_cells * (1 + n_counts),))
+
+    def action_masks(self) -> np.ndarray:
+        return self.untried.copy()
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict]:
+        _, info = self.env.reset(**kwargs)
+        self.untried[:] = True
+        return self._observe(np.zeros(self.shown_shape)), info
+
+    def step(self, action: int) -> tuple:
+        count, *outcome = self.env.step(divmod(action, self.side))
+        shown = np.zeros(self.shown_shape)
+        self.untried[action], shown[action, count] = False, 1
+        return self._observe(shown), *outcome
+
+    def _observe(self, shown: np.ndarray) -> np.ndarray:
+        return np.concatenate([self.untried, shown.ravel()], dtype=np.float32)
+
+
+def minigrid_memory() -> gym.Env:
+    """MiniGrid-MemoryS7 with all seven actions. Its 7 x 7 view is given as three planes: walls, keys and balls."""
+    from minigrid.core.constants import OBJECT_TO_IDX
+
+    env = gym.make("MiniGrid-MemoryS7-v0", disable_env_checker=True).unwrapped
+    draw, views = env.gen_obs, {}
+    kinds = [OBJECT_TO_IDX[name] for name in ("wall", "key", "ball")]
+
+    def view() -> np.ndarray:
+        # Drawing takes nine tenths of a step, and nothing but the agent moves, so each view is drawn once.
+        situation = (*env.agent_pos, env.agent_dir, env.grid.get(1, 2).type, env.success_pos)
+        if situation not in views:
+            views[situation] = (draw()["image"][..., :1] == kinds).ravel().astype(np.float32)
+        return views[situation]
+
+    env.gen_obs, env.observation_space = view, gym.spaces.Box(0, 1, (7 * 7 * len(kinds),))
+    return env
