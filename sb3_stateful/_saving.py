@@ -65,7 +65,7 @@ def atomic_write(path: PathOrFile, suffix: str) -> Iterator[Any]:
         yield path
         return
     target = pathlib.Path(path)
-    target = (target if target.suffix else pathlib.Path(f"{target}.{suffix}")).resolve()
+    target = (target if target.suffix or not suffix else pathlib.Path(f"{target}.{suffix}")).resolve()
     if target.exists() and not target.is_file():
         raise ValueError(f"Cannot save to {target}: it is a folder or a device. Give the name of a file.")
     target.parent.mkdir(parents=True, exist_ok=True)

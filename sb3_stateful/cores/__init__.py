@@ -7,6 +7,7 @@ from sb3_stateful.cores.coding import Decoder, Encoder
 from sb3_stateful.cores.gated import GRUCore, LSTMCore
 from sb3_stateful.cores.linear import LRUCore, MinGRUCore
 from sb3_stateful.cores.mlp import MLPCore
+from sb3_stateful.cores.snntorch_core import SnnTorchCore
 from sb3_stateful.cores.spiking import SpikingCore
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "LSTMCore",
     "MLPCore",
     "MinGRUCore",
+    "SnnTorchCore",
     "SpikingCore",
     "State",
     "Unrolled",

@@ -32,3 +32,17 @@ def activation_class(activation_fn: str | type[nn.Module]) -> type[nn.Module]:
     if activation_fn.lower() not in named:
         raise ValueError(f"activation_fn must be a class or one of {sorted(named)}, but got {activation_fn!r}.")
     return named[activation_fn.lower()]
+
+
+def merged_core_kwargs(
+    core_kwargs: dict[str, Any] | None, lstm_kwargs: dict[str, Any] | None, **sizes: Any
+) -> dict[str, Any]:
+    """``core_kwargs`` with the options that sb3-contrib gives under other names."""
+    merged = dict(core_kwargs or {})
+    for name, value in ((lstm_kwargs or {}) | sizes).items():
+        if value is not None and merged.setdefault(name, value) != value:
+            raise ValueError(
+                f"The core's {name} is given twice: {merged[name]!r} in core_kwargs, and {value!r} under "
+                "sb3-contrib's name for it. Keep one."
+            )
+    return merged

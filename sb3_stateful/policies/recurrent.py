@@ -18,7 +18,8 @@ from sb3_stateful.cores.base import start_state
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout
 from sb3_stateful.policies.distributions import DiscreteDistribution
 from sb3_stateful.policies.features import Observation
-from sb3_stateful.policies.named_cores import build_core
+from sb3_stateful.policies.named_cores import build_core, merged_core_kwargs
+from sb3_stateful.policies.picklable import CloudPickled
 from sb3_stateful.policies.predict import DroppedStateWatch, start_flags, state_from_arrays, state_to_arrays
 from sb3_stateful.policies.stock import StockInterface
 
@@ -26,7 +27,7 @@ from sb3_stateful.policies.stock import StockInterface
 MASKING_UNSET, MASKING_ON, MASKING_OFF = range(3)
 
 
-class RecurrentPolicy(StockInterface):
+class RecurrentPolicy(CloudPickled, StockInterface):
     """An actor and a critic, each: features extractor, core, ``net_arch`` layers, head.
 
     It trains under :class:`StatefulPPO`, stock ``sb3_contrib.RecurrentPPO`` and :class:`MADDPG`.
@@ -64,7 +65,9 @@ class RecurrentPolicy(StockInterface):
         own = {name for cls in type(self).mro() if issubclass(cls, RecurrentPolicy) for name in option_names(cls)}
         reject_unknown(type(self).__name__, options, own | set(option_names(ActorCriticPolicy)))
         self._core = core
-        self._core_kwargs = _merged(core_kwargs, lstm_kwargs, hidden_size=lstm_hidden_size, n_layers=n_lstm_layers)
+        self._core_kwargs = merged_core_kwargs(
+            core_kwargs, lstm_kwargs, hidden_size=lstm_hidden_size, n_layers=n_lstm_layers
+        )
         critic = {
             "shared_lstm": shared_lstm,
             "enable_critic_lstm": enable_critic_lstm,
@@ -164,13 +167,4 @@ class RecurrentPolicy(StockInterface):
         return None
 
 
-def _merged(core_kwargs: dict[str, Any] | None, lstm_kwargs: dict[str, Any] | None, **sizes: Any) -> dict[str, Any]:
-    """``core_kwargs`` with the options that sb3-contrib gives under other names."""
-    merged = dict(core_kwargs or {})
-    for name, value in ((lstm_kwargs or {}) | sizes).items():
-        if value is not None and merged.setdefault(name, value) != value:
-            raise ValueError(
-                f"The core's {name} is given twice: {merged[name]!r} in core_kwargs, and {value!r} under "
-                "sb3-contrib's name for it. Keep one."
-            )
-    return merged
+_merged = merged_core_kwargs
