@@ -2,38 +2,74 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from sb3_stateful.kernels import reference
+from sb3_stateful.kernels import cuda, reference
+from sb3_stateful.kernels.cuda.self_check import self_check
 
 Scan = TypeVar("Scan", bound=Callable[..., Any])
 
+_checked_on_cuda: dict[Hashable, Callable[..., Any]] = {}
+
 
 def backend_for(x: Tensor) -> str:
-    """Name the module of this package that scans ``x``: ``"cpu"`` or ``"reference"``."""
+    """Name the module of this package that scans ``x``: ``"cpu"``, ``"cuda"`` or ``"reference"``."""
     # A tracer cannot see inside a fused call, and autocast would change the dtypes under it.
     if x.dtype != torch.float32 or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return "reference"
     if x.is_cpu and not torch.is_autocast_enabled("cpu"):
         return "cpu"
+    if x.is_cuda and not torch.is_autocast_enabled("cuda"):
+        return "cuda"
     return "reference"
 
 
 @functools.cache
-def _load(backend: str, name: str) -> Callable[..., Any]:
+def _load(module: str, name: str) -> Callable[..., Any]:
     # Imported on first use, so that importing the package loads no compiler.
-    return getattr(importlib.import_module(f"{__package__}.{backend}"), name)
+    return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+
+
+def _kind(argument: Any) -> Hashable:
+    """What decides which build of a kernel runs: an argument without its values, length and batch size."""
+    if isinstance(argument, Tensor):
+        return argument.ndim, argument.shape[-1]
+    return tuple(map(_kind, argument)) if isinstance(argument, tuple) else argument
+
+
+def _on_cuda(scan: Callable[..., Any], x: Tensor, rest: tuple[Any, ...]) -> Callable[..., Any]:
+    """The CUDA version of the reference ``scan`` if it passes its check for this kind of input, or else ``scan``."""
+    name = scan.__name__
+    key = name, x.device, _kind((x, *rest))
+    if key not in _checked_on_cuda:
+        try:
+            fused = _load(f"cuda.{cuda.MODULES[name]}", name)
+            self_check(fused, scan, x, rest)
+        except torch.OutOfMemoryError:
+            raise  # which says nothing of the kernel
+        except Exception as error:  # a missing Triton, a failed build and a wrong result all have this remedy
+            fused = scan
+            warnings.warn(
+                f"The fused {name} scan cannot be used on {x.device}, so the reference loop runs instead, which is "
+                f"correct but slow. The cause: {type(error).__name__}: {error}",
+                stacklevel=3,
+            )
+        _checked_on_cuda[key] = fused
+    return _checked_on_cuda[key]
 
 
 def _dispatched(scan: Scan) -> Scan:
     @functools.wraps(scan)
-    def run(x: Tensor, *args: Any) -> Any:
+    def run(x: Tensor, starts: Tensor, *rest: Any) -> Any:
         backend = backend_for(x)
-        return (scan if backend == "reference" else _load(backend, scan.__name__))(x, *args)
+        if backend == "cuda":
+            return _on_cuda(scan, x, rest)(x, starts, *rest)
+        return (scan if backend == "reference" else _load(backend, scan.__name__))(x, starts, *rest)
 
     return cast(Scan, run)
 

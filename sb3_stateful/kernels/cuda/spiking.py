@@ -1,0 +1,198 @@
+# mypy: allow-untyped-defs
+"""The spiking scan in Triton, with the equations that ``kernels/cpu/spiking.py`` sets out.
+
+A program keeps a block of one env's neurons in registers for the whole sequence. With recurrent synapses
+that block is the whole layer, so no program ever waits for another. Parts that a neuron lacks are ``None``.
+"""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from sb3_stateful.kernels.cuda.launch import launch
+from sb3_stateful.kernels.neuron import SURROGATES, Neuron, NeuronState, NeuronWeights
+
+_ATAN, _FAST_SIGMOID, _SIGMOID = (tl.constexpr(SURROGATES.index(name)) for name in ("atan", "fast_sigmoid", "sigmoid"))
+_PI = tl.constexpr(math.pi)
+_BLOCK = 128
+_TILE = 4096  # how many recurrent weights a program holds at once
+
+
+def spiking(
+    drive: Tensor, starts: Tensor, state: NeuronState, weights: NeuronWeights, neuron: Neuron
+) -> tuple[Tensor, NeuronState]:
+    spikes, membrane, current = _Scan.apply(drive, starts.to(drive.device, non_blocking=True), neuron, *state, *weights)
+    return spikes, NeuronState(
+        membrane, None if state.current is None else current, None if state.spikes is None else spikes[-1]
+    )
+
+
+@triton.jit
+def _read(pointer, at, real):
+    return tl.zeros(real.shape, tl.float32) if pointer is None else tl.load(pointer + at, real, other=0.0)
+
+
+@triton.jit
+def _times(vector, matrix, width, BLOCK: tl.constexpr, ROWS: tl.constexpr):
+    """``vector @ matrix``, a few rows at a time."""
+    columns = tl.arange(0, BLOCK)[None, :]
+    total = tl.zeros([ROWS, BLOCK], tl.float32)
+    for first in range(0, width, ROWS):
+        rows = first + tl.arange(0, ROWS)
+        real = (rows[:, None] < width) & (columns < width)
+        total += tl.gather(vector, rows, 0)[:, None] * _read(matrix, rows[:, None] * width + columns, real)
+    return tl.sum(total, 0)
+
+
+@triton.jit
+def _charge(membrane, current, beta, threshold, subtract, zero, drop):
+    """Return whether a reset is pending, and the voltage."""
+    pending = (membrane > threshold).to(tl.float32)
+    kept = (1 - zero * pending) * beta * membrane
+    return pending, kept + (1 - drop * pending) * current - subtract * pending * threshold
+
+
+@triton.jit
+def _slope(excess, surrogate, sharpness):
+    z = tl.abs(excess) * sharpness
+    if surrogate == _ATAN:
+        slope = sharpness / (1 + (z * _PI) * (z * _PI))
+    elif surrogate == _FAST_SIGMOID:
+        slope = 1 / ((1 + z) * (1 + z))
+    elif surrogate == _SIGMOID:
+        tail = tl.exp(-z)
+        slope = sharpness * tail / ((1 + tail) * (1 + tail))
+    else:
+        slope = (z < 0.5).to(tl.float32)
+    return slope
+
+
+@triton.jit(do_not_specialize=["steps", "n_envs"])
+def _forward(
+    drive, starts, betas, thresholds, alphas, recurrent_transposed, first_membrane, first_current, first_spikes,
+    membranes, currents, spikes, last_membrane, last_current,  # results
+    subtract, zero, drop, immediate, steps, n_envs, width, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    env = tl.program_id(0).to(tl.int64)
+    units = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    real, own = units < width, env * width + units
+    beta, threshold, alpha = _read(betas, units, real), _read(thresholds, units, real), _read(alphas, units, real)
+    membrane, current = _read(first_membrane, own, real), _read(first_current, own, real)
+    spike = _read(first_spikes, own, real)
+    for t in range(steps):
+        row = t * n_envs + env
+        at, start = row * width + units, tl.load(starts + row)
+        before = tl.where(start, 0.0, membrane)
+        arriving = _read(drive, at, real)
+        if recurrent_transposed is not None:
+            arriving += _times(tl.where(start, 0.0, spike), recurrent_transposed, width, BLOCK, ROWS)
+        current = arriving + alpha * tl.where(start, 0.0, current)
+        pending, voltage = _charge(before, current, beta, threshold, subtract, zero, drop)
+        spike = (voltage > threshold).to(tl.float32)
+        membrane = voltage - immediate * (spike - pending) * (subtract * threshold + zero * voltage)
+        tl.store(membranes + at, before, real)
+        tl.store(currents + at, current, real)
+        tl.store(spikes + at, spike, real)
+    tl.store(last_membrane + own, membrane, real)
+    tl.store(last_current + own, current, real)
+
+
+@triton.jit(do_not_specialize=["surrogate", "steps", "n_envs"])
+def _backward(
+    d_spikes, starts, betas, thresholds, alphas, recurrent, membranes, currents, spikes,
+    d_last_membrane, d_last_current,
+    d_drive, d_first_membrane, d_first_current, d_first_spikes, d_betas, d_thresholds,  # results, each per env
+    subtract, zero, drop, immediate, attached, surrogate, sharpness,
+    steps, n_envs, width, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    env = tl.program_id(0).to(tl.int64)
+    units = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    real, own = units < width, env * width + units
+    beta, threshold, alpha = _read(betas, units, real), _read(thresholds, units, real), _read(alphas, units, real)
+    d_membrane, d_current = _read(d_last_membrane, own, real), _read(d_last_current, own, real)
+    d_heard, d_beta, d_threshold = tl.zeros_like(beta), tl.zeros_like(beta), tl.zeros_like(beta)
+    for back in range(steps):
+        row = (steps - 1 - back) * n_envs + env
+        at, start = row * width + units, tl.load(starts + row)
+        before, current = _read(membranes, at, real), _read(currents, at, real)
+        pending, voltage = _charge(before, current, beta, threshold, subtract, zero, drop)
+
+        # Back through the immediate reset, then the spike.
+        d_fall, due = -immediate * d_membrane, _read(spikes, at, real) - pending
+        d_spike = _read(d_spikes, at, real) + d_heard + attached * d_fall * (subtract * threshold + zero * voltage)
+        d_excess = d_spike * _slope(voltage - threshold, surrogate, sharpness)
+        d_voltage = d_membrane + zero * d_fall * due + d_excess
+
+        # Back through the delayed reset, then the charging.
+        height = subtract * threshold + zero * beta * before + drop * current
+        d_pending = -attached * (1 - immediate) * d_voltage * height
+        d_excess_before = d_pending * _slope(before - threshold, surrogate, sharpness)
+        d_kept, d_input = d_voltage * (1 - zero * pending), d_voltage * (1 - drop * pending) + d_current
+        d_beta += d_kept * before
+        d_threshold += subtract * (d_fall * due - d_voltage * pending) - d_excess - d_excess_before
+        tl.store(d_drive + at, d_input, real)
+
+        d_membrane = tl.where(start, 0.0, d_kept * beta + d_excess_before)
+        d_current = tl.where(start, 0.0, d_input * alpha)
+        if recurrent is not None:
+            d_heard = tl.where(start, 0.0, _times(d_input, recurrent, width, BLOCK, ROWS))
+    tl.store(d_first_membrane + own, d_membrane, real)
+    tl.store(d_first_current + own, d_current, real)
+    tl.store(d_first_spikes + own, d_heard, real)
+    tl.store(d_betas + own, d_beta, real)
+    tl.store(d_thresholds + own, d_threshold, real)
+
+
+def _launch(kernel: Any, drive: Tensor, starts: Tensor, weights: NeuronWeights, *rest: Any) -> None:
+    width = drive.shape[2]
+    block = _BLOCK if weights.recurrent is None else max(_BLOCK, triton.next_power_of_2(width))
+    sizes = {"BLOCK": block, "ROWS": max(1, _TILE // block), "num_warps": min(16, block // 32)}
+    launch(kernel, drive, starts, *weights, *rest, n_blocks=triton.cdiv(width, block), **sizes)
+
+
+def _factors(neuron: Neuron, weights: NeuronWeights) -> list[float]:
+    """``subtract``, ``zero``, ``drop`` and ``immediate``. They are arguments, so one build serves every reset."""
+    zero, is_plain = neuron.reset_mechanism == "zero", weights.alpha is None and weights.recurrent is None
+    return list(map(float, (neuron.reset_mechanism == "subtract", zero, zero and not is_plain, not neuron.reset_delay)))
+
+
+def _previous(first: Tensor, history: Tensor, starts: Tensor) -> Tensor:
+    """What each tick found of the state whose values after each tick are ``history``."""
+    return torch.cat([first.unsqueeze(0), history[:-1]]).masked_fill_(starts.unsqueeze(-1), 0)
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, drive: Tensor, starts: Tensor, neuron: Neuron, *tensors: Any) -> Any:
+        state, weights = NeuronState(*tensors[:3]), NeuronWeights(*tensors[3:])
+        history = [drive.new_empty(drive.shape) for _ in range(3)]  # membranes, currents and spikes
+        last = [drive.new_empty(drive.shape[1:]) for _ in range(2)]
+        transposed = weights if weights.recurrent is None else weights._replace(recurrent=weights.recurrent.T)
+        _launch(_forward, drive, starts, transposed, *state, *history, *last, *_factors(neuron, weights))
+        ctx.save_for_backward(starts, state.current, state.spikes, *history, *weights)
+        ctx.neuron = neuron
+        return history[2], *last
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_spikes: Tensor, *d_last: Tensor) -> Any:
+        starts, first_current, first_spikes, membranes, currents, spikes, *rest = ctx.saved_tensors
+        neuron, weights = ctx.neuron, NeuronWeights(*rest)
+        d_drive = spikes.new_empty(spikes.shape)
+        *d_state, d_beta, d_threshold = per_env = [spikes.new_empty(spikes.shape[1:]) for _ in range(5)]
+        surrogate = SURROGATES.index(neuron.surrogate), 1 / neuron.surrogate_width
+        options = *_factors(neuron, weights), float(not neuron.detach_reset), *surrogate
+        _launch(_backward, d_spikes, starts, weights, membranes, currents, spikes, *d_last, d_drive, *per_env, *options)
+
+        d_alpha = d_recurrent = None
+        if ctx.needs_input_grad[-2]:
+            d_alpha = (d_drive * _previous(first_current, currents, starts)).sum((0, 1))
+        if ctx.needs_input_grad[-1]:
+            d_recurrent = d_drive.flatten(0, 1).T @ _previous(first_spikes, spikes, starts).flatten(0, 1)
+        gradients = (d_drive, None, None, *d_state, d_beta.sum(0), d_threshold.sum(0), d_alpha, d_recurrent)
+        return tuple(grad if needed else None for grad, needed in zip(gradients, ctx.needs_input_grad, strict=True))

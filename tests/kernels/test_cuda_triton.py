@@ -1,0 +1,100 @@
+"""The Triton kernels: interpreted on CPU tensors, built for real GPUs, and run on one if there is one."""
+
+import itertools
+
+import pytest
+import torch
+
+from sb3_stateful.kernels import Neuron
+from sb3_stateful.kernels.neuron import RESET_MECHANISMS, SURROGATES
+from tests.kernels import cuda_cases as cases
+
+BOTH = [False, True]
+# Every combination of the equations' options. The surrogates take turns, since only one function reads that one.
+NEURONS = [
+    (Neuron(reset, delay, detach, SURROGATES[(index + index // 4) % 4], 0.7), synaptic, recurrent)
+    for index, (reset, delay, detach, synaptic, recurrent) in enumerate(
+        itertools.product(RESET_MECHANISMS, *[BOTH] * 4)
+    )
+]
+SIZES = [{"steps": 1, "n_envs": 1, "width": 2}, {"steps": 4, "n_envs": 3, "width": 130}]
+
+
+@pytest.fixture(scope="module")
+def interpreter():
+    with cases.triton_process(TRITON_INTERPRET="1") as call:
+        yield call
+
+
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    with cases.triton_process(TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path_factory.mktemp("triton"))) as call:
+        yield call
+
+
+@pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def run(request):
+    if request.param == "gpu":
+        return lambda name, inputs: cases.run_cuda_scan(name, inputs, torch.device("cuda"))
+    call = request.getfixturevalue("interpreter")
+    return lambda name, inputs: call(cases.run_cuda_scan, name, inputs)
+
+
+@pytest.mark.parametrize(("neuron", "synaptic", "recurrent"), NEURONS)
+def test_the_spiking_kernels_equal_the_reference_loop(run, neuron, synaptic, recurrent):
+    inputs = cases.spiking_inputs(neuron, synaptic, recurrent, width=29)
+    actual = run("spiking", inputs)
+    assert 0.05 < actual["result 0"].mean() < 0.95
+    cases.assert_equals_reference("spiking", inputs, actual)
+
+
+@pytest.mark.parametrize("sizes", SIZES)
+@pytest.mark.parametrize("recurrent", BOTH)
+def test_the_spiking_kernels_take_one_tick_and_more_than_one_block(run, recurrent, sizes):
+    inputs = cases.spiking_inputs(recurrent=recurrent, **sizes)
+    cases.assert_equals_reference("spiking", inputs, run("spiking", inputs))
+
+
+@pytest.mark.parametrize("surrogate", SURROGATES)
+def test_gradients_are_finite_far_from_the_threshold(run, surrogate):
+    drive, *rest = cases.spiking_inputs(Neuron("zero", True, False, surrogate, 0.04), recurrent=False, steps=2)
+    assert all(tensor.isfinite().all() for tensor in run("spiking", [drive * 1e4, *rest]).values())
+
+
+@pytest.mark.parametrize("sizes", [{}, *SIZES])
+@pytest.mark.parametrize(("fixed_decay", "turn"), list(itertools.product(BOTH, BOTH)))
+def test_the_affine_kernels_equal_the_reference_loop(run, fixed_decay, turn, sizes):
+    inputs = cases.affine_inputs(fixed_decay, turn, **sizes)
+    cases.assert_equals_reference("affine", inputs, run("affine", inputs))
+
+
+@pytest.mark.parametrize("width", [1, 129])
+def test_the_affine_kernels_take_an_odd_width(run, width):
+    inputs = cases.affine_inputs(turn=False, width=width)
+    cases.assert_equals_reference("affine", inputs, run("affine", inputs))
+
+
+@pytest.mark.parametrize(("name", "make_inputs"), [("spiking", cases.spiking_inputs), ("affine", cases.affine_inputs)])
+def test_the_kernels_pass_their_self_check(interpreter, name, make_inputs):
+    inputs = make_inputs()
+    cases.assert_equals_reference(name, inputs, interpreter(cases.run_dispatched, name, inputs))
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("spiking", {"synaptic": False, "recurrent": False, "width": 1}),
+        ("spiking", {"synaptic": True, "recurrent": False, "width": 256}),
+        ("spiking", {"synaptic": False, "recurrent": True, "width": 128}),
+        ("spiking", {"synaptic": True, "recurrent": True, "width": 300}),
+        ("affine", {"turn": False, "fixed_decay": False, "width": 1}),
+        ("affine", {"turn": True, "width": 256}),
+    ],
+)
+def test_the_kernels_compile_ahead_of_time(compiler, name, options, capability):
+    built = compiler(cases.compile_scan, name, getattr(cases, f"{name}_inputs")(**options), capability)
+    assert list(built) == ["_forward", "_backward"]
+    for ptx, cubin in built.values():
+        assert f".target sm_{capability}" in ptx and cubin.startswith(b"\x7fELF")
+        assert ".f64" not in ptx
