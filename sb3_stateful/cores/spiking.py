@@ -15,7 +15,7 @@ from sb3_stateful.kernels import Neuron, NeuronState, NeuronWeights
 SPIKES = "spikes/"
 """The prefix of those keys of ``stats`` that hold spikes."""
 
-_INITIAL_RATE = 0.1
+_INITIAL_RATE = 0.25
 _INPUT_GAIN, _RECURRENT_GAIN = 1.5, 0.5
 
 

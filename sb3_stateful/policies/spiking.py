@@ -20,7 +20,8 @@ class SpikingPolicy(RecurrentPolicy):
     :param core: ``"spiking"`` for :class:`SpikingCore`, or a class such as :class:`SnnTorchCore`.
     :param core_kwargs: The core's arguments. Those of ``SpikingCore`` start from one layer of 128 neurons
         with recurrent synapses and learned decays.
-    :param encoder: ``"population"``, ``"rate"``, ``"direct"``, or an :class:`Encoder` subclass.
+    :param encoder: ``"population"``, ``"rate"``, ``"direct"``, or an :class:`Encoder` subclass. ``None`` is
+        the first, but ``"direct"`` if there are over 24 features and no ``encoder_kwargs``.
     :param encoder_kwargs: Its arguments, such as ``input_range``, which suits normalised input by default.
     :param decoder: ``"population"``, ``"membrane"``, or a :class:`Decoder` subclass.
     :param decoder_kwargs: Its arguments, such as ``population_size``.
@@ -42,7 +43,7 @@ class SpikingPolicy(RecurrentPolicy):
         *,
         core: str | type[Core] = "spiking",
         core_kwargs: dict[str, Any] | None = None,
-        encoder: str | type[Encoder] = "population",
+        encoder: str | type[Encoder] | None = None,
         encoder_kwargs: dict[str, Any] | None = None,
         decoder: str | type[Decoder] = "population",
         decoder_kwargs: dict[str, Any] | None = None,

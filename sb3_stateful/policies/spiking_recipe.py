@@ -17,6 +17,8 @@ from sb3_stateful.policies.named_cores import build_core
 
 _CORES: dict[str, type[Core]] = {"spiking": SpikingCore}
 _LAYER_OPTIONS = ("hidden_size", "n_layers", "recurrent")
+# A population fires for a 0 too. Past this many features those spikes drown a one-hot input's single 1.
+_MOST_POPULATIONS = 24
 
 SPIKING_OPTIONS = ("core", "core_kwargs", "encoder", "encoder_kwargs", "decoder", "decoder_kwargs", "ticks")
 
@@ -32,7 +34,7 @@ class SpikingRecipe:
     population_decoder_defaults: dict[str, Any]
     core: str | type[Core] = "spiking"
     core_kwargs: dict[str, Any] | None = None
-    encoder: str | type[Encoder] = "population"
+    encoder: str | type[Encoder] | None = None
     encoder_kwargs: dict[str, Any] | None = None
     decoder: str | type[Decoder] = "population"
     decoder_kwargs: dict[str, Any] | None = None
@@ -56,10 +58,7 @@ class SpikingRecipe:
             neuron = core_kwargs = neuron | ({"hidden_size": list(widths)} if widths else {}) | core_kwargs
         core = build_core(core_class, encoder.output_size, core_kwargs)
 
-        decoder_class, decoder_kwargs = (
-            choose("decoder", self.decoder, DECODERS, Decoder),
-            self.decoder_kwargs or {},
-        )
+        decoder_class, decoder_kwargs = choose("decoder", self.decoder, DECODERS, Decoder), self.decoder_kwargs or {}
         if decoder_class is PopulationDecoder:  # its neurons are of the same kind as the layers'
             inherited = {k: v for k, v in neuron.items() if k not in _LAYER_OPTIONS}
             decoder_kwargs = inherited | self.population_decoder_defaults | decoder_kwargs
@@ -67,10 +66,9 @@ class SpikingRecipe:
         return SpikingActor(encoder, core, decoder, bool(self.carry_state))
 
     def _build_encoder(self, input_size: int, space: spaces.Space) -> Encoder:
-        encoder_class, kwargs = (
-            choose("encoder", self.encoder, ENCODERS, Encoder),
-            dict(self.encoder_kwargs or {}),
-        )
+        kwargs = dict(self.encoder_kwargs or {})
+        default = "direct" if input_size > _MOST_POPULATIONS and not kwargs else "population"
+        encoder_class = choose("encoder", default if self.encoder is None else self.encoder, ENCODERS, Encoder)
         if encoder_class is PopulationEncoder:
             kwargs = self.population_encoder_defaults | kwargs
         if isinstance(kwargs.get("input_range"), str) and kwargs["input_range"] == "space":
@@ -105,6 +103,7 @@ WITH_MEMORY = SpikingRecipe(
 POPSAN = SpikingRecipe(
     ticks=5,
     carry_state=False,
+    encoder="population",
     population_encoder_defaults={"initial_charge": 0.0},
     population_decoder_defaults={},
     layer_defaults={
