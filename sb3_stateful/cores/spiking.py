@@ -156,10 +156,12 @@ class SpikingLayer(nn.Module):
     def _initialise(self) -> None:
         """The bias alone holds each neuron near its threshold, and the input moves it to either side."""
         beta, threshold, alpha, _ = self.weights()
-        # A steady input of this size builds up to a synaptic current of one threshold.
-        unit = threshold if alpha is None else threshold * (1 - alpha).clamp(min=0.05)
-        spent_on_spikes = 0 if self.neuron.reset_mechanism == "none" else _INITIAL_RATE
-        self.linear.bias.copy_(unit * (0.5 * (1 - beta) + spent_on_spikes))
+        leak = torch.ones_like(beta) if alpha is None else (1 - alpha).clamp(min=0.05)
+        # What a reset takes must be made up. With none, a slow membrane needs only a push to get there.
+        refill = _INITIAL_RATE / 5 if self.neuron.reset_mechanism == "none" else _INITIAL_RATE
+        gap = 0.5 * leak  # a slow synapse smooths the input, which then moves the membrane less far
+        self.linear.bias.copy_(threshold * leak * ((1 - beta) * (1 - gap) + beta * refill))
+        unit = threshold * leak.clamp(min=0.25)  # any less, and a slow synapse would take too long to charge
         for synapses, gain in ((self.linear, _INPUT_GAIN), (self.recurrent, _RECURRENT_GAIN)):
             if synapses is not None:
                 weight = synapses.weight.normal_(std=gain / math.sqrt(synapses.in_features))
