@@ -15,7 +15,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from sb3_stateful.policies.popsan import PopSANTD3Policy
+from sb3_stateful import PopSANTD3Policy
 
 WEIGHTS, STATISTICS = "model0_e100.pt", "model0_e100_mean_var.p"
 LAYERS = {

@@ -27,15 +27,13 @@ from sb3_stateful.policies.distributions import (
     make_distribution,
 )
 from sb3_stateful.policies.features import extractor_options
-from sb3_stateful.policies.firing import FiringRateCallback
 from sb3_stateful.policies.named_cores import activation_class
+from sb3_stateful.policies.picklable import CloudPickled
 from sb3_stateful.policies.popsan_networks import QNetwork, SACActor, TD3Actor, run_from_rest
 from sb3_stateful.policies.spiking_recipe import POPSAN, SPIKING_OPTIONS, RangeWatch
 
-__all__ = ["FiringRateCallback", "PopSANPolicy", "PopSANSACPolicy", "PopSANTD3Policy", "SpikingDQNPolicy"]
 
-
-class _StatelessSpikingPolicy(BasePolicy):
+class _StatelessSpikingPolicy(CloudPickled, BasePolicy):
     """Goes before one of SB3's policies among the bases, and adds the spiking options to that policy's."""
 
     _stock: ClassVar[type[BasePolicy]]

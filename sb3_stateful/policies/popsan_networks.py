@@ -14,6 +14,7 @@ from stable_baselines3.td3 import policies as td3
 from torch import Tensor
 
 from sb3_stateful.cores.spiking_actor import SpikingActor
+from sb3_stateful.policies.picklable import CloudPickled
 from sb3_stateful.policies.spiking_recipe import POPSAN, RangeWatch
 
 
@@ -24,7 +25,7 @@ def run_from_rest(core: SpikingActor, features: Tensor) -> tuple[Tensor, Tensor]
     return unrolled.output.squeeze(0), activity.squeeze(0)
 
 
-class _SpikingNetwork(BasePolicy):
+class _SpikingNetwork(CloudPickled, BasePolicy):
     """Goes before one of SB3's networks among the bases, and takes that network's arguments.
 
     :param spiking: The policy's spiking options.

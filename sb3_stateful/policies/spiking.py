@@ -17,7 +17,7 @@ class SpikingPolicy(RecurrentPolicy):
 
     It trains under :class:`StatefulPPO`, stock ``sb3_contrib.RecurrentPPO`` and :class:`MADDPG`.
 
-    :param core: ``"spiking"`` for :class:`SpikingCore`, or a class such as :class:`SnnTorchCore`.
+    :param core: ``"spiking"`` for :class:`SpikingCore`, ``"snntorch"`` for :class:`SnnTorchCore`, or a class.
     :param core_kwargs: The core's arguments. Those of ``SpikingCore`` start from one layer of 128 neurons
         with recurrent synapses and learned decays.
     :param encoder: ``"population"``, ``"rate"``, ``"direct"``, or an :class:`Encoder` subclass. ``None`` is

@@ -10,12 +10,12 @@ from gymnasium import spaces
 from torch import Tensor
 
 from sb3_stateful._options import choose, construct, positive_int
-from sb3_stateful.cores import Core, Decoder, Encoder, SpikingCore
+from sb3_stateful.cores import Core, Decoder, Encoder, SnnTorchCore, SpikingCore
 from sb3_stateful.cores.coding import DECODERS, ENCODERS, PopulationDecoder, PopulationEncoder, RangedEncoder
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.policies.named_cores import build_core
 
-_CORES: dict[str, type[Core]] = {"spiking": SpikingCore}
+_CORES: dict[str, type[Core]] = {"spiking": SpikingCore, "snntorch": SnnTorchCore}
 _LAYER_OPTIONS = ("hidden_size", "n_layers", "recurrent")
 # A population fires for a 0 too. Past this many features those spikes drown a one-hot input's single 1.
 _MOST_POPULATIONS = 24
