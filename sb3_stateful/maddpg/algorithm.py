@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
@@ -13,13 +14,13 @@ from torch import Tensor
 from sb3_stateful._options import positive_int
 from sb3_stateful._saving import PathOrFile, atomic_write, check_model_archive
 from sb3_stateful.maddpg.collector import TeamCollector
-from sb3_stateful.maddpg.games import game_of
+from sb3_stateful.maddpg.games import describe, game_of
 from sb3_stateful.maddpg.losses import actor_losses, critic_losses, td_targets
 from sb3_stateful.maddpg.normalize import Normalizer, normalizer_of
 from sb3_stateful.maddpg.policy import TeamPolicy
 from sb3_stateful.maddpg.replay import Batch, Sampling, TeamReplayBuffer, Window
 from sb3_stateful.maddpg.step import Learner
-from sb3_stateful.maddpg.team import Agent
+from sb3_stateful.maddpg.team import Agent, given_mask
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 from sb3_stateful.policies.spiking import SpikingPolicy
 
@@ -60,7 +61,9 @@ class MADDPG(TeamCollector):
     }
     _n_critics: ClassVar[int] = 1
     policy_delay = 1
-    _saved_normalizer: Normalizer | None = None
+    # A saved file holds these as plain data, so that it depends on no private name, and on no device.
+    _game_description: dict[str, Any] | None = None
+    _saved_normalizer: tuple[np.ndarray, ...] | None = None
     _saved_state: Sequence[np.ndarray] | None = None
 
     def __init__(
@@ -97,9 +100,9 @@ class MADDPG(TeamCollector):
                 f"{type(self).__name__}'s policy must be one of {list(self.policy_aliases)}, but got {policy!r}. "
                 "For a network of your own, give policy_kwargs a core or a features_extractor_class."
             )
-        if env is not None and not isinstance(env, str):
-            env = self._wrap_env(env)
-            game_of(env)  # its errors name the agent and the remedy, unlike SB3's that would come first
+        if env is not None:
+            env = self._wrap_env(maybe_make_env(env, verbose))
+            self._game_description = describe(game_of(env))  # before SB3's checks, whose errors name no agent
         super().__init__(
             policy_class,
             env,
@@ -122,6 +125,8 @@ class MADDPG(TeamCollector):
             seed=seed,
             sde_support=False,
         )
+        # The name, since whichever class was given, it only describes the networks of a TeamPolicy.
+        self.policy_class = next(k for k, v in self.policy_aliases.items() if v is policy_class)  # type: ignore[assignment]
         self.share_parameters, self.max_grad_norm, self.logit_penalty = share_parameters, max_grad_norm, logit_penalty
         self.bptt_steps, self.burn_in = bptt_steps, burn_in
         if _init_setup_model:
@@ -129,29 +134,26 @@ class MADDPG(TeamCollector):
 
     def _setup_model(self) -> None:
         self._check_settings()
-        if "_game" not in vars(self):
-            if self.env is None:
-                raise ValueError(f"{type(self).__name__} needs an env, or a file from {type(self).__name__}.save().")
-            self._game = game_of(self.env)
-        elif self.env is not None:
-            self._check_same_game(self.env)
+        if self._game_description is None:
+            raise ValueError(f"{type(self).__name__} needs an env, or a file from {type(self).__name__}.save().")
         if vars(self).get("_saved_n_critics", self._n_critics) != self._n_critics:
             other = "MATD3" if self._n_critics == 1 else "MADDPG"
             raise ValueError(f"This file holds a {other} model. Open it with {other}.load().")
         self._setup_lr_schedule()
         self._convert_train_freq()
         self.set_random_seed(self.seed)
-        name = next(name for name, cls in self.policy_aliases.items() if cls is self.policy_class)
         self.policy = TeamPolicy(
             self.observation_space,
             self.action_space,
             self.lr_schedule,
-            self._game,
-            name,
+            self._game_description,
+            str(self.policy_class),
             self.policy_kwargs,
             self.share_parameters,
             self._n_critics,
         ).to(self.device)
+        if self.env is not None:
+            self._check_same_game(self.env)
         self._actors = Learner(self.policy.actor, self.policy.actor_target, self.policy.actor_optimizer)
         self._critics = Learner(self.policy.critic, self.policy.critic_target, self.policy.critic_optimizer)
         self.replay_buffer = TeamReplayBuffer(self.buffer_size, self._game.team, self.n_envs)
@@ -180,7 +182,8 @@ class MADDPG(TeamCollector):
     @property
     def normalizer(self) -> Normalizer | None:
         """What ``VecNormalize`` does to the features, if anything. A saved model keeps it for ``predict_agents``."""
-        return normalizer_of(self._vec_normalize_env, self._game.team) or self._saved_normalizer
+        saved = None if self._saved_normalizer is None else Normalizer(*self._saved_normalizer)
+        return normalizer_of(self._vec_normalize_env, self._game.team) or saved
 
     def learn(
         self,
@@ -277,6 +280,9 @@ class MADDPG(TeamCollector):
         infos = infos or {}
         acting = [a for a in observations if team.can_act(a, observations[a], infos.get(a)) or state is None]
         seen = team.unpack(team.pack(observations, infos, acting)[None])
+        self.policy.warn_of_missing_masks(
+            (agent for agent in acting if given_mask(observations[agent], infos.get(agent)) is None), "Pass the infos."
+        )
         if (normalizer := self.normalizer) is not None:
             seen = seen._replace(features=normalizer(seen.features))
         commands, state = self.policy.decide(seen, state, None, deterministic)
@@ -292,14 +298,14 @@ class MADDPG(TeamCollector):
     def save(self, path: PathOrFile, exclude: Any = None, include: Any = None) -> None:
         """Save as SB3 does, with the state of the episodes in progress. A failed save leaves the old file whole."""
         self._saved_state = [part.numpy(force=True) for part in self._last_state]
-        self._saved_normalizer, self._saved_n_critics = self.normalizer, self._n_critics
+        self._saved_normalizer, self._saved_n_critics = tuple(self.normalizer or ()) or None, self._n_critics
         with atomic_write(path, "zip") as file:
             super().save(file, exclude, include)
 
     @classmethod
     def load(cls, path: PathOrFile, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
         """Load a saved model, with SB3's arguments. With ``force_reset=False``, its episodes go on."""
-        check_model_archive(path)
+        check_model_archive(path, cls.__name__, "logit_penalty")
         return super().load(path, *args, **kwargs)
 
     def save_replay_buffer(self, path: PathOrFile) -> None:

@@ -31,12 +31,15 @@ class TeamCollector(OffPolicyAlgorithm):
 
     policy: TeamPolicy
     replay_buffer: TeamReplayBuffer  # type: ignore[assignment]
-    _game: Game
     _last_state: State
     _last_masks: np.ndarray | None = None
     """Those of a plain Gymnasium env. A joint observation holds its own."""
     _mid_step = False
     """Whether the env has moved on from the last stored transition, as when a callback stops training."""
+
+    @property
+    def _game(self) -> Game:
+        return self.policy.game
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -114,6 +117,7 @@ class TeamCollector(OffPolicyAlgorithm):
         seen = self._last_seen if self._vec_normalize_env is None else self._game.see(self._last_obs, self._last_masks)
         starts, warming_up = torch.tensor(self._last_episode_starts)[None], self.num_timesteps < learning_starts
         self._mid_step = True
+        self.policy.note_masks(seen.masks)
         encoded, self._last_state = self.policy.act(seen, self._last_state, starts, False, at_random=warming_up)
         if action_noise is not None and not warming_up:
             encoded[:, self._continuous] = np.clip(encoded[:, self._continuous] + action_noise(), -1, 1)

@@ -106,6 +106,17 @@ class SoloGame:
 Game = JointGame | SoloGame
 
 
+def describe(game: Game) -> dict[str, Any]:
+    """The game as data for a saved file, which must not depend on the names of classes here."""
+    return {"spaces": game.team.spaces, "state_space": game.team.state_space, "joint": isinstance(game, JointGame)}
+
+
+def rebuild(description: dict[str, Any]) -> Game:
+    if description["joint"]:
+        return JointGame(Team(description["spaces"], description["state_space"]))
+    return SoloGame(*description["spaces"][SOLO_AGENT])
+
+
 def game_of(env: VecEnv) -> Game:
     if not env.has_attr("team_layout"):
         return SoloGame(env.observation_space, env.action_space)

@@ -1,7 +1,8 @@
 """The networks of a whole team, and acting with them."""
 
 import copy
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,16 @@ from sb3_stateful.cores import State
 from sb3_stateful.maddpg.actors import AgentActor, BlockActors, joined
 from sb3_stateful.maddpg.architecture import Architecture
 from sb3_stateful.maddpg.critics import CriticInputs, Critics
-from sb3_stateful.maddpg.games import Game
+from sb3_stateful.maddpg.games import SoloGame, rebuild
 from sb3_stateful.maddpg.team import Agent, Seen
+from sb3_stateful.masking.layout import has_mask_key
 from sb3_stateful.policies.predict import DroppedStateWatch, start_flags, state_from_arrays, state_to_arrays
 
 
 class TeamPolicy(BasePolicy):
     """Every agent's actor and critics, and their targets. :class:`MADDPG` builds it, whichever policy it is given.
 
-    :param game: The agents, and how the env presents them.
+    :param game: The agents and how the env presents them, from ``games.describe``.
     :param name: ``"MlpPolicy"``, ``"RecurrentPolicy"`` or ``"SpikingPolicy"``.
     :param options: That policy's ``policy_kwargs``.
     """
@@ -33,6 +35,8 @@ class TeamPolicy(BasePolicy):
     """One :class:`BlockActors` for each of the team's blocks."""
     critic: Any
     """One :class:`Critics` for each twin."""
+    masked: Tensor
+    """bool ``[N]``: set for each agent that has had an action ruled out by a mask in training."""
     shares: Tensor
     """``[N]``: each agent's weight in the loss, so that a shared network follows the mean of its agents' gradients."""
 
@@ -41,14 +45,15 @@ class TeamPolicy(BasePolicy):
         observation_space: spaces.Space,
         action_space: spaces.Space,
         lr_schedule: Schedule,
-        game: Game,
+        game: dict[str, Any],
         name: str,
         options: dict[str, Any],
         share_parameters: bool | Sequence[Sequence[Agent]],
         n_critics: int,
     ) -> None:
         super().__init__(observation_space, action_space)
-        self.game, self.team = game, game.team
+        self.game = rebuild(game)
+        self.team = self.game.team
         self._arguments = {"game": game, "name": name, "options": options}
         self._arguments |= {"share_parameters": share_parameters, "n_critics": n_critics}
         architecture, leaders = Architecture(name, options), self.team.leaders(share_parameters)
@@ -63,6 +68,8 @@ class TeamPolicy(BasePolicy):
         self.actor_optimizer = architecture.optimizer(self.actor, lr_schedule(1))
         self.critic_optimizer = architecture.optimizer(self.critic, lr_schedule(1))
         self.shares = nn.Buffer(torch.tensor([1 / leaders.count(leader) for leader in leaders]), persistent=False)
+        self.masked = nn.Buffer(torch.zeros(self.team.n_agents, dtype=torch.bool))
+        self._unmasked_columns = np.ones(self.team.mask_width, bool)
         stamp_format_version(self)
         self._dropped_state = DroppedStateWatch()
         self.eval()
@@ -82,6 +89,22 @@ class TeamPolicy(BasePolicy):
             for networks in (*self.actor, *self.critic):
                 if networks.cores is not None:
                     networks.cores.train(mode)
+
+    def note_masks(self, masks: np.ndarray) -> None:
+        """Keep :attr:`masked` up to date with a step's masks, ``[B, mask_width]``."""
+        if not masks[:, self._unmasked_columns].all():
+            for index, member in enumerate(self.team.members):
+                if not masks[:, member.masks].all():
+                    self.masked[index], self._unmasked_columns[member.masks] = True, False
+
+    def warn_of_missing_masks(self, agents_without: Iterable[Agent], remedy: str) -> None:
+        for agent in agents_without:
+            if self.masked[self.team.index(agent)]:
+                warnings.warn(
+                    f"Agent {agent!r} was trained with action masks, but got none, so it may choose an illegal "
+                    f"action. {remedy}",
+                    stacklevel=3,
+                )
 
     def initial_state(self, n_envs: int) -> State:
         """Each agent's state in turn, in the order of ``team.agents``."""
@@ -130,6 +153,8 @@ class TeamPolicy(BasePolicy):
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
             raise ValueError("predict got the (obs, info) pair that a Gymnasium reset() returns. Pass obs alone.")
         seen, is_batch = self.game.parse(observation, action_masks)
+        if isinstance(self.game, SoloGame) and action_masks is None and not has_mask_key(self.observation_space):
+            self.warn_of_missing_masks(self.team.agents, "Pass action_masks, or use sb3_stateful.evaluate_policy.")
         commands, state = self.decide(seen, state, episode_start, deterministic)
         actions = self.game.env_actions(commands)
         return actions if is_batch else actions[0], state

@@ -2,15 +2,13 @@
 
 import os
 import warnings
-import zipfile
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from stable_baselines3.common.save_util import open_path
 from torch import Tensor
 
-from sb3_stateful._saving import FORMAT_VERSION, PathOrFile, atomic_write, check_format_version
+from sb3_stateful._saving import FORMAT_VERSION, PathOrFile, atomic_write, check_format_version, opened
 from sb3_stateful.maddpg.normalize import Normalizer
 from sb3_stateful.maddpg.team import Seen, Team, width
 
@@ -223,20 +221,19 @@ def _describe(team: Team) -> str:
 
 
 def _read_archive(path: PathOrFile) -> dict[str, Any]:
-    file: Any = open_path(path, "r", suffix="pkl")
-    try:
-        archive = np.lib.npyio.NpzFile(file)
-        version = int(archive["format_version"])
-        names = (*_COLUMNS, "n_rows", "game", "written", "ended") if version <= FORMAT_VERSION else ()
-        saved = {name: archive[name] for name in names}
-    except (zipfile.BadZipFile, KeyError, ValueError, EOFError) as error:
-        raise ValueError(
-            f"{path} is not a whole replay buffer of MADDPG or MATD3: it is truncated, damaged or another kind of "
-            f"file ({error})."
-        ) from error
-    finally:
-        if file is not path:
-            file.close()
+    with opened(path, "pkl") as file:
+        try:
+            archive = np.lib.npyio.NpzFile(file)
+            version = int(archive["format_version"])
+            names = (*_COLUMNS, "n_rows", "game", "written", "ended") if version <= FORMAT_VERSION else ()
+            saved = {name: archive[name] for name in names}
+        except MemoryError:
+            raise
+        except Exception as error:  # damaged bytes raise many kinds of error in zipfile and NumPy
+            raise ValueError(
+                f"{path} is not a whole replay buffer of MADDPG or MATD3: it is truncated, damaged or another kind "
+                f"of file ({error}). Give a file that model.save_replay_buffer() wrote."
+            ) from error
     check_format_version(version)
     return saved
 

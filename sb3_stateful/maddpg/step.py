@@ -37,8 +37,9 @@ class Learner:
         self._skipped.append(skipped)
         if all(group.get("fused") for group in self._optimizer.param_groups):
             # GradScaler's protocol: a fused optimiser skips by itself, so no GPU is waited for.
-            vars(self._optimizer).update(grad_scale=None, found_inf=skipped)
+            vars(self._optimizer)["found_inf"] = skipped
             self._optimizer.step()
+            del vars(self._optimizer)["found_inf"]
         elif not skipped:
             self._optimizer.step()
 

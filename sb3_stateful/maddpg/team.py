@@ -192,12 +192,17 @@ def not_finite(subject: str, value: Any) -> ValueError:
     )
 
 
-def _mask_of(agent: Agent, actions: Actions, observation: Any, info: Any, may_be_empty: bool) -> np.ndarray | None:
+def given_mask(observation: Any, info: Any) -> Any:
+    """An agent's mask as the env gives it, in its info or else its observation, or ``None``."""
     holder = info if isinstance(info, dict) and MASK_KEY in info else observation
-    if not isinstance(holder, dict) or holder.get(MASK_KEY) is None or not isinstance(actions, DiscreteActions):
+    return holder.get(MASK_KEY) if isinstance(holder, dict) else None
+
+
+def _mask_of(agent: Agent, actions: Actions, observation: Any, info: Any, may_be_empty: bool) -> np.ndarray | None:
+    if (mask := given_mask(observation, info)) is None or not isinstance(actions, DiscreteActions):
         return None
     owner = f"Agent {agent!r}".replace("{", "{{").replace("}", "}}")
-    return actions.layout.validate([holder[MASK_KEY]], 1, owner, may_be_empty)[0]
+    return actions.layout.validate([mask], 1, owner, may_be_empty)[0]
 
 
 def _allows_an_action(actions: Actions, mask: np.ndarray) -> bool:
