@@ -68,7 +68,7 @@ class LRUCore(StackedCore):
         input_size: int,
         hidden_size: int = 256,
         n_layers: int = 1,
-        r_min: float = 0.5,
+        r_min: float = 0.9,
         r_max: float = 0.99,
         max_phase: float = math.pi,
     ) -> None:
