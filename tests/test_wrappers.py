@@ -4,8 +4,7 @@ import pytest
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_stateful import MaskInObservation, StatefulPPO, evaluate_policy
-from sb3_stateful.wrappers import PreviousActionReward
+from sb3_stateful import MaskInObservation, PreviousActionReward, StatefulPPO, evaluate_policy
 from tests.envs import Noise, Recall
 
 

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces, obs_as_tensor
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from sb3_stateful._options import import_extra
 from sb3_stateful.cores import Core, State
+from sb3_stateful.diagnostics.normalization import normalized
 from sb3_stateful.masking.reader import MaskReader
 from sb3_stateful.ppo.algorithm import StatefulPPO
 
@@ -51,7 +52,8 @@ def gradient_reach(model: StatefulPPO, env: GymEnv | None = None, plot: str | Pa
     try:
         model.policy.set_training_mode(False)
         with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
-            reach = _measure(model, rollout := _last_rollout(model) if env is None else _play(model, env))
+            rollout = _last_rollout(model) if env is None else _play(model, env)
+            reach = _measure(model, rollout)
     finally:
         model.policy.set_training_mode(was_training)
     if figure is not None:
@@ -70,35 +72,23 @@ def _last_rollout(model: StatefulPPO) -> _Rollout:
 
 
 def _play(model: StatefulPPO, env: GymEnv) -> _Rollout:
-    env = model._wrap_env(env, monitor_wrapper=False)
-    if model.env is not None and _identities(env) & _identities(model.env):
-        raise ValueError(
-            "gradient_reach got the training env, and playing it would disturb the episodes in progress. "
-            "Pass a new env, or leave env out to measure the last rollout."
-        )
-    check_for_correct_spaces(env, model.observation_space, model.action_space)
-    own_normalize = unwrap_vec_normalize(env)
-    normalize = model.get_vec_normalize_env() if own_normalize is None else None
-    # Its statistics may be shared with the training env's.
-    was_updating = own_normalize is not None and own_normalize.training
-    steps, state, starts, last_step = [], None, np.ones(env.num_envs, bool), ()
-    try:
-        if own_normalize is not None:
-            own_normalize.training = False
-        obs: Any = env.reset()
-        reader = MaskReader(env) if model._use_masking else None
+    with normalized(model, env) as vec_env:
+        if model.env is not None and _identities(vec_env) & _identities(model.env):
+            raise ValueError(
+                "gradient_reach got the training env, and playing it would disturb the episodes in progress. "
+                "Pass a new env, or leave env out to measure the last rollout."
+            )
+        vec_env = model._wrap_env(vec_env)
+        check_for_correct_spaces(vec_env, model.observation_space, model.action_space)
+        obs: Any = vec_env.reset()
+        reader = MaskReader(vec_env) if model._use_masking else None
+        steps, state, starts, infos = [], None, np.ones(vec_env.num_envs, bool), None
         for _ in range(max(model.n_steps, _FEWEST_ENV_STEPS)):
-            masks = reader and reader.read(obs, *last_step)
-            obs = obs if normalize is None else normalize.normalize_obs(obs)
-            steps.append((dict(obs) if isinstance(obs, dict) else obs, starts))
-            actions, state = model.predict(obs, state, starts, action_masks=masks)
-            obs, _, starts, infos = env.step(actions)
-            last_step = (starts, infos)  # type: ignore[assignment]
-    finally:
-        if own_normalize is not None:
-            own_normalize.training = was_updating
+            steps.append((obs, starts))
+            actions, state = model.predict(obs, state, starts, action_masks=reader and reader.read(obs, starts, infos))
+            obs, _, starts, infos = vec_env.step(actions)
     observations, starts = tree_map(lambda *parts: np.stack(parts), *steps)
-    return _Rollout(observations, starts, model.policy.initial_state(env.num_envs).actor, _episode_lengths(starts))
+    return _Rollout(observations, starts, model.policy.initial_state(vec_env.num_envs).actor, _episode_lengths(starts))
 
 
 def _identities(env: VecEnv) -> set[int]:

@@ -1,10 +1,9 @@
 """What a spiking actor costs to run, measured on real episodes."""
 
 import contextlib
-import copy
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils._pytree import tree_map
@@ -21,6 +20,7 @@ from sb3_stateful._options import import_extra, positive_int
 from sb3_stateful.cores.base import start_state
 from sb3_stateful.cores.coding import PopulationDecoder, PopulationEncoder, RangedEncoder
 from sb3_stateful.cores.spiking_actor import SpikingActor
+from sb3_stateful.diagnostics.normalization import normalized
 from sb3_stateful.diagnostics.operations import OperationCounter, Operations
 from sb3_stateful.evaluation import evaluate_policy
 from sb3_stateful.policies.firing import spikes_in
@@ -146,7 +146,7 @@ def spike_report(
             f"spike_report needs one spiking actor, which this {type(policy).__name__} does not have. Give it a "
             "single-agent model with SpikingPolicy, PopSANPolicy, PopSANTD3Policy, PopSANSACPolicy or SpikingDQNPolicy."
         )
-    with _Recorder(policy, actor) as played, _normalized(model, env) as vec_env:
+    with _Recorder(policy, actor) as played, normalized(model, env) as vec_env:
         mean_return, _ = evaluate_policy(
             model, vec_env, n_eval_episodes, deterministic, callback=played.keep, warn=False, use_masking=use_masking
         )
@@ -179,26 +179,6 @@ def spike_report(
 
 def _energy(accumulates: float, multiply_accumulates: float) -> float:
     return _ACCUMULATE_PJ * accumulates + _MULTIPLY_ACCUMULATE_PJ * multiply_accumulates
-
-
-@contextlib.contextmanager
-def _normalized(model: Any, env: gym.Env | VecEnv) -> Iterator[VecEnv]:
-    """The env as the model expects to see it, with frozen statistics and raw rewards."""
-    vec_env = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
-    normalize = unwrap_vec_normalize(vec_env)
-    if normalize is None and (trained_under := getattr(model, "_vec_normalize_env", None)) is not None:
-        normalize = copy.deepcopy(trained_under)  # which leaves its env behind
-        normalize.set_venv(vec_env)
-        vec_env = normalize
-    if normalize is None:
-        yield vec_env
-        return
-    settings = normalize.training, normalize.norm_reward
-    normalize.training = normalize.norm_reward = False
-    try:
-        yield vec_env
-    finally:
-        normalize.training, normalize.norm_reward = settings
 
 
 class _Recorder(contextlib.ExitStack):

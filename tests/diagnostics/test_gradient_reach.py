@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecCheckNan, VecNormalize
 
 from sb3_stateful import StatefulPPO
 from sb3_stateful.cores import Core
-from sb3_stateful.diagnostics.gradient_reach import gradient_reach
+from sb3_stateful.diagnostics import gradient_reach
 from tests.envs import Noise, Recall
 
 
