@@ -11,6 +11,7 @@ A table ``[task]`` holds what a task's variants share, and ``[task.variants.NAME
     steps        how long to train
     callback     "module:Class", if training needs one
     evaluation   the arguments of `evaluate` below, or of the "module:function" under its key `function`
+    title        the task's name on the results page; show_success adds the share of positive returns there
 """
 
 import pkgutil
@@ -32,14 +33,23 @@ Settings = dict[str, Any]
 _EVALUATION_SEED = 1_000_000  # far from every training seed
 
 
-def all_tasks() -> dict[str, Settings]:
+def tasks_by_file() -> dict[str, dict[str, Settings]]:
     files = sorted(Path(__file__).with_name("settings").glob("*.toml"))
-    return {name: task for file in files for name, task in tomllib.loads(file.read_text()).items()}
+    return {file.stem: tomllib.loads(file.read_text()) for file in files}
+
+
+def all_tasks() -> dict[str, Settings]:
+    return {name: task for tasks in tasks_by_file().values() for name, task in tasks.items()}
 
 
 def load_settings(task: str, variant: str) -> Settings:
     shared = dict(all_tasks()[task])
     return merged(shared, shared.pop("variants")[variant])
+
+
+def same_experiment(first: Settings, second: Settings) -> bool:
+    labels = dict.fromkeys(["title", "show_success"])
+    return first | labels == second | labels
 
 
 def merged(base: Settings, changes: Settings) -> Settings:

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
-from benchmarks.experiments import Settings, all_tasks, evaluate, load_settings, make_model, merged
+from benchmarks.experiments import Settings, all_tasks, evaluate, load_settings, make_model, merged, same_experiment
 
 RESULTS = Path(__file__).with_name("results")
 
@@ -49,7 +49,7 @@ def run(settings: Settings, seed: int) -> dict[str, Any]:
     return scores | {"seed": seed, "cpu_seconds": cpu_seconds, "curve": curve.points, "settings": settings}
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     tasks = all_tasks()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=tasks)
@@ -57,28 +57,29 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="tune on seeds from 100 up")
     parser.add_argument("--set", action="append", default=[], help="change a setting: model.gamma=0.9")
     parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for results")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     known = list(tasks[args.task]["variants"])
     if not set(args.variants) <= set(known):
         parser.error(f"the variants of {args.task} are {known}")
-    if args.set and args.out == RESULTS:
+    if args.set and args.out.resolve() == RESULTS.resolve():
         parser.error("--set needs --out, so that published results keep the published settings")
+    try:
+        changes = tomllib.loads("\n".join(args.set))
+    except tomllib.TOMLDecodeError as error:
+        parser.error(f"--set takes TOML, such as model.gamma=0.9 or 'policy=\"SpikingPolicy\"': {error}")
 
     torch.set_num_threads(1)
     for variant in args.variants or known:
-        settings = merged(load_settings(args.task, variant), tomllib.loads("\n".join(args.set)))
+        settings = merged(load_settings(args.task, variant), changes)
         for seed in args.seeds:
             path = args.out / args.task / f"{variant}-{seed}.json"
             result = json.loads(path.read_text()) if path.exists() else {}
-            if result.get("settings") != settings:
+            if not same_experiment(result.get("settings", {}), settings):
                 result = run(settings, seed)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.with_suffix(".tmp").write_text(json.dumps(result) + "\n")
                 path.with_suffix(".tmp").replace(path)
-            print(
-                f"{args.task} {variant} seed {seed}: {result['score']:.3f} in {result['cpu_seconds']} s",
-                flush=True,
-            )
+            print(f"{args.task} {variant} seed {seed}: {result['score']:.3f} in {result['cpu_seconds']} s", flush=True)
 
 
 if __name__ == "__main__":

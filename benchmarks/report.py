@@ -1,0 +1,138 @@
+"""Rewrite the tables and pictures of ``docs/results.md`` from ``results/``, and keep its prose.
+
+    python -m benchmarks.report
+
+What lies between ``<!-- results NAME: PATTERN -->`` and ``<!-- end -->`` is replaced. PATTERN is a regular
+expression, matched against the start of ``settings file/task/variant``. A result goes to the first block that it fits.
+"""
+
+import json
+import re
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+from PIL import Image
+
+from benchmarks.experiments import load_settings, same_experiment, tasks_by_file
+from benchmarks.train import RESULTS
+
+PAGE = Path(__file__).parents[1] / "docs" / "results.md"
+
+_BLOCK = re.compile(r"(<!-- results (?P<name>[\w-]+): (?P<pattern>\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_COLUMNS = ["Task", "Variant", "Median", "By seed", "In training", "Steps", "CPU s", "`python -m benchmarks.train`"]
+_NOT_MEASURES = {"score", "success", "seed", "cpu_seconds", "curve", "settings"}
+
+
+class Runs(NamedTuple):
+    """Every seed of one variant."""
+
+    file: str
+    task: str
+    variant: str
+    settings: dict[str, Any]
+    results: list[dict[str, Any]]
+
+    @property
+    def title(self) -> str:
+        return self.settings.get("title", self.task)
+
+    def median(self, key: str) -> float:
+        return float(np.median([result[key] for result in self.results]))
+
+
+def read_results(folder: Path) -> list[Runs]:
+    """In the order of the settings. A result that its command would not repeat is an error."""
+    unread, found = set(folder.glob("*/*.json")), []
+    for file, tasks in tasks_by_file().items():
+        for task, variant in ((name, variant) for name in tasks for variant in tasks[name]["variants"]):
+            settings, results = load_settings(task, variant), []
+            for path in (folder / task).glob(f"{variant}-*.json"):
+                result = json.loads(path.read_text())
+                if path.stem == f"{variant}-{result['seed']}" and same_experiment(result["settings"], settings):
+                    results.append(result)
+                    unread.remove(path)
+            if results:
+                found.append(Runs(file, task, variant, settings, sorted(results, key=lambda result: result["seed"])))
+    if unread:
+        raise ValueError(f"No current settings gave {sorted(map(str, unread))}. Train them again, or delete them.")
+    return found
+
+
+def _number(value: float) -> str:
+    return f"{value:,.{3 if abs(value) < 2 else 2 if abs(value) < 100 else 0}f}"
+
+
+def _row(runs: Runs) -> list[str]:
+    first, seeds = runs.results[0], [result["seed"] for result in runs.results]
+    extras = [key for key, value in first.items() if key not in _NOT_MEASURES and isinstance(value, int | float)]
+    notes = [f"{key.replace('_', ' ')} {_number(runs.median(key))}" for key in extras]
+    if runs.settings.get("show_success"):
+        notes.append(f"success {runs.median('success'):.0%}")
+    averages = [np.mean([score for _, score in result["curve"]]) for result in runs.results if result["curve"]]
+    seed_option = "" if seeds == [1, 2, 3] else f" --seeds {' '.join(map(str, seeds))}"
+    return [
+        runs.variant,
+        f"**{_number(runs.median('score'))}**" + "".join(f"<br>{note}" for note in notes),
+        " / ".join(_number(result["score"]) for result in runs.results),
+        _number(np.median(averages)) if averages else "",
+        f"{runs.settings['steps'] / 1000:,g}k",
+        f"{runs.median('cpu_seconds'):,.0f}",
+        f"`{runs.task} {runs.variant}{seed_option}`",
+    ]
+
+
+def table(tasks: list[list[Runs]]) -> str:
+    rows = [["" if index else runs.title, *_row(runs)] for task in tasks for index, runs in enumerate(task)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in [_COLUMNS, ["---"] * len(_COLUMNS), *rows])
+
+
+def draw(tasks: list[list[Runs]], path: Path) -> None:
+    """One panel per task: the median over seeds of the training return, in a band from the worst to the best."""
+    n_columns = min(len(tasks), 3)
+    n_rows = -(-len(tasks) // n_columns)
+    figure = Figure((3.6 * n_columns, 2.6 * n_rows), layout="constrained")
+    for index, task in enumerate(tasks, 1):
+        axes = figure.add_subplot(n_rows, n_columns, index)
+        for runs in task:
+            if curves := [np.transpose(result["curve"]) for result in runs.results if result["curve"]]:
+                steps = max(curves, key=lambda curve: curve[0, 0])[0]
+                low, median, high = np.quantile([np.interp(steps, *curve) for curve in curves], [0, 0.5, 1], axis=0)
+                (line,) = axes.plot(steps, median, label=runs.variant)
+                axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+                axes.legend(fontsize="x-small")
+        axes.set_title(task[0].title, fontsize="small")
+        axes.set_xlabel("steps", fontsize="small")
+        axes.set_ylabel("training return", fontsize="small")
+        axes.tick_params(labelsize="small")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    path.parent.mkdir(exist_ok=True)
+    figure.savefig(path, dpi=90)
+    with Image.open(path) as picture:  # a palette makes the file a third of the size
+        picture.convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
+
+
+def main(page: Path = PAGE, folder: Path = RESULTS) -> None:
+    left = read_results(folder)
+
+    def rewritten(block: re.Match) -> str:
+        chosen = [runs for runs in left if re.match(block["pattern"], f"{runs.file}/{runs.task}/{runs.variant}")]
+        if not chosen:
+            return block[1] + block[4]
+        left[:] = [runs for runs in left if runs not in chosen]
+        tasks = [list(group) for _, group in groupby(sorted(chosen, key=lambda runs: runs.title), lambda r: r.task)]
+        picture = f"images/{block['name']}.png"
+        draw(tasks, page.parent / picture)
+        return f"{block[1]}\n{table(tasks)}\n![Learning curves]({picture})\n\n{block[4]}"
+
+    text = _BLOCK.sub(rewritten, page.read_text(encoding="utf-8"))
+    if left:
+        raise ValueError(f"No block of {page.name} fits {sorted({runs.task for runs in left})}. Add one for them.")
+    page.write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
