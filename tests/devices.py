@@ -21,12 +21,14 @@ class OneDevice(TorchDispatchMode):
     """
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
+        self.check(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+    def check(self, func, args, kwargs):
         if func.overloadpacket not in _COPIES:
             devices = {tensor.device for tensor in _bound_to_a_device(func, args, kwargs)}
             if len(devices) > 1:
                 raise RuntimeError(f"{func} got tensors on mixed devices: {sorted(map(str, devices))}")
-        return func(*args, **kwargs)
 
 
 def _bound_to_a_device(func, args, kwargs):

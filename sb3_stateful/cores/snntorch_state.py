@@ -102,7 +102,8 @@ class Stepper:
         except Exception as error:
             raise ValueError(
                 f"net failed on an input of shape {list(x.shape)}: {error}. In a spiking policy that input is the "
-                f"encoder's output, so build net from its size: net=lambda input_size: ... {_ONE_TICK}"
+                "encoder's output: build net from its size with net=lambda input_size: ..., or feed net the "
+                f"features themselves with encoder='direct'. {_ONE_TICK}"
             ) from error
         written = {slot: tensor for slot, tensor in held_tensors(self._net).items() if tensor is not before.get(slot)}
         for module, name in written:

@@ -8,8 +8,7 @@ import torch
 from snntorch import surrogate
 from torch import nn
 
-from sb3_stateful.cores import Core, SpikingCore
-from sb3_stateful.cores.snntorch_core import SnnTorchCore
+from sb3_stateful.cores import Core, SnnTorchCore, SpikingCore
 
 STEPS, BATCH, INPUTS, WIDTH = 12, 3, 4, 6
 RESETS = ["subtract", "zero", "none"]

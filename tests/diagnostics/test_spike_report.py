@@ -12,11 +12,10 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
-from sb3_stateful import SpikingPolicy, StatefulPPO
-from sb3_stateful.cores.snntorch_core import SnnTorchCore
+from sb3_stateful import PopSANPolicy, PopSANSACPolicy, PopSANTD3Policy, SpikingDQNPolicy, SpikingPolicy, StatefulPPO
+from sb3_stateful.cores import SnnTorchCore
 from sb3_stateful.diagnostics import spike_report
 from sb3_stateful.diagnostics.operations import OperationCounter
-from sb3_stateful.policies.popsan import PopSANPolicy, PopSANSACPolicy, PopSANTD3Policy, SpikingDQNPolicy
 from tests.envs import Noise, Recall
 
 

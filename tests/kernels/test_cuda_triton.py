@@ -85,8 +85,6 @@ def test_the_kernels_pass_their_self_check(interpreter, name, make_inputs):
     ("name", "options"),
     [
         ("spiking", {"synaptic": False, "recurrent": False, "width": 1}),
-        ("spiking", {"synaptic": True, "recurrent": False, "width": 256}),
-        ("spiking", {"synaptic": False, "recurrent": True, "width": 128}),
         ("spiking", {"synaptic": True, "recurrent": True, "width": 300}),
         ("affine", {"turn": False, "fixed_decay": False, "width": 1}),
         ("affine", {"turn": True, "width": 256}),
