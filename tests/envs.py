@@ -8,12 +8,12 @@ from gymnasium import spaces
 class Recall(gym.Env):
     """Shows one of four cues, then pays 1 for naming it `delay` steps later. Guessing earns 1/4.
 
-    Until then the mask is random and changes every step. An illegal action raises.
+    Until then the mask is random and changes every step. An illegal action raises, if `strict`.
     `masks` says where the mask is given: "method", "info", "observation" or None.
     """
 
-    def __init__(self, masks="method", delay=3):
-        self.masks, self.delay = masks, delay
+    def __init__(self, masks="method", delay=3, strict=True):
+        self.masks, self.delay, self.strict = masks, delay, strict and masks is not None
         self.action_space = spaces.Discrete(6)
         self.observation_space = spaces.Box(0, 1, (5,))
         if masks == "observation":
@@ -27,7 +27,7 @@ class Recall(gym.Env):
         return self._observe()
 
     def step(self, action):
-        assert self.masks is None or self.mask[action], "illegal action"
+        assert not self.strict or self.mask[action], "illegal action"
         done = self.t == self.delay
         self.t += 1
         obs, info = self._observe()

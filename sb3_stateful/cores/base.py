@@ -55,7 +55,7 @@ class Core(nn.Module):
         :param starts: ``[T, B]``, set where an episode starts, so the state is reset before that step.
             It may stay on the CPU.
         """
-        initial = tuple(part.to(x) for part in self.initial_state(self._batch_size(x)))
+        initial = _like(x, self.initial_state(self._batch_size(x)))
         state, starts = self._checked(x, state, starts, [part.shape[1:] for part in initial])
         outputs = []
         for x_now, start in zip(x, starts.to(x.device, non_blocking=True), strict=True):
@@ -90,7 +90,7 @@ class Core(nn.Module):
                 f"{type(self).__name__}'s state for a batch of {batch_size} has shapes {expected}, but got "
                 f"{[tuple(part.shape) for part in state]}. Start from initial_state({batch_size})."
             )
-        return tuple(part.to(x) for part in state), starts
+        return _like(x, state), starts
 
 
 class FusedCore(Core):
@@ -114,6 +114,14 @@ class FusedCore(Core):
 
     def _scan(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
         raise NotImplementedError
+
+
+def _like(x: Tensor, state: State) -> State:
+    """A copy from the host need not be waited for, and one to the host must be."""
+    return tuple(
+        part if part.dtype == x.dtype and part.device == x.device else part.to(x, non_blocking=part.is_cpu)
+        for part in state
+    )
 
 
 def layer_sizes(input_size: int, hidden_size: int, n_layers: int) -> list[tuple[int, int]]:

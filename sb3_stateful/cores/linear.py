@@ -87,7 +87,7 @@ class LRUCore(StackedCore):
 
     def _scan_layer(self, layer: "_LRULayer", x: Tensor, state: State, starts: Tensor) -> tuple[Tensor, State]:
         real, imag = layer.eigenvalues()
-        decay, turn = torch.cat([real, real]), torch.cat([-imag, imag])
+        decay, turn = torch.cat([real, real, -imag, imag]).chunk(2)
         h = kernels.affine(layer.drive(x), starts, torch.cat(state, -1), decay, turn)
         return layer.read(h, x), h[-1].chunk(2, -1)
 
@@ -111,7 +111,12 @@ class _LRULayer(nn.Module):
         return radius * angle.cos(), radius * angle.sin()
 
     def drive(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, (self.B * self.gamma_log.exp().unsqueeze(-1)).flatten(0, 1))
+        return _project(x, (self.B * self.gamma_log.exp().unsqueeze(-1)).flatten(0, 1))
 
     def read(self, h: Tensor, x: Tensor) -> Tensor:
-        return self.C(h) + self.D(x)
+        return self.C(h) + _project(x, self.D.weight)
+
+
+def _project(x: Tensor, weight: Tensor) -> Tensor:
+    """``x @ weight.T``. With few inputs, MKL takes the weight's gradient several times faster in this layout."""
+    return x @ weight.T.contiguous() if x.shape[-1] < 32 else nn.functional.linear(x, weight)

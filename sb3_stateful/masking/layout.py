@@ -68,7 +68,7 @@ class MaskLayout:
             rows = [self._as_row(mask) for mask in masks]
             if not (bad := [env for env, row in enumerate(rows) if row is None]):
                 return np.array(rows)
-            if _length(masks[bad[0]]) is not None:
+            if not np.isscalar(masks[bad[0]]):
                 culprit, received = f"The action mask of {owner.format(bad[0])}", masks[bad[0]]
         shape = getattr(_numeric(received), "shape", None)
         hint = " It looks transposed." if array is not None and array.shape == (self.width, n_envs) else ""

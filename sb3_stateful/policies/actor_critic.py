@@ -14,6 +14,7 @@ from stable_baselines3.common.torch_layers import MlpExtractor
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
+from sb3_stateful._options import reject_unknown
 from sb3_stateful._saving import stamp_format_version
 from sb3_stateful.cores import Core, State
 from sb3_stateful.cores.base import start_state
@@ -81,6 +82,10 @@ class StatefulActorCritic(RecurrentActorCriticPolicy):
         options["activation_fn"] = activation_class(options.get("activation_fn", nn.Tanh))
         if shared_lstm and enable_critic_lstm:
             raise ValueError("shared_lstm=True needs enable_critic_lstm=False: the critic can use only one core.")
+        if options.get("squash_output") and not options.get("use_sde"):
+            raise ValueError("squash_output=True needs gSDE. Pass use_sde=True to the algorithm.")
+        if isinstance(options.get("net_arch"), dict):
+            reject_unknown("net_arch", options["net_arch"], ("pi", "vf"))
         if critic_only_keys:
             options["share_features_extractor"] = False
         if shared_lstm and not options.get("share_features_extractor", True):
@@ -161,7 +166,7 @@ class StatefulActorCritic(RecurrentActorCriticPolicy):
         :param starts: bool ``[T, B]``
         :param masks: bool ``[T * B, width]``, already validated.
         """
-        parameters, latent, memory, state, stats = self._run_actor(features.unflatten(0, starts.shape), state, starts)
+        parameters, latent, memory, state, stats = self._run_actor(features.reshape(*starts.shape, -1), state, starts)
         distribution: Distribution
         if isinstance(self.action_dist, DiscreteDistribution):
             distribution = self.action_dist.proba_distribution(parameters, masks)
@@ -199,7 +204,7 @@ class StatefulActorCritic(RecurrentActorCriticPolicy):
         if self.critic_core is None:
             assert self.critic is not None
             return self.value_head(self.critic(features)), state
-        output, state, _ = self.critic_core.unroll(features.unflatten(0, starts.shape), state, starts)
+        output, state, _ = self.critic_core.unroll(features.reshape(*starts.shape, -1), state, starts)
         return self.value_head(output.flatten(0, 1)), state
 
     def value_head(self, memory: Tensor) -> Tensor:

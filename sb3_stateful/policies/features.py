@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_image_space, preprocess_obs
@@ -76,8 +75,8 @@ def preprocess(obs: Any, space: spaces.Space, normalize_images: bool) -> Any:
     """
     if isinstance(space, spaces.Dict):
         return {key: preprocess(obs[key], part, normalize_images) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and np.any(space.start):
-        obs = obs - torch.as_tensor(space.start, device=obs.device)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and space.start.any():
+        obs = obs - torch.as_tensor(space.start).to(obs.device, non_blocking=True)
     if space.shape == () and isinstance(space, spaces.Box):
         obs = obs.reshape(-1, 1)
     return preprocess_obs(obs, space, normalize_images)

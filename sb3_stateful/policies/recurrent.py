@@ -12,13 +12,13 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
 from sb3_stateful._finite import check_finite
-from sb3_stateful._options import option_names, reject_unknown
+from sb3_stateful._options import choose, option_names, reject_unknown
 from sb3_stateful.cores import Core
 from sb3_stateful.cores.base import start_state
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout
 from sb3_stateful.policies.distributions import DiscreteDistribution
 from sb3_stateful.policies.features import Observation
-from sb3_stateful.policies.named_cores import build_core, merged_core_kwargs
+from sb3_stateful.policies.named_cores import CORES, build_core, merged_core_kwargs
 from sb3_stateful.policies.picklable import CloudPickled
 from sb3_stateful.policies.predict import DroppedStateWatch, start_flags, state_from_arrays, state_to_arrays
 from sb3_stateful.policies.stock import StockInterface
@@ -64,7 +64,7 @@ class RecurrentPolicy(CloudPickled, StockInterface):
     ) -> None:
         own = {name for cls in type(self).mro() if issubclass(cls, RecurrentPolicy) for name in option_names(cls)}
         reject_unknown(type(self).__name__, options, own | set(option_names(ActorCriticPolicy)))
-        self._core = core
+        self._core = choose("core", core, CORES, Core)
         self._core_kwargs = merged_core_kwargs(
             core_kwargs, lstm_kwargs, hidden_size=lstm_hidden_size, n_layers=n_lstm_layers
         )

@@ -10,14 +10,16 @@ from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.callbacks import BaseCallback, ProgressBarCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule, explained_variance
-
+from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from sb3_stateful._finite import running_statistics
 from sb3_stateful._options import option_names, positive_int, reject_unknown
 from sb3_stateful.policies.actor_critic import PolicyState
+from sb3_stateful.policies.distributions import check_action_space
+from sb3_stateful.policies.features import check_observation_space
 from sb3_stateful.policies.firing import spikes_in
 from sb3_stateful.policies.recurrent import MASKING_OFF, MASKING_ON, MASKING_UNSET, RecurrentPolicy
 from sb3_stateful.policies.spiking import SpikingPolicy
@@ -50,7 +52,6 @@ class StatefulPPO(Saving, Collector):
         since they go stale as the weights move. It costs one more forward pass per epoch.
     :param firing_rate_coef: The weight in the loss of a spiking actor's mean firing rate. Raising it trades
         return for fewer spikes.
-    :param kwargs: RecurrentPPO's arguments.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -64,19 +65,48 @@ class StatefulPPO(Saving, Collector):
         self,
         policy: str | type[BasePolicy],
         env: GymEnv | str | None,
-        *args: Any,
+        learning_rate: float | Schedule = 3e-4,
+        n_steps: int = 128,
+        batch_size: int | None = 128,
+        n_epochs: int = 10,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        clip_range: float | Schedule = 0.2,
+        clip_range_vf: float | Schedule | None = None,
+        normalize_advantage: bool = True,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        target_kl: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
         bptt_steps: int | None = None,
         refresh_states: bool = False,
         firing_rate_coef: float = 0.0,
-        **kwargs: Any,
+        **unknown: Any,
     ) -> None:
-        reject_unknown("StatefulPPO", kwargs, {*option_names(RecurrentPPO), *option_names(StatefulPPO)})
+        inherited = {name: value for name, value in locals().items() if name in option_names(RecurrentPPO)}
+        reject_unknown("StatefulPPO", unknown, option_names(StatefulPPO))
         if isinstance(policy, str) and policy not in self.policy_aliases:
             raise ValueError(f"The policy name must be one of {list(self.policy_aliases)}, but got {policy!r}.")
         self.bptt_steps = bptt_steps  # type: ignore[assignment]
         self.refresh_states, self.firing_rate_coef = refresh_states, firing_rate_coef
         self._warned_layers: set[str] = set()
-        super().__init__(policy, env, *args, **kwargs)  # type: ignore[arg-type]
+        super().__init__(**inherited)
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        check_observation_space(env.observation_space)  # before SB3's own checks, which give no remedy
+        check_action_space(env.action_space)
+        return RecurrentPPO._wrap_env(env, verbose, monitor_wrapper)
 
     def _setup_model(self) -> None:
         self._ranks = Ranks(self.device)
@@ -122,6 +152,8 @@ class StatefulPPO(Saving, Collector):
                 stacklevel=2,
             )
         self.bptt_steps = min(int(self.bptt_steps), self.n_steps)
+        if self.verbose and (not hasattr(self, "rollout_buffer") or self.rollout_buffer.bptt_steps != self.bptt_steps):
+            print(f"Gradients travel back at most bptt_steps={self.bptt_steps} steps")
         self.rollout_buffer = ChunkBuffer(
             self.n_steps,
             self.observation_space,
@@ -132,8 +164,6 @@ class StatefulPPO(Saving, Collector):
             n_envs=self.n_envs,
             bptt_steps=self.bptt_steps,
         )
-        if self.verbose:
-            print(f"Gradients travel back at most bptt_steps={self.bptt_steps} steps")
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed Python, NumPy, torch and the envs. Each rank of a distributed run gets seeds of its own."""
@@ -156,11 +186,7 @@ class StatefulPPO(Saving, Collector):
         :param use_masking: Whether to find and apply the env's action masks.
         """
         self._use_masking = use_masking
-        if (self.n_steps, self.bptt_steps) != (
-            self.rollout_buffer.buffer_size,
-            self.rollout_buffer.bptt_steps,
-        ):
-            self._setup_buffer()
+        self._setup_buffer()  # its settings are attributes, which may have been changed
         self._ranks.join(self.policy, running_statistics(self._vec_normalize_env))
         shared = ("n_envs", "n_steps", "batch_size", "bptt_steps", "n_epochs", "target_kl", "num_timesteps")
         self._ranks.require_same({name: getattr(self, name) for name in shared} | {"total_timesteps": total_timesteps})

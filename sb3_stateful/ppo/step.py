@@ -1,9 +1,12 @@
 """Clipped optimiser steps that a non-finite loss or gradient cannot get through."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from sb3_stateful.kernels.backend import backend_for
 from sb3_stateful.ppo.ranks import Ranks
 
 
@@ -11,11 +14,9 @@ class GuardedSteps:
     """The optimiser steps of one update."""
 
     def __init__(self, optimizer: Optimizer, max_grad_norm: float, ranks: Ranks) -> None:
-        from sb3_stateful.kernels.cpu.adam import AdamStep  # here, so that importing the package loads no compiler
-
         self._optimizer, self._max_grad_norm, self._ranks = optimizer, max_grad_norm, ranks
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self._kernel = AdamStep.of(optimizer)
+        self._kernel = self._find_kernel()
         self._n_steps = 0
         self._n_skipped: Tensor | int = 0
 
@@ -30,6 +31,15 @@ class GuardedSteps:
             self._n_skipped += not self._kernel(loss, self._max_grad_norm)
         else:
             self._n_skipped = self._n_skipped + self._step_in_torch(loss)
+            if self._n_steps == 1:  # an optimiser has no state until its first step
+                self._kernel = self._find_kernel()
+
+    def _find_kernel(self) -> Any:
+        if backend_for(self._parameters[0]) != "cpu":
+            return None
+        from sb3_stateful.kernels.cpu.adam import AdamStep  # here, so that importing the package loads no compiler
+
+        return AdamStep.of(self._optimizer)
 
     @torch.no_grad()
     def _step_in_torch(self, loss: Tensor) -> Tensor:

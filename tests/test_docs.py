@@ -1,0 +1,65 @@
+"""The README, the manual and the examples run, at a small size."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import matplotlib
+import pytest
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    matplotlib.use("agg")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_code_blocks_run(page, monkeypatch):
+    def shortened(learn):
+        return lambda self, total_timesteps, *args, **kwargs: learn(self, min(total_timesteps, 128), *args, **kwargs)
+
+    for algorithm in (OnPolicyAlgorithm, OffPolicyAlgorithm):
+        monkeypatch.setattr(algorithm, "learn", shortened(algorithm.learn))
+    namespace = {"__name__": "__main__"}
+    for block in blocks(page, "python"):
+        exec(compile(block, page.name, "exec"), namespace)
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_an_example_ends_with_a_picture_and_a_number(example, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [str(example), "--steps", "256"])
+    runpy.run_path(str(example), run_name="__main__")
+    assert re.search(r"\d", capsys.readouterr().out.splitlines()[-1])
+    assert [*tmp_path.glob("*.png"), *tmp_path.glob("*.gif")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_ci_calls_the_readmes_test_command():
+    (command,) = (line for block in blocks(PAGES[0], "sh") for line in block.splitlines() if "pytest" in line)
+    assert command in (ROOT / ".ci/run").read_text().splitlines()
+
+
+def test_the_api_reference_is_up_to_date():
+    script = runpy.run_path(str(ROOT / "docs/make_api.py"))
+    assert script["PAGE"].read_text() == script["page"](), "run python docs/make_api.py"

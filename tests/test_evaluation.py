@@ -1,0 +1,49 @@
+from functools import partial
+
+import pytest
+from sb3_contrib import MaskablePPO, RecurrentPPO
+from stable_baselines3 import PPO
+from stable_baselines3.common import callbacks, evaluation
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_stateful import EvalCallback, RecurrentPolicy, evaluate_policy
+from sb3_stateful._options import option_names
+from tests.envs import Noise, Recall
+from tests.training import small_model
+
+
+def test_signatures_extend_sb3s():
+    assert option_names(evaluate_policy) == [*option_names(evaluation.evaluate_policy), "use_masking"]
+    assert EvalCallback(Noise(), None, None, 7).n_eval_episodes == 7
+
+
+def test_without_masks_it_gives_sb3s_results():
+    model = small_model(make_vec_env("CartPole-v1"))
+    ours, theirs = (
+        evaluate(model, make_vec_env("CartPole-v1", 3, seed=5), 7, return_episode_rewards=True)
+        for evaluate in (evaluate_policy, evaluation.evaluate_policy)
+    )
+    assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    "make", [partial(small_model, Recall, 1, RecurrentPolicy, RecurrentPPO), lambda: MaskablePPO("MlpPolicy", Recall())]
+)
+def test_masks_reach_other_algorithms_that_can_use_them(make):
+    model, seen = make(), []
+    evaluate_policy(model, Recall("info"), 20, False, callback=lambda local, _: seen.append(local["model"]), warn=False)
+    assert seen == [model] * 80
+
+
+def test_a_model_that_cannot_use_masks_is_warned_of():
+    with pytest.warns(UserWarning, match="PPO.predict takes none"):
+        evaluate_policy(PPO("MlpPolicy", Recall()), Recall(strict=False), 1, warn=False)
+
+
+def test_the_callback_syncs_normalisation_and_can_stop_training():
+    env, eval_env = (VecNormalize(make_vec_env(Recall, 2), training=training) for training in (True, False))
+    stop = callbacks.StopTrainingOnRewardThreshold(-1)
+    model = small_model(env).learn(1000, callback := EvalCallback(eval_env, stop, eval_freq=10, verbose=0))
+    assert model.num_timesteps == 20 and callback.model is model
+    assert (eval_env.obs_rms.mean == env.obs_rms.mean).all()
