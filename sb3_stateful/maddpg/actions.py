@@ -21,6 +21,7 @@ class BoxActions:
     """Continuous actions. ``low`` and ``high`` bound the command."""
 
     mask_width = 0
+    initial_gains = (1.0, 0.1)  # an actor starts near the middle of the range, where tanh has its gradient
 
     def __init__(self, space: spaces.Box) -> None:
         self.space = space
@@ -49,6 +50,10 @@ class BoxActions:
 
 class DiscreteActions:
     """Discrete, MultiDiscrete or MultiBinary actions. A command is rounded to the nearest choice."""
+
+    # He's initialisation, so that choices depend on the observation from the start. If a message means nothing,
+    # nobody learns to listen to it, and then nobody gains by giving it a meaning.
+    initial_gains = (math.sqrt(6), math.sqrt(6))
 
     def __init__(self, space: spaces.Space) -> None:
         self.space, self.layout = space, MaskLayout(space)

@@ -13,8 +13,6 @@ from sb3_stateful.maddpg.networks import Cores, StackedMLP, numbered
 from sb3_stateful.maddpg.replay import Steps
 from sb3_stateful.maddpg.team import Block, width
 
-_OUTPUT_GAIN = 0.1  # actions start near the middle of their range, or near uniform
-
 
 class BlockActors(nn.Module):
     """The actors of agents that have the same spaces.
@@ -32,7 +30,8 @@ class BlockActors(nn.Module):
         self.head: StackedMLP | None = None
         if (layers := architecture.head_layers) is not None:
             n_inputs = spaces.flatdim(space) if self.cores is None else self.cores.output_size
-            self.head = StackedMLP(self.owners, [n_inputs], [*layers, n_outputs], architecture.activation, _OUTPUT_GAIN)
+            sizes, gains = [*layers, n_outputs], block.actions.initial_gains
+            self.head = StackedMLP(self.owners, [n_inputs], sizes, architecture.activation, gains)
         self.n_state_parts = 0 if self.cores is None else self.cores.n_parts * len(block)
 
     def own(self, joint: Tensor, columns: slice) -> Tensor:

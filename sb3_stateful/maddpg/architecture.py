@@ -44,7 +44,7 @@ class Architecture:
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         reject_unknown(f"Under MADDPG, {name}", options, _OPTIONS[name])
         self.name, self.options = name, options
-        self.activation = activation_class(options.get("activation_fn", nn.ReLU))
+        self.activation = activation_class(options.get("activation_fn", nn.SiLU))
         net_arch = options.get("net_arch")
         layers = (
             {} if net_arch is None else net_arch if isinstance(net_arch, dict) else {"pi": net_arch, "qf": net_arch}

@@ -21,7 +21,7 @@ class StackedMLP(nn.Module):
     :param owners: For each agent, the index of the network that it uses.
     :param input_sizes: The input comes in parts, so that none is copied and only some need a gradient.
     :param sizes: The width of each layer, and last that of the output.
-    :param output_gain: Scales the last layer's initial weights.
+    :param gains: What the initial weights of ``nn.Linear`` are scaled by: in the hidden layers, and in the last.
     """
 
     owners: Tensor | None
@@ -32,12 +32,12 @@ class StackedMLP(nn.Module):
         input_sizes: Sequence[int],
         sizes: Sequence[int],
         activation: type[nn.Module],
-        output_gain: float = 1.0,
+        gains: tuple[float, float] = (1.0, 1.0),
     ) -> None:
         super().__init__()
         count = max(owners) + 1
         self.register_buffer("owners", torch.tensor(owners) if count < len(owners) else None, persistent=False)
-        self.activation = nn.ReLU(inplace=True) if activation is nn.ReLU else activation()
+        self.activation = activation()
         if list(self.activation.parameters()):
             raise ValueError(f"{activation.__name__} has weights, which all agents would share. Use another.")
         self._layer_inputs = [list(input_sizes), *([size] for size in sizes[:-1])]
@@ -45,7 +45,7 @@ class StackedMLP(nn.Module):
         layers = []
         for index, (inputs, size) in enumerate(zip(self._layer_inputs, sizes, strict=True)):
             self._shapes += [(n_in, size) for n_in in (1, *inputs)]
-            bound = (output_gain if index == len(sizes) - 1 else 1) / math.sqrt(sum(inputs))  # as in nn.Linear
+            bound = gains[index == len(sizes) - 1] / math.sqrt(sum(inputs))
             layers.append(torch.empty(count, (1 + sum(inputs)) * size).uniform_(-bound, bound))
         self._lengths = [math.prod(shape) for shape in self._shapes]
         self.weights = nn.Parameter(torch.cat(layers, 1))
