@@ -40,10 +40,12 @@ def check_against_predict(run: Run, step: Step, reference: Actor) -> None:
             if state is None:
                 inputs[n_parts][:] = True
             else:
-                inputs[n_parts + 1] = _flat(state, batch_size)
+                inputs[n_parts + 1] = _flat(reference.own_state(state), batch_size)
             actual_action, actual_state = run(inputs)
             action, state = _predicted(step, reference, inputs, state)
-            wrong.append(_differs(actual_action, action) | _differs(actual_state, _flat(state, batch_size)))
+            wrong.append(
+                _differs(actual_action, action) | _differs(actual_state, _flat(reference.own_state(state), batch_size))
+            )
         if np.mean(wrong) > _TOLERATED_SHARE:
             raise RuntimeError(
                 f"The exported actor differs from predict in {np.mean(wrong):.0%} of the steps with a batch of "

@@ -1,25 +1,39 @@
 """Exporting spiking layers as a graph in the Neuromorphic Intermediate Representation."""
 
 import io
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+import snntorch as snn
 import torch
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.policies import BasePolicy
+from torch import Tensor, nn
 
 from sb3_stateful._options import import_extra
 from sb3_stateful._saving import PathOrFile, atomic_write
-from sb3_stateful.cores import Core, SpikingCore
+from sb3_stateful.cores import Core, SnnTorchCore, SpikingCore
 from sb3_stateful.cores.coding import MembraneDecoder
-from sb3_stateful.cores.spiking import SpikingLayer
+from sb3_stateful.cores.snntorch_stack import chain
 from sb3_stateful.cores.spiking_actor import SpikingActor
-from sb3_stateful.export.actors import actor_of
+from sb3_stateful.export.actors import Model, actor_of
+from sb3_stateful.maddpg.architecture import Chain
 
 _TICK = 1e-4  # seconds: NIR is in continuous time, and this is the step that snntorch's importer assumes
 
 
-def export_nir(model: BaseAlgorithm | BasePolicy, path: PathOrFile, *, agent: str | None = None) -> None:
+class _Neurons(NamedTuple):
+    """One layer of ours or of snntorch's. The arrays have one entry per neuron."""
+
+    where: str
+    reset_mechanism: str
+    reset_delay: bool
+    recurrent: bool
+    beta: np.ndarray
+    threshold: np.ndarray
+    alpha: np.ndarray | None
+
+
+def export_nir(model: Model, path: PathOrFile, *, agent: str | None = None) -> None:
     """Write the actor's spiking layers, from the encoder's output to the last spikes, as a NIR graph.
 
     The layers must be feed-forward and reset to zero. An option that NIR would change is refused by name.
@@ -30,78 +44,91 @@ def export_nir(model: BaseAlgorithm | BasePolicy, path: PathOrFile, *, agent: st
     """
     nir = import_extra("nir", "nir")
     actor = actor_of(model, agent).core
-    cores = _spiking_cores(actor)
-    nodes = [node for option, core in cores.items() for layer in core.layers for node in _nodes(nir, layer, option)]
-    graph = nir.NIRGraph.from_list(*nodes)
-    graph.metadata = {"dt": _TICK, "ticks": getattr(actor, "ticks", 1), "carry_state": bool(actor.initial_state(1))}
+    while isinstance(actor, Chain) and actor.core is not None:
+        actor = actor.core
+    cores = {"core_kwargs": actor.core if isinstance(actor, SpikingActor) else actor}
+    if isinstance(actor, SpikingActor) and not isinstance(actor.decoder, MembraneDecoder):
+        cores["decoder_kwargs"] = actor.decoder.neurons
+    nodes = [_node(nir, layer) for where, core in cores.items() for layer in _layers(core, where)]
     _check_spikes(nodes, list(cores.values()))
-    content = io.BytesIO()
+
+    graph, content = nir.NIRGraph.from_list(*nodes), io.BytesIO()
+    graph.metadata = {"dt": _TICK, "ticks": getattr(actor, "ticks", 1), "carry_state": bool(actor.initial_state(1))}
     nir.write(content, graph)
     with atomic_write(path, "nir") as file:
         file.write(content.getvalue())
 
 
-def _spiking_cores(actor: Core) -> dict[str, Any]:
-    """The cores that make up the graph, each under the name of the option that sets it up."""
-    cores = {"core": actor.core if isinstance(actor, SpikingActor) else actor}
-    if isinstance(actor, SpikingActor) and not isinstance(actor.decoder, MembraneDecoder):
-        cores["decoder"] = actor.decoder.neurons
-    for option, core in cores.items():
-        if not isinstance(core, SpikingCore):
-            raise ValueError(
-                f"export_nir writes the layers of a SpikingCore, but this actor's {option} has {type(core).__name__}. "
-                "Use export_onnx or export_torch, or train a spiking policy with core='spiking'."
-            )
-    return cores
-
-
-def _nodes(nir: Any, layer: SpikingLayer, option: str) -> list[Any]:
-    """Synapses and neurons whose forward Euler step, one tick long, is the layer's."""
-    if reasons := _what_nir_would_change(layer):
+def _layers(core: Any, where: str) -> Iterator[nn.Linear | _Neurons]:
+    if isinstance(core, SpikingCore):
+        for layer in core.layers:
+            *constants, recurrent = layer.weights()  # type: ignore[operator]
+            neuron: Any = layer.neuron
+            yield layer.linear  # type: ignore[misc]
+            settings = (neuron.reset_mechanism, neuron.reset_delay, recurrent is not None)
+            yield _Neurons(where, *settings, *_per_neuron(constants, len(constants[0])))
+    elif isinstance(core, SnnTorchCore) and core.fused:
+        size = core.input_size
+        for name, module in chain(core.net):
+            if isinstance(module, nn.Linear):
+                size = module.out_features
+                yield module
+            elif isinstance(module, snn.SpikingNeuron):
+                alpha = module.alpha.clamp(0, 1) if hasattr(module, "alpha") else None
+                settings = (module.reset_mechanism, module.reset_delay, hasattr(module, "recurrent"))
+                yield _Neurons(name, *settings, *_per_neuron([module.beta.clamp(0, 1), module.threshold, alpha], size))
+    else:
+        reason = f", where {core.reason}" if isinstance(core, SnnTorchCore) else ""
         raise ValueError(
-            f"NIR would change this network, so nothing was written. In {option}_kwargs: {' '.join(reasons)}"
+            f"export_nir writes plain stacks of Linear layers and spiking neurons, but this actor has "
+            f"{type(core).__name__}{reason}. Use export_onnx or export_torch."
         )
-    beta, threshold, alpha, _ = (None if value is None else value.numpy() for value in layer.weights())
-    assert beta is not None and threshold is not None
-    synapses = nir.Affine(layer.linear.weight.numpy(), layer.linear.bias.numpy())
-    shared = {"r": 1 / (1 - beta), "v_leak": np.zeros_like(beta), "v_threshold": threshold}
-    if alpha is None:
-        return [synapses, nir.LIF(tau=_TICK / (1 - beta), **shared)]
-    return [
-        synapses,
-        nir.CubaLIF(tau_syn=_TICK / (1 - alpha), tau_mem=_TICK / (1 - beta), w_in=1 / (1 - alpha), **shared),
-    ]
 
 
-def _what_nir_would_change(layer: SpikingLayer) -> list[str]:
-    neuron, (beta, threshold, alpha, recurrent) = layer.neuron, layer.weights()
-    problems = {
-        "recurrent=True is imported with other timing; train with recurrent=False.": recurrent is not None,
-        f"reset_mechanism={neuron.reset_mechanism!r} would become a reset to zero; train with reset_mechanism='zero'.": (
-            neuron.reset_mechanism != "zero"
-        ),
-        "reset_delay=True with alpha drops a tick's input, and NIR's neuron does not; train with reset_delay=False.": (
-            alpha is not None and neuron.reset_delay
-        ),
-        "learn_threshold=True gave a layer unequal thresholds, which do not import; train without it.": (
-            threshold.min() < threshold.max()
-        ),
-        "beta=1 is an infinite time constant; train with beta below 1.": beta.max() == 1,
-        "alpha=1 is an infinite time constant; train with alpha below 1.": alpha is not None and alpha.max() == 1,
-    }
-    return [reason for reason, applies in problems.items() if applies]
+def _per_neuron(constants: list[Tensor | None], size: int) -> list[Any]:
+    return [None if each is None else each.float().reshape(-1).expand(size).numpy().copy() for each in constants]
+
+
+def _node(nir: Any, layer: nn.Linear | _Neurons) -> Any:
+    """The node whose forward Euler step, one tick long, is the layer's."""
+    if isinstance(layer, nn.Linear):
+        weight = layer.weight.numpy()
+        return nir.Linear(weight) if layer.bias is None else nir.Affine(weight, layer.bias.numpy())
+    if reasons := " ".join(_what_nir_would_change(layer)):
+        raise ValueError(f"NIR would change this network, so nothing was written. In {layer.where}: {reasons}")
+    gain = 1 / (1 - layer.beta)
+    membrane = {"r": gain, "v_leak": np.zeros_like(gain), "v_threshold": layer.threshold}
+    if layer.alpha is None:
+        return nir.LIF(tau=_TICK * gain, **membrane)
+    input_gain = 1 / (1 - layer.alpha)
+    return nir.CubaLIF(tau_syn=_TICK * input_gain, tau_mem=_TICK * gain, w_in=input_gain, **membrane)
+
+
+def _what_nir_would_change(layer: _Neurons) -> Iterator[str]:
+    if layer.recurrent:
+        yield "recurrent=True (RLeaky, RSynaptic) is imported wrongly; train without recurrent synapses."
+    if layer.reset_mechanism != "zero":
+        yield f"reset_mechanism={layer.reset_mechanism!r} would become 'zero'; train with reset_mechanism='zero'."
+    if layer.alpha is not None and layer.reset_delay:
+        yield "reset_delay=True with alpha drops a tick's input, which NIR would keep; train with reset_delay=False."
+    if np.ptp(layer.threshold):
+        yield "unequal thresholds, which learn_threshold=True gives, cannot be imported; train with one per layer."
+    for name, decay in (("beta", layer.beta), ("alpha", layer.alpha)):
+        if decay is not None and decay.max() == 1:
+            yield f"{name}=1 is an infinite time constant; train with {name} below 1."
 
 
 def _check_spikes(nodes: list[Any], cores: list[Core]) -> None:
     """Raise unless NIR's equations give the spikes of ``cores``, which a subclass may have changed."""
-    n_ticks, batch_size = 16, 32
-    spikes = (np.random.default_rng(0).random((n_ticks, batch_size, cores[0].input_size)) < 0.3).astype(np.float32)
-    expected, no_starts = torch.from_numpy(spikes), torch.zeros(n_ticks, batch_size)
+    n_ticks, batch_size = 8, 64
+    x = (np.random.default_rng(0).random((n_ticks, batch_size, cores[0].input_size)) < 0.3).astype(np.float32)
+    expected, no_starts = torch.from_numpy(x), torch.zeros(n_ticks, batch_size)
     for core in cores:
         expected = core.unroll(expected, core.initial_state(batch_size), no_starts).output
-    for synapses, neurons in zip(nodes[::2], nodes[1::2], strict=True):
-        spikes = _simulated(neurons, spikes @ synapses.weight.T + synapses.bias)
-    if (spikes != expected.numpy()).any((0, 2)).mean() > 0.25:  # rounding flips a spike in a few rows at most
+    for node in nodes:
+        x = x @ node.weight.T + getattr(node, "bias", 0) if hasattr(node, "weight") else _simulated(node, x)
+    differs = ~np.isclose(x, expected.numpy(), atol=1e-3)
+    if differs.any((0, 2)).mean() > 0.25:  # rounding flips a spike in a few rows at most
         raise RuntimeError(
             f"NIR's neurons do not give the spikes of {type(cores[0]).__name__}, so nothing was written. "
             "Use export_onnx or export_torch for a core with equations of its own."

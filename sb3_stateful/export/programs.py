@@ -10,16 +10,16 @@ from typing import Literal
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_stateful._options import import_extra
 from sb3_stateful._saving import PathOrFile, atomic_write
-from sb3_stateful.export.actors import actor_of
+from sb3_stateful.export.actors import Model, actor_of, policy_of
 from sb3_stateful.export.check import Run, check_against_predict, random_inputs
 from sb3_stateful.export.step import OUTPUT_NAMES, Step
+from sb3_stateful.maddpg.normalize import normalizer_of
+from sb3_stateful.maddpg.policy import TeamPolicy
 
-Model = BaseAlgorithm | BasePolicy
 Normalization = VecNormalize | Literal[False] | None
 
 
@@ -36,6 +36,7 @@ def export_onnx(
     :param path: Where to write. A path without a suffix gets ``.onnx``.
     :param vec_normalize: The ``VecNormalize`` whose statistics go inside the file, which then takes raw
         observations. Without one it takes what ``predict`` takes; ``False`` says that this is meant.
+        A MADDPG model keeps its own statistics, which go in unless this is ``False``.
     :param agent: For :class:`MADDPG` and :class:`MATD3`, whose actor to write.
     """
     for module in ("onnx", "onnxscript", "onnxruntime"):
@@ -61,30 +62,37 @@ def _export(
     suffix: str,
     serialize: Callable[[torch.export.ExportedProgram, Step], tuple[bytes, Run]],
 ) -> None:
-    step = Step(actor_of(model, agent), _normalization(model, vec_normalize))
-    content, run = serialize(step.traced(random_inputs(step, 7, np.random.default_rng(0))), step)
-    check_against_predict(run, step, reference=actor_of(model, agent))  # a copy that tracing has not touched
-    with atomic_write(path, suffix) as file:
-        file.write(content)
-
-
-def _normalization(model: Model, vec_normalize: Normalization) -> VecNormalize | None:
-    if isinstance(vec_normalize, VecNormalize):
-        return vec_normalize
-    if vec_normalize is not None and vec_normalize is not False:
+    if not (vec_normalize is None or vec_normalize is False or isinstance(vec_normalize, VecNormalize)):
         raise ValueError(
             f"vec_normalize must be a VecNormalize or False, but got {vec_normalize!r}. "
             "Pass model.get_vec_normalize_env(), or VecNormalize.load(path, env)."
         )
-    if vec_normalize is None and isinstance(model, BaseAlgorithm):
-        wrapper = model.get_vec_normalize_env()
-        if model._last_original_obs is not None if wrapper is None else wrapper.norm_obs:
-            warnings.warn(
-                "This model was trained under VecNormalize, whose statistics the file will not hold. Pass "
-                "vec_normalize=<that wrapper> to include them, or vec_normalize=False to do without.",
-                stacklevel=4,
-            )
-    return None
+    wrapper, normalizer = vec_normalize or None, None
+    if isinstance(policy := policy_of(model), TeamPolicy):  # its statistics are over the joint observation
+        normalizer = (
+            getattr(model, "normalizer", None) if vec_normalize is None else normalizer_of(wrapper, policy.team)
+        )
+        wrapper = None
+    elif vec_normalize is None:
+        _warn_if_trained_normalized(model)
+
+    step = Step(actor_of(model, agent, normalizer), wrapper)
+    content, run = serialize(step.traced(random_inputs(step, 7, np.random.default_rng(0))), step)
+    check_against_predict(run, step, actor_of(model, agent, normalizer))  # a copy that tracing has not touched
+    with atomic_write(path, suffix) as file:
+        file.write(content)
+
+
+def _warn_if_trained_normalized(model: Model) -> None:
+    if not isinstance(model, BaseAlgorithm):
+        return
+    wrapper = model.get_vec_normalize_env()  # a loaded model has none, but still has what it left behind
+    if model._last_original_obs is not None if wrapper is None else wrapper.norm_obs:
+        warnings.warn(
+            "This model was trained under VecNormalize, whose statistics the file will not hold. Pass "
+            "vec_normalize=<that wrapper> to include them, or vec_normalize=False to do without.",
+            stacklevel=4,
+        )
 
 
 def _as_onnx(program: torch.export.ExportedProgram, step: Step) -> tuple[bytes, Run]:

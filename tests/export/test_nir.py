@@ -1,12 +1,14 @@
 import nir
 import pytest
+import snntorch as snn
 import torch
 from gymnasium import spaces
 from snntorch.import_nir import import_from_nir
 from stable_baselines3 import TD3
+from torch import nn
 
 from sb3_stateful import PopSANTD3Policy, StatefulPPO
-from sb3_stateful.cores import SpikingCore
+from sb3_stateful.cores import SnnTorchCore, SpikingCore
 from sb3_stateful.export import export_nir
 from tests.envs import Noise
 
@@ -40,6 +42,24 @@ def test_snntorch_imports_trained_layers_with_the_same_spikes(neuron, tmp_path):
 
 def test_the_graph_ends_before_a_membrane_decoder(tmp_path):
     assert_snntorch_gives_the_same_spikes(spiking(decoder="membrane", ticks=2), "layer_1", 25, tmp_path / "actor.nir")
+
+
+def with_snntorch(last_neuron):
+    def net(input_size):
+        first = snn.Leaky(0.8, threshold=0.2, reset_mechanism="zero")
+        return nn.Sequential(nn.Linear(input_size, 16), first, nn.Linear(16, 12, bias=False), last_neuron)
+
+    options = {"core": SnnTorchCore, "core_kwargs": {"net": net}, "decoder": "membrane"}
+    return StatefulPPO("SpikingPolicy", Noise(), policy_kwargs=options, seed=0)
+
+
+def test_a_plain_snntorch_stack_exports_too(tmp_path):
+    model = with_snntorch(snn.Synaptic(0.5, 0.7, threshold=0.2, reset_mechanism="zero", reset_delay=False))
+    assert_snntorch_gives_the_same_spikes(model, "layer_1", 50, tmp_path / "actor.nir")
+    with pytest.raises(ValueError, match=r"net\.3: reset_mechanism='subtract'"):
+        export_nir(with_snntorch(snn.Leaky(0.8)), tmp_path / "actor")
+    with pytest.raises(ValueError, match="state_quant"):
+        export_nir(with_snntorch(snn.Leaky(0.8, state_quant=torch.round)), tmp_path / "actor")
 
 
 def test_popsan_exports_as_it_is_and_says_that_it_starts_each_step_at_rest(tmp_path):

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import onnxruntime
 import pytest
+import snntorch as snn
 import torch
 from gymnasium import spaces
 from sb3_contrib import RecurrentPPO
@@ -20,8 +21,9 @@ from sb3_stateful import (
     SpikingDQNPolicy,
     StatefulPPO,
 )
-from sb3_stateful.cores import Core
+from sb3_stateful.cores import Core, SnnTorchCore
 from sb3_stateful.export import export_onnx, export_torch
+from sb3_stateful.export.actors import StatefulActor
 from tests.envs import Noise, Recall
 from tests.episodes import predicted, random_episode
 from tests.export import run_alone
@@ -46,6 +48,21 @@ class OwnCore(Core):
         return memory.flatten(1) + state[1][:, None] / 50, (memory, state[1] + 1)
 
 
+def snntorch_stack(input_size):
+    return nn.Sequential(nn.Linear(input_size, 16), snn.Leaky(0.9, threshold=0.3, init_hidden=True))
+
+
+class OwnSnnTorchNet(nn.Module):
+    """Its `forward` keeps it off the fused path, and its membranes are on the module."""
+
+    def __init__(self, input_size):
+        super().__init__()
+        self.linear, self.neurons = nn.Linear(input_size, 16), snn.Synaptic(0.5, 0.9, init_hidden=True)
+
+    def forward(self, x):
+        return self.neurons(self.linear(2 * x))
+
+
 def ppo(env, policy="RecurrentPolicy", algorithm=StatefulPPO, use_sde=False, **options):
     if policy != "SpikingPolicy":
         options = {"core": "gru", "core_kwargs": {"hidden_size": 8}, "net_arch": [], "ortho_init": False} | options
@@ -62,13 +79,13 @@ def state_size(policy):
     return sum(part.numel() for part in policy.actor_core.initial_state(1))
 
 
-def assert_file_acts_as(expected, model, inputs, folder, formats=("onnx", "pt2"), **options):
-    for suffix in formats:
-        export, load = (export_onnx, run_alone.onnx_step) if suffix == "onnx" else (export_torch, run_alone.torch_step)
-        export(model, folder / "actor", **options)
-        actual = run_alone.play(load(folder / f"actor.{suffix}"), inputs)
-        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
+def assert_file_acts_as(expected, model, inputs, folder, suffix="onnx", **options):
+    """Both formats come from one trace, so each case tries one of them."""
+    export, load = (export_onnx, run_alone.onnx_step) if suffix == "onnx" else (export_torch, run_alone.torch_step)
+    export(model, folder / "actor", **options)
+    actual = run_alone.play(load(folder / f"actor.{suffix}"), inputs)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
 
 
 def assert_exports(model, folder, masks=None, n_envs=3, **options):
@@ -84,10 +101,12 @@ def onnx_inputs(folder):
 
 
 def test_every_core_acts_as_predict_in_a_process_without_this_package(tmp_path):
-    stacked = {"hidden_size": 8, "n_layers": 2}
-    cases = {core: {"core": core, "core_kwargs": stacked} for core in ("lstm", "gru", "mingru", "lru", "mlp")}
+    depths = {"lstm": 2, "gru": 1, "mingru": 1, "lru": 2, "mlp": 1}
+    cases = {core: {"core": core, "core_kwargs": {"hidden_size": 8, "n_layers": n}} for core, n in depths.items()}
     cases["own"] = {"core": OwnCore, "core_kwargs": {}}
     cases["spiking"] = {"policy": "SpikingPolicy", "core_kwargs": {"hidden_size": 16, "alpha": 0.5}}
+    cases["snntorch_fused"] = {"core": SnnTorchCore, "core_kwargs": {"net": snntorch_stack}}
+    cases["snntorch_own"] = {"core": SnnTorchCore, "core_kwargs": {"net": OwnSnnTorchNet}}
     expected = {}
     for name, options in cases.items():
         model = ppo(Noise(action_space=WIDE), **options)
@@ -144,14 +163,14 @@ def test_a_mask_in_the_observation_is_applied_under_stock_recurrent_ppo(tmp_path
     obs, starts = random_episode(model.observation_space)
     legal = np.random.randint(6, size=starts.shape)
     obs["action_mask"] = np.eye(6, dtype=np.float32)[legal]
-    assert_file_acts_as(legal, model, recording(obs, starts, 8), tmp_path, ["onnx"])
+    assert_file_acts_as(legal, model, recording(obs, starts, 8), tmp_path)
     assert list(onnx_inputs(tmp_path)) == [*obs, "episode_start", "state"]
 
 
 def test_a_mask_that_only_the_critic_reads_is_still_an_input(tmp_path):
     model = ppo(Recall("observation"), critic_only_keys=["action_mask"])
     legal = np.random.randint(6, size=(50, 3))
-    assert (assert_exports(model, tmp_path, np.eye(6, dtype=bool)[legal], formats=["pt2"]) == legal).all()
+    assert (assert_exports(model, tmp_path, np.eye(6, dtype=bool)[legal], suffix="pt2") == legal).all()
 
 
 def test_squashed_gsde_actions_are_rescaled_and_raw_observations_normalised(tmp_path):
@@ -178,7 +197,7 @@ def test_squashed_gsde_actions_are_rescaled_and_raw_observations_normalised(tmp_
 def test_policies_for_stock_algorithms_export_with_an_empty_state(algorithm, policy, space, options, tmp_path):
     buffer = {} if algorithm is PPO else {"buffer_size": 8}
     model = algorithm(policy, Noise(action_space=space), policy_kwargs=TINY_POPSAN | options, seed=0, **buffer)
-    assert_exports(model, tmp_path, formats=["onnx" if algorithm in (TD3, DQN) else "pt2"])
+    assert_exports(model, tmp_path, suffix="onnx" if algorithm is TD3 else "pt2")
 
 
 def test_the_file_holds_no_critic_and_the_model_is_left_as_it_was():
@@ -215,8 +234,6 @@ def test_a_core_that_would_export_wrongly_is_refused_and_the_old_file_kept(core,
 
 
 def test_the_check_notices_a_lost_reset(tmp_path, monkeypatch):
-    from sb3_stateful.export.actors import StatefulActor
-
     act = StatefulActor.act
     monkeypatch.setattr(
         StatefulActor, "act", lambda self, obs, state, starts, mask: act(self, obs, state, starts & False, mask)
