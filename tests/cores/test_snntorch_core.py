@@ -335,13 +335,17 @@ def test_a_policy_trains_copies_saves_and_loads(algorithm, policy, actions, opti
         copy.deepcopy(model.policy),
     ):
         torch.testing.assert_close(other.state_dict(), model.policy.state_dict(), rtol=0, atol=0)
+        assert other.actor_core.core.reason == model.policy.actor_core.core.reason
         np.testing.assert_equal(other.predict(obs, deterministic=True), model.predict(obs, deterministic=True))
 
 
 def test_a_policy_starts_from_the_users_weights_replays_exactly_and_logs_each_layer():
     net = Hidden(3)
     model = StatefulPPO(
-        SpikingPolicy, Noise(), n_steps=16, policy_kwargs={"core": SnnTorchCore, "core_kwargs": {"net": net}, "encoder": "direct"}
+        SpikingPolicy,
+        Noise(),
+        n_steps=16,
+        policy_kwargs={"core": SnnTorchCore, "core_kwargs": {"net": net}, "encoder": "direct"},
     )
     torch.testing.assert_close(model.policy.actor_core.core.net.state_dict(), net.state_dict())
     logged = model.learn(16).logger.name_to_value
