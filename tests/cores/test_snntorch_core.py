@@ -351,3 +351,11 @@ def test_a_policy_starts_from_the_users_weights_replays_exactly_and_logs_each_la
     logged = model.learn(16).logger.name_to_value
     assert logged["train/replay_error"] < 1e-6
     assert 0 < logged["firing_rate/layer_0"] < 1 and 0 < logged["firing_rate/layer_1"] < 1
+
+
+def test_a_policy_can_be_copied_although_the_users_network_holds_a_graph():
+    net = stack(3)
+    net(torch.randn(2, 3))
+    options = {"core": SnnTorchCore, "core_kwargs": {"net": net}, "encoder": "direct"}
+    policy = StatefulPPO(SpikingPolicy, Noise(), policy_kwargs=options).policy
+    assert copy.deepcopy(policy).actor_core.core.net is not policy.actor_core.core.net
