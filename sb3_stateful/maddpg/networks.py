@@ -66,10 +66,8 @@ class StackedMLP(nn.Module):
             x.baddbmm_(part, matrix)
         for bias, matrix in rest:
             x = self.activation.forward(x)
-            if matrix.shape[2] == 1:  # a row times a matrix is several times faster than a matrix times a column
-                x = torch.baddbmm(bias, matrix.mT, x.mT).mT
-            else:
-                x = torch.baddbmm(bias, x, matrix)
+            # A row times a matrix is faster than a matrix times a column.
+            x = torch.baddbmm(bias, x, matrix) if matrix.shape[2] > 1 else torch.baddbmm(bias, matrix.mT, x.mT).mT
         return x.view(-1, *inputs[0].shape[1:3], x.shape[2])
 
     def unstacked(self, network: int) -> nn.Sequential:
@@ -142,7 +140,7 @@ def clip_gradients(cores: Cores | None, head: StackedMLP | None, max_norm: float
     apart = [[p.grad for p in core.parameters() if p.grad is not None] for core in (cores.networks if cores else ())]
     norms = [] if rows is None else [torch.linalg.vector_norm(rows, dim=1)]
     if any(apart):
-        norms.append(torch.stack([nn.utils.get_total_norm(gradients, foreach=True) for gradients in apart]))
+        norms.append(torch.stack([nn.utils.get_total_norm(gradients) for gradients in apart]))
     norm = functools.reduce(torch.hypot, norms)
     scale = (max_norm / (norm + 1e-6)).clamp_(max=1)
     if rows is not None:
