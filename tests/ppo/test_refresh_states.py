@@ -3,7 +3,7 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_stateful import StatefulPPO
-from sb3_stateful.ppo.buffer import Chunks
+from sb3_stateful.ppo.chunks import Chunks
 from tests.envs import Noise
 
 
