@@ -112,7 +112,7 @@ def _compare(invariant: int, actual: dict[str, Tensor], expected: dict[str, Tens
             raise _fail(invariant, f"{name} differs")
 
 
-def _contents(core: Core) -> dict[str, Any]:
+def module_contents(module: nn.Module) -> dict[str, Any]:
     """Copies of the tensors and plain values that the module and its children hold."""
     contents = {}
 
@@ -130,12 +130,12 @@ def _contents(core: Core) -> dict[str, Any]:
         for key, item in items:
             visit(f"{path}.{key}", item)
 
-    visit("self", core)
+    visit("self", module)
     return contents
 
 
 def _check_purity(core: Core, inputs: _Inputs) -> None:
-    before, calls = _contents(core), []
+    before, calls = module_contents(core), []
     for _ in range(2):
         x, starts, *state = given = [tensor.clone() for tensor in (inputs.x, inputs.starts, *inputs.state)]
         output, final, _ = core.unroll(x, tuple(state), starts)
@@ -148,7 +148,7 @@ def _check_purity(core: Core, inputs: _Inputs) -> None:
             core.step(x[0], tuple(state))
         if not all(map(torch.equal, given, (inputs.x, inputs.starts, *inputs.state))):
             raise _fail(4, "an argument was changed in place")
-    after = _contents(core)
+    after = module_contents(core)
     if changed := sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name)):
         raise _fail(4, f"{changed[0]} was changed")
     if not all(map(torch.equal, *calls)):

@@ -38,8 +38,8 @@ class MinGRUCore(StackedCore):
 class _MinGRULayer(nn.Module):
     def __init__(self, input_size: int, hidden_size: int) -> None:
         super().__init__()
-        self.gate = nn.Linear(input_size, hidden_size)
-        self.candidate = nn.Linear(input_size, hidden_size)
+        self.gate = kernels.Linear(input_size, hidden_size)
+        self.candidate = kernels.Linear(input_size, hidden_size)
         with torch.no_grad():
             # Memories of 1 to 50 steps, where a zero bias would give every unit 2.
             write = self.gate.bias.copy_(torch.linspace(2, -4, hidden_size)).sigmoid()
@@ -102,8 +102,8 @@ class _LRULayer(nn.Module):
         self.theta_log = nn.Parameter(torch.log(max_phase * (1 - torch.rand(hidden_size))))
         self.gamma_log = nn.Parameter(torch.log1p(-(radius**2)) / 2)
         self.B = nn.Parameter(torch.randn(2, hidden_size, input_size) / math.sqrt(2 * input_size))
-        self.C = nn.Linear(2 * hidden_size, hidden_size, bias=False)
-        self.D = nn.Linear(input_size, hidden_size, bias=False)
+        self.C = kernels.Linear(2 * hidden_size, hidden_size, bias=False)
+        self.D = kernels.Linear(input_size, hidden_size, bias=False)
         nn.init.normal_(self.C.weight, std=hidden_size**-0.5)
 
     def eigenvalues(self) -> tuple[Tensor, Tensor]:
@@ -111,12 +111,7 @@ class _LRULayer(nn.Module):
         return radius * angle.cos(), radius * angle.sin()
 
     def drive(self, x: Tensor) -> Tensor:
-        return _project(x, (self.B * self.gamma_log.exp().unsqueeze(-1)).flatten(0, 1))
+        return kernels.linear(x, (self.B * self.gamma_log.exp().unsqueeze(-1)).flatten(0, 1), None)
 
     def read(self, h: Tensor, x: Tensor) -> Tensor:
-        return self.C(h) + _project(x, self.D.weight)
-
-
-def _project(x: Tensor, weight: Tensor) -> Tensor:
-    """``x @ weight.T``. With few inputs, MKL takes the weight's gradient several times faster in this layout."""
-    return x @ weight.T.contiguous() if x.shape[-1] < 32 else nn.functional.linear(x, weight)
+        return self.C(h) + self.D(x)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sb3_stateful import kernels
-from sb3_stateful.kernels.neuron import Neuron, NeuronState, NeuronWeights, _Spike
+from sb3_stateful.kernels.neuron import Neuron, NeuronState, NeuronWeights
 
 _NEURONS = (snn.Leaky, snn.Synaptic, snn.RLeaky, snn.RSynaptic)
 _STATE_NAMES = ("mem", "syn", "spk")  # snntorch's names for the parts of a NeuronState
@@ -24,7 +24,7 @@ class _Surrogate:
     width: float
 
     def __call__(self, excess: Tensor) -> Tensor:
-        return _Spike.apply(excess, Neuron("none", True, True, self.name, self.width))
+        return Neuron("none", True, True, self.name, self.width).fire(excess)
 
 
 def use_stable_surrogate(neuron: Any) -> None:

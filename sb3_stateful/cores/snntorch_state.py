@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from sb3_stateful.cores.base import State
-from sb3_stateful.cores.check import _contents
+from sb3_stateful.cores.check import module_contents
 
 Slot = tuple[nn.Module, str]
 """An attribute of a module."""
@@ -129,11 +129,11 @@ class Stepper:
                     "Clear it, or write a Core with an initial_state of its own."
                 )
 
-        x, before = self._input(2), _contents(self._net)
+        x, before = self._input(2), module_contents(self._net)
         from_rest, from_charged = (
             self.step(x, tuple(x.new_full((2, *shape), value) for shape in self.shapes))[1] for value in (0.0, 0.3)
         )
-        after = _contents(self._net)
+        after = module_contents(self._net)
         if changed := sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name)):
             raise ValueError(
                 f"net changes {changed[0].replace('self', 'net', 1)} at each tick, and that cannot be reset for one "

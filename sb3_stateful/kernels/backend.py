@@ -74,6 +74,17 @@ def _dispatched(scan: Scan) -> Scan:
     return cast(Scan, run)
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch's ``linear``, but quicker on the CPU when ``x`` is a whole sequence, ``[T, B, F]``."""
+    is_fused = x.ndim == 3 and backend_for(x) == "cpu"
+    return (_load("cpu", "linear") if is_fused else torch.nn.functional.linear)(x, weight, bias)
+
+
+class Linear(torch.nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
 lstm = _dispatched(reference.lstm)
 gru = _dispatched(reference.gru)
 spiking = _dispatched(reference.spiking)

@@ -54,6 +54,15 @@ class Neuron:
             return torch.sigmoid(z) * torch.sigmoid(-z) / self.surrogate_width
         return (z.abs() < 0.5).to(z.dtype)
 
+    def fire(self, excess: Tensor) -> Tensor:
+        """1 where the voltage is above the threshold, with :meth:`slope` for its gradient."""
+        return _Spike.apply(excess, self)
+
+    def reset_factors(self, alpha: Tensor | None, recurrent: Tensor | None) -> tuple[bool, bool, bool, bool]:
+        """``subtract``, ``zero``, ``drop`` and ``immediate``: the reset as factors, so one kernel serves every kind."""
+        zero, is_plain = self.reset_mechanism == "zero", alpha is None and recurrent is None
+        return self.reset_mechanism == "subtract", zero, zero and not is_plain, not self.reset_delay
+
     def step(self, drive: Tensor, state: NeuronState, weights: NeuronWeights) -> tuple[Tensor, NeuronState]:
         """Advance one tick on the input ``drive``, ``[B, H]``, and return the spikes and the new state.
 
@@ -68,7 +77,7 @@ class Neuron:
         if alpha is not None and state.current is not None:
             current = current + alpha * state.current
 
-        pending = _Spike.apply(state.membrane - threshold, self)
+        pending = self.fire(state.membrane - threshold)
         if self.detach_reset or not self.reset_delay:
             pending = pending.detach()
         if self.reset_mechanism == "none":
@@ -80,7 +89,7 @@ class Neuron:
         else:
             voltage = (1 - pending) * (beta * state.membrane + current)
 
-        spikes = _Spike.apply(voltage - threshold, self)
+        spikes = self.fire(voltage - threshold)
         if not self.reset_delay and self.reset_mechanism != "none":
             due = (spikes.detach() if self.detach_reset else spikes) - pending
             voltage = voltage - due * (threshold if self.reset_mechanism == "subtract" else voltage)

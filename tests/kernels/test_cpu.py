@@ -1,4 +1,5 @@
 import copy
+import importlib
 import itertools
 import os
 import subprocess
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from sb3_stateful import kernels
 from sb3_stateful.cores import GRUCore, LSTMCore, SpikingCore, check_core
 from sb3_stateful.kernels.cpu import jit, matmul
 from sb3_stateful.kernels.cpu.adam import AdamStep
@@ -30,6 +32,20 @@ def test_packed_product_equals_matmul(rows, depth, width):
     out = matmul.product_space(rows, panels)
     matmul.multiply(left.numpy(), panels, out, 0, rows, 1)
     assert_close(torch.from_numpy(out[:, :width]), left @ matrix, 1e-6)
+
+
+@pytest.mark.parametrize("use_tiles", [True, False])
+@pytest.mark.parametrize("has_bias", [True, False])
+@pytest.mark.parametrize(("n_in", "n_out"), [(1, 1), (3, 64), (130, 7), (300, 100), (64, 129)])
+def test_linear_over_a_sequence_equals_torch(n_in, n_out, has_bias, use_tiles, monkeypatch):
+    monkeypatch.setattr(importlib.import_module("sb3_stateful.kernels.cpu.linear"), "_TILES_BEAT_BLAS", use_tiles)
+    layer, x = kernels.Linear(n_in, n_out, has_bias), torch.randn(7, 37, n_in).transpose(0, 1).requires_grad_()
+    ours, theirs = layer(x), torch.nn.Linear.forward(layer, x)
+    assert ours.grad_fn.name() == "_LinearBackward"
+    upstream, sources = torch.randn_like(theirs), [x, *layer.parameters()]
+    results = ((output, *torch.autograd.grad(output, sources, upstream)) for output in (ours, theirs))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected, 1e-5)
 
 
 @pytest.mark.parametrize("surrogate", SURROGATES)

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.functional import linear
 
 from sb3_stateful.kernels.cpu.jit import (
     ONE,
@@ -22,7 +21,8 @@ from sb3_stateful.kernels.cpu.jit import (
     view,
     zeros,
 )
-from sb3_stateful.kernels.cpu.matmul import multiply, pack, product_space, weight_gradient
+from sb3_stateful.kernels.cpu.linear import product
+from sb3_stateful.kernels.cpu.matmul import multiply, pack, product_space
 from sb3_stateful.kernels.reference import GateWeights
 
 
@@ -116,7 +116,7 @@ class _Scan(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, starts: Tensor, h: Tensor, *weights: Any) -> Tensor:
         weight_ih, weight_hh, bias_ih, bias_hh = weights
         steps, (batch_size, n) = len(x), h.shape
-        gates = view(linear(x, weight_ih, bias_ih))
+        gates = view(product(x.flatten(0, 1), weight_ih.T, bias_ih)).reshape(steps, batch_size, -1)
         bias = zeros(3 * n) if bias_hh is None else view(bias_hh)
         panels = pack(weight_hh.T)
         h_before, recalled, outputs = (empty(steps, batch_size, n) for _ in range(3))
@@ -148,11 +148,11 @@ class _Scan(torch.autograd.Function):
         d_input_rows, d_state_rows = (torch.from_numpy(part.reshape(-1, 3 * n)) for part in d_gates)
         needs_x, *_, needs_bias_ih, needs_bias_hh = ctx.needs_input_grad
         return (
-            (d_input_rows @ weight_ih).view_as(x) if needs_x else None,
+            product(d_input_rows, weight_ih).unflatten(0, x.shape[:2]) if needs_x else None,
             None,
             torch.from_numpy(d_h),
-            weight_gradient(d_input_rows, x.flatten(0, 1)),
-            weight_gradient(d_state_rows, torch.from_numpy(h_before.reshape(-1, n))),
+            product(d_input_rows.T, x.flatten(0, 1)),
+            product(d_state_rows.T, torch.from_numpy(h_before.reshape(-1, n))),
             d_input_rows.sum(0) if needs_bias_ih else None,
             d_state_rows.sum(0) if needs_bias_hh else None,
         )

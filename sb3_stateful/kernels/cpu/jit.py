@@ -57,9 +57,14 @@ def inlined(function: Function) -> Function:
     return cast(Function, numba.njit(function, forceinline=True, _nrt=False, **_OPTIONS))
 
 
+def n_threads_for(work: int) -> int:
+    """How many of torch's threads ``work`` multiply-adds are worth."""
+    return max(1, min(torch.get_num_threads(), work // _WORK_PER_THREAD))
+
+
 def launch(scan: Callable[..., None], batch_size: int, work: int, *args: Any) -> None:
     """Call ``scan(first_row, end_row, *args)`` on the batch, in several threads if ``work`` is worth it."""
-    n_threads = min(torch.get_num_threads(), work // _WORK_PER_THREAD, batch_size)
+    n_threads = min(n_threads_for(work), batch_size)
     if n_threads < 2:
         return scan(0, batch_size, *args)
     edges = [batch_size * i // n_threads for i in range(n_threads + 1)]

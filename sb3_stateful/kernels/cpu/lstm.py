@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.functional import linear
 
 from sb3_stateful.kernels.cpu.jit import (
     ONE,
@@ -21,7 +20,8 @@ from sb3_stateful.kernels.cpu.jit import (
     tanh,
     view,
 )
-from sb3_stateful.kernels.cpu.matmul import multiply, pack, product_space, weight_gradient
+from sb3_stateful.kernels.cpu.linear import product
+from sb3_stateful.kernels.cpu.matmul import multiply, pack, product_space
 from sb3_stateful.kernels.reference import GateWeights
 
 
@@ -115,7 +115,8 @@ class _Scan(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, starts: Tensor, h: Tensor, c: Tensor, *weights: Any) -> Any:
         weight_ih, weight_hh, bias_ih, bias_hh = weights
         steps, (batch_size, n) = len(x), h.shape
-        gates = view(linear(x, weight_ih, None if bias_ih is None else bias_ih + bias_hh))
+        bias = None if bias_ih is None else bias_ih + bias_hh
+        gates = view(product(x.flatten(0, 1), weight_ih.T, bias)).reshape(steps, batch_size, -1)
         panels = pack(weight_hh.T)
         h_before, c_before, outputs = (empty(steps, batch_size, n) for _ in range(3))
         c_last = copy(c)
@@ -140,12 +141,12 @@ class _Scan(torch.autograd.Function):
         needs_x, *_, needs_bias_ih, needs_bias_hh = ctx.needs_input_grad
         d_bias = d_rows.sum(0) if needs_bias_ih or needs_bias_hh else None
         return (
-            (d_rows @ weight_ih).view_as(x) if needs_x else None,
+            product(d_rows, weight_ih).unflatten(0, x.shape[:2]) if needs_x else None,
             None,
             torch.from_numpy(d_h[:, :n]),
             torch.from_numpy(d_c),
-            weight_gradient(d_rows, x.flatten(0, 1)),
-            weight_gradient(d_rows, torch.from_numpy(h_before.reshape(-1, n))),
+            product(d_rows.T, x.flatten(0, 1)),
+            product(d_rows.T, torch.from_numpy(h_before.reshape(-1, n))),
             d_bias,
             d_bias,
         )

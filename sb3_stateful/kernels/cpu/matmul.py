@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from sb3_stateful.kernels.cpu.jit import ZERO, Array, empty, kernel, zeros
+from sb3_stateful.kernels.cpu.jit import ZERO, Array, empty, inlined, kernel, zeros
 
 # A tile is 4 rows of one panel: 16 of AVX-512's 32 registers, or 8 of AVX2's 16.
 PANEL = 64 if "+avx512f" in binding.get_host_cpu_features().flatten() else 16
@@ -22,7 +22,7 @@ def pack(matrix: Tensor) -> Array:
     """Cut ``matrix``, ``[K, N]`` with any strides, into zero-padded panels ``[ceil(N / PANEL), K, PANEL]``."""
     depth, width = matrix.shape
     panels = empty(-(-width // PANEL), depth, PANEL)
-    _fill_panels(matrix.numpy(force=True), panels)
+    fill_panels(matrix.numpy(force=True), panels)
     return panels
 
 
@@ -31,24 +31,19 @@ def product_space(batch_size: int, panels: Array) -> Array:
     return zeros(batch_size, len(panels) * PANEL)
 
 
-def weight_gradient(d_outputs: Tensor, inputs: Tensor) -> Tensor:
-    """``d_outputs.T @ inputs`` for ``[N, out]`` and ``[N, in]``. MKL is several times slower on a narrow result."""
-    return (inputs.T @ d_outputs).T if inputs.shape[1] < 32 else d_outputs.T @ inputs
-
-
 @kernel
-def _fill_panels(matrix: Array, panels: Array) -> None:
+def fill_panels(matrix: Array, panels: Array) -> None:
     for p in range(len(panels)):
-        columns = matrix[:, p * PANEL : (p + 1) * PANEL]
-        for k in range(len(columns)):
-            for j in range(columns.shape[1]):
-                panels[p, k, j] = columns[k, j]
-            for j in range(columns.shape[1], PANEL):
-                panels[p, k, j] = ZERO
+        for k in range(len(matrix)):
+            source, target = matrix[k][p * PANEL : (p + 1) * PANEL], panels[p, k]
+            for j in range(len(source)):
+                target[j] = source[j]
+            for j in range(len(source), PANEL):
+                target[j] = ZERO
 
 
 def _tile(n_rows: int) -> Any:
-    """Make ``tile(left, panels, out, row, p)``, which multiplies ``n_rows`` rows by panel ``p``.
+    """Make ``tile(left, panels, out, row, p, add)``, which multiplies ``n_rows`` rows by panel ``p``.
 
     It is written in LLVM's vector types because numba's loops keep their sums in memory.
     """
@@ -56,7 +51,7 @@ def _tile(n_rows: int) -> Any:
     first_lane = ir.Constant(ir.VectorType(ir.IntType(32), PANEL), None)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        row, p = args[3:]
+        row, p, add = args[3:]
         arrays = [context.make_array(signature.args[i])(context, builder, args[i]) for i in range(3)]
         left, panels, out = range(3)
 
@@ -67,26 +62,43 @@ def _tile(n_rows: int) -> Any:
             return builder.bitcast(pointer, vector.as_pointer())
 
         rows = [builder.add(row, row.type(i)) for i in range(n_rows)]
+        targets = [as_vector(address(out, r, builder.mul(p, p.type(PANEL)))) for r in rows]
         sums = [cgutils.alloca_once_value(builder, ir.Constant(vector, None)) for _ in rows]
-        with cgutils.for_range(builder, builder.extract_value(arrays[panels].shape, 1)) as loop:
+        with builder.if_then(add):
+            for total, target in zip(sums, targets, strict=True):
+                builder.store(builder.load(target, align=4), total)
+        with cgutils.for_range(builder, builder.extract_value(arrays[left].shape, 1)) as loop:
             weights = builder.load(as_vector(address(panels, p, loop.index, p.type(0))), align=4)
             for r, total in zip(rows, sums, strict=True):
                 value = builder.load(address(left, r, loop.index))
                 lane = builder.insert_element(ir.Constant(vector, None), value, ir.IntType(32)(0))
                 term = builder.fmul(builder.shuffle_vector(lane, lane, first_lane), weights, flags=["contract"])
                 builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
-        column = builder.mul(p, p.type(PANEL))
-        for r, total in zip(rows, sums, strict=True):
-            builder.store(builder.load(total), as_vector(address(out, r, column)), align=4)
+        for total, target in zip(sums, targets, strict=True):
+            builder.store(builder.load(total), target, align=4)
 
     @intrinsic
-    def tile(_context: Any, left: Any, panels: Any, out: Any, row: Any, p: Any) -> Any:
-        return types.void(left, panels, out, types.intp, types.intp), generate
+    def tile(_context: Any, left: Any, panels: Any, out: Any, row: Any, p: Any, add: Any) -> Any:
+        return types.void(left, panels, out, types.intp, types.intp, types.boolean), generate
 
     return tile
 
 
 _four_rows, _two_rows, _one_row = _tile(4), _tile(2), _tile(1)
+
+
+@inlined
+def multiply_panel(left: Array, panels: Array, out: Array, first: int, end: int, p: int, add: bool) -> None:
+    """Write, or ``add``, to ``out`` the rows ``first:end`` of ``left`` times panel ``p``."""
+    row = first
+    while row + 4 <= end:
+        _four_rows(left, panels, out, row, p, add)
+        row += 4
+    if row + 2 <= end:
+        _two_rows(left, panels, out, row, p, add)
+        row += 2
+    if row < end:
+        _one_row(left, panels, out, row, p, add)
 
 
 @kernel
@@ -96,13 +108,4 @@ def multiply(left: Array, panels: Array, out: Array, first: int, end: int, step:
     Odd steps visit the panels backwards, so that each step starts on those still in the cache.
     """
     for i in range(len(panels)):
-        p = len(panels) - 1 - i if step % 2 else i
-        row = first
-        while row + 4 <= end:
-            _four_rows(left, panels, out, row, p)
-            row += 4
-        if row + 2 <= end:
-            _two_rows(left, panels, out, row, p)
-            row += 2
-        if row < end:
-            _one_row(left, panels, out, row, p)
+        multiply_panel(left, panels, out, first, end, len(panels) - 1 - i if step % 2 else i, False)

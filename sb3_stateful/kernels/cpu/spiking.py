@@ -32,6 +32,7 @@ from sb3_stateful.kernels.cpu.jit import (
     view,
     zeros,
 )
+from sb3_stateful.kernels.cpu.linear import product
 from sb3_stateful.kernels.cpu.matmul import PANEL, multiply, pack
 from sb3_stateful.kernels.neuron import SURROGATES, Neuron, NeuronState, NeuronWeights
 
@@ -177,7 +178,7 @@ def _backward(
                 d_beta[j] += d_kept * before[j]
                 d_voltage[j] = d_kept * beta[j] + through_pending * slope[j]
 
-            if not starts[t, b]:
+            if len(first_current) and not starts[t, b]:
                 current_before = currents[t - 1, b] if t else first_current[b]
                 for j in range(n):
                     d_alpha[j] += d_input[j] * current_before[j]
@@ -188,12 +189,10 @@ def _backward(
             restart(part, starts[t], first, end)
 
 
-def _factors(neuron: Neuron, is_plain: bool) -> tuple[float32, ...]:
+def _factors(neuron: Neuron, alpha: Tensor | None, recurrent: Tensor | None) -> tuple[float32, ...]:
     """The four in the equations, then whether gradients pass through a delayed and an immediate reset."""
-    subtract, zero = neuron.reset_mechanism == "subtract", neuron.reset_mechanism == "zero"
-    immediate, attached = not neuron.reset_delay, not neuron.detach_reset
-    flags = (subtract, zero, zero and not is_plain, immediate, attached and not immediate, attached)
-    return tuple(map(float32, flags))
+    attached = not neuron.detach_reset
+    return tuple(map(float32, (*neuron.reset_factors(alpha, recurrent), attached and neuron.reset_delay, attached)))
 
 
 def _constants(beta: Tensor, threshold: Tensor, alpha: Tensor | None) -> tuple[Array, ...]:
@@ -211,7 +210,7 @@ class _Scan(torch.autograd.Function):
         _, current, last_spikes, beta, threshold, alpha, recurrent = tensors
         steps, batch_size, n = drive.shape
         is_plain = alpha is None and recurrent is None  # then the current is the drive, and is not stored
-        factors = _factors(neuron, is_plain)
+        factors = _factors(neuron, alpha, recurrent)
         state = tuple(zeros(batch_size, n) if part is None else copy(part) for part in tensors[:3])
         history = tuple(empty(length, batch_size, n) for length in (steps, 0 if is_plain else steps, steps))
         panels = _NO_PANELS if recurrent is None else pack(recurrent.T)
@@ -230,7 +229,7 @@ class _Scan(torch.autograd.Function):
         starts, current, last_spikes, beta, threshold, alpha, recurrent, *history = ctx.saved_tensors
         _, batch_size, n = d_spikes.shape
         panels = _NO_PANELS if recurrent is None else pack(recurrent)
-        first_current = zeros(batch_size, n) if current is None else view(current)
+        first_current = zeros(0, n) if current is None else view(current)
         d_state = (copy(d_membrane), copy(d_current), _feedback(batch_size, n))
         d_constants, d_drive = zeros(3, batch_size, n), empty(*d_spikes.shape)
         inputs = (_constants(beta, threshold, alpha), panels, first_current, tuple(map(view, history)))
@@ -241,7 +240,7 @@ class _Scan(torch.autograd.Function):
         if ctx.needs_input_grad[-1]:
             heard = torch.cat([last_spikes.unsqueeze(0), history[-1][:-1]])
             heard.numpy()[view(starts)] = 0
-            d_recurrent = torch.from_numpy(d_drive).flatten(0, 1).T @ heard.flatten(0, 1)
+            d_recurrent = product(torch.from_numpy(d_drive).flatten(0, 1).T, heard.flatten(0, 1))
         arrays = (d_drive, None, None, *(part[:, :n] for part in d_state), *d_constants.sum(1))
         wanted = zip(arrays, ctx.needs_input_grad[:-1], strict=True)
         return *(torch.from_numpy(array) if needed else None for array, needed in wanted), d_recurrent

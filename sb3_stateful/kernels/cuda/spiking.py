@@ -156,9 +156,7 @@ def _launch(kernel: Any, drive: Tensor, starts: Tensor, weights: NeuronWeights, 
 
 
 def _factors(neuron: Neuron, weights: NeuronWeights) -> list[float]:
-    """``subtract``, ``zero``, ``drop`` and ``immediate``. They are arguments, so one build serves every reset."""
-    zero, is_plain = neuron.reset_mechanism == "zero", weights.alpha is None and weights.recurrent is None
-    return list(map(float, (neuron.reset_mechanism == "subtract", zero, zero and not is_plain, not neuron.reset_delay)))
+    return list(map(float, neuron.reset_factors(weights.alpha, weights.recurrent)))
 
 
 def _previous(first: Tensor, history: Tensor, starts: Tensor) -> Tensor:

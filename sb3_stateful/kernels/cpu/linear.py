@@ -1,0 +1,68 @@
+"""The large matrix products before and after a time loop."""
+
+from typing import Any
+
+import torch
+from llvmlite import binding
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from sb3_stateful.kernels.cpu.jit import ZERO, Array, empty, kernel, n_threads_for, view
+from sb3_stateful.kernels.cpu.matmul import PANEL, fill_panels, multiply_panel
+
+# On AMD processors with AVX-512, MKL runs at about half the speed of our tiles. Elsewhere it is the one to use.
+_TILES_BEAT_BLAS = PANEL == 64 and binding.get_host_cpu_name().startswith("znver")
+_DEPTH = 128  # this many rows of a panel stay in the first-level cache
+_NO_BIAS = empty(0)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.shape[0] * x.shape[1] < 64 or weight.dtype != x.dtype or weight.shape[1] != x.shape[2]:
+        return torch.nn.functional.linear(x, weight, bias)  # too small to gain, or an error that torch words well
+    return _Linear.apply(x, weight, bias)
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``left @ right + bias`` for matrices with any strides, outside autograd."""
+    (n_rows, depth), width = left.shape, right.shape[1]
+    if width < 32 <= n_rows and depth > width and bias is None:  # BLAS and tiles are both slow on a narrow result
+        return product(right.T, left.T).T
+    n_panels = -(-width // PANEL)
+    is_worth_it = n_panels * PANEL < 1.5 * width and n_threads_for(n_rows * depth * width) == 1
+    if not (_TILES_BEAT_BLAS and is_worth_it):
+        return left @ right if bias is None else torch.addmm(bias, left, right)
+    out, panels = empty(n_rows, n_panels * PANEL), empty(n_panels, min(depth, _DEPTH), PANEL)
+    _product(left.numpy(force=True), right.numpy(force=True), _NO_BIAS if bias is None else view(bias), panels, out)
+    return torch.from_numpy(out[:, :width]).contiguous()
+
+
+@kernel
+def _product(left: Array, right: Array, bias: Array, panels: Array, out: Array) -> None:
+    if len(bias):
+        for row in out:
+            for j in range(len(bias)):
+                row[j] = bias[j]
+            for j in range(len(bias), len(row)):
+                row[j] = ZERO
+    for k in range(0, len(right), _DEPTH):
+        fill_panels(right[k : k + _DEPTH], panels)
+        for p in range(len(panels)):
+            multiply_panel(left[:, k : k + _DEPTH], panels, out, 0, len(out), p, k > 0 or len(bias) > 0)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.from_numpy(view(product(x.flatten(0, 1), weight.T, bias)).reshape(*x.shape[:2], -1))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> Any:
+        x, weight = ctx.saved_tensors
+        d_rows, (needs_x, needs_weight, needs_bias) = d_output.flatten(0, 1), ctx.needs_input_grad
+        return (
+            product(d_rows, weight).unflatten(0, x.shape[:2]) if needs_x else None,
+            product(d_rows.T, x.flatten(0, 1)) if needs_weight else None,
+            d_rows.sum(0) if needs_bias else None,
+        )
