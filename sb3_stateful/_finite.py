@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
+from torch import Tensor
+from torch.optim import Optimizer
 
 
 def check_finite(what: str, batch: Any, envs: Any = None) -> None:
@@ -25,6 +27,18 @@ def check_finite(what: str, batch: Any, envs: Any = None) -> None:
             f"env {index[0] if envs is None else envs[index[0]]} gave NaN or infinity: its {what} holds "
             f"{batch[index]}. Make the env give finite values; nothing was learned from this one."
         )
+
+
+def step_unless(skip: Tensor, optimizer: Optimizer) -> None:
+    """Step, unless the float scalar ``skip`` is 1. A fused optimiser decides on the device, so nothing waits."""
+    if all(group.get("fused") for group in optimizer.param_groups):
+        vars(optimizer)["found_inf"] = skip  # GradScaler's protocol
+        try:
+            optimizer.step()
+        finally:
+            del vars(optimizer)["found_inf"]
+    elif not skip:
+        optimizer.step()
 
 
 def running_statistics(normalize: VecNormalize | None) -> list[RunningMeanStd]:

@@ -114,7 +114,7 @@ def _compare(invariant: int, actual: dict[str, Tensor], expected: dict[str, Tens
 
 def module_contents(module: nn.Module) -> dict[str, Any]:
     """Copies of the tensors and plain values that the module and its children hold."""
-    contents = {}
+    contents: dict[str, Any] = {}
 
     def visit(path: str, value: Any) -> None:
         items: Iterable[tuple[Any, Any]] = ()

@@ -4,11 +4,13 @@
 the state is zeroed before the step.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
+from torch.utils._pytree import tree_map_only
 
 from sb3_stateful.kernels.neuron import Neuron, NeuronState, NeuronWeights
 
@@ -57,7 +59,7 @@ def spiking(
     """Run ``H`` neurons on ``drive``, ``[T, B, H]``. Return every tick's spikes and the last state."""
     outputs = []
     for drive_now, reset in zip(drive, _resets(starts, drive), strict=True):
-        state = state._make(None if part is None else part.masked_fill(reset, 0) for part in state)
+        state = tree_map_only(Tensor, partial(Tensor.masked_fill, mask=reset, value=0), state)
         spikes, state = neuron.step(drive_now, state, weights)
         outputs.append(spikes)
     return torch.stack(outputs), state

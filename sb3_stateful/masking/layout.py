@@ -98,7 +98,7 @@ def _numeric(value: Any) -> np.ndarray | None:
 
 
 def _length(value: Any) -> int | None:
-    return len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else None
+    return len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0 else None
 
 
 def has_mask_key(observation_space: spaces.Space) -> bool:

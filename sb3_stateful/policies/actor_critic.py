@@ -124,7 +124,7 @@ class StatefulActorCritic(RecurrentActorCriticPolicy):
         # One fused call replaces a dozen small ones per parameter, and gives the same step.
         is_adam = self.optimizer_class in (torch.optim.Adam, torch.optim.AdamW)
         fuse = is_adam and not {"foreach", "differentiable"} & self.optimizer_kwargs.keys()
-        options = {"lr": lr_schedule(1)} | ({"fused": True} if fuse else {}) | self.optimizer_kwargs
+        options: Any = {"lr": lr_schedule(1)} | ({"fused": True} if fuse else {}) | self.optimizer_kwargs
         self.optimizer = self.optimizer_class(self.parameters(), **options)
 
     def _layers(self, network: str) -> list[int]:
@@ -149,7 +149,9 @@ class StatefulActorCritic(RecurrentActorCriticPolicy):
             self.action_net, self.log_std = head  # type: ignore[misc]
         self.value_net = nn.Linear(actor.latent_dim_vf, 1)
         if self.ortho_init:
-            hidden = dict.fromkeys([self.pi_features_extractor, self.vf_features_extractor, actor], np.sqrt(2))
+            hidden: dict[nn.Module, float] = dict.fromkeys(
+                [self.pi_features_extractor, self.vf_features_extractor, actor], 2**0.5
+            )
             for module, gain in (hidden | {self.action_net: 0.01, self.value_net: 1}).items():
                 module.apply(partial(self.init_weights, gain=gain))
 

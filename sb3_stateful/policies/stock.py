@@ -77,7 +77,7 @@ class StockInterface(StatefulActorCritic):
             raise AttributeError(_WRONG_ALGORITHM.format(type(self).__name__))
         return super().__getattr__(name)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, obs: Any, lstm_states: Any = None, episode_starts: Any = None, deterministic: bool = False
     ) -> tuple[Tensor, Tensor, Tensor, RNNStates]:
         if lstm_states is None:
@@ -94,9 +94,9 @@ class StockInterface(StatefulActorCritic):
         output = self.unroll_actor(features, state, episode_starts.view(1, -1), self._observed_masks(obs))
         return output.distribution, self.lstm_actor.pack(output.state, len(features), features.device)
 
-    def _predict(
+    def _predict(  # type: ignore[override]
         self, observation: Any, lstm_states: Pair, episode_starts: Tensor, deterministic: bool = False
-    ) -> tuple[Tensor, Pair]:  # type: ignore[override]
+    ) -> tuple[Tensor, Pair]:
         distribution, lstm_states = self.get_distribution(observation, lstm_states, episode_starts)
         return distribution.get_actions(deterministic), lstm_states
 

@@ -171,7 +171,7 @@ class StatefulPPO(Saving, Collector):
             seed = int(np.random.randint(2**30))
         super().set_random_seed(None if seed is None else seed + self._ranks.rank * self.n_envs)
 
-    def learn(  # type: ignore[override]
+    def learn(
         self,
         total_timesteps: int,
         callback: MaybeCallback = None,

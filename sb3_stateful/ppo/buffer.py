@@ -68,6 +68,6 @@ class ChunkBuffer(RolloutBuffer):
 def _storage(space: spaces.Space, size: tuple[int, int]) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: _storage(part, size) for key, part in space.spaces.items()}
-    is_float = np.issubdtype(space.dtype, np.floating)  # type: ignore[arg-type]
+    is_float = np.issubdtype(space.dtype, np.floating)
     shape = () if isinstance(space, spaces.Discrete) else get_obs_shape(space)
     return np.zeros((*size, *shape), np.float32 if is_float else space.dtype)

@@ -1,6 +1,8 @@
 """Minibatches: dense ``[bptt_steps, n_chunks]`` blocks of a rollout, all of one shape."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -102,8 +104,8 @@ class Chunks:
         columns = (self._actions[row_index], masks, *scalars, *self._weigh(advantages, is_counted.float()), starts)
         states = self._state.map(lambda part: part[chunk_index].unbind())
         for i, (index, *block) in enumerate(zip(row_index, *columns, strict=True)):
-            observations = _map(lambda part, index=index: part.index_select(0, index), self._observations)
-            yield Minibatch(observations, *block, state=states.map(lambda parts, i=i: parts[i]))  # type: ignore[misc]
+            observations = _map(partial(torch.index_select, dim=0, index=index), self._observations)
+            yield Minibatch(observations, *block, state=states.map(itemgetter(i)))  # type: ignore[misc]
 
     def _weigh(self, advantages: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
         """The advantages and the weights of blocks of rows, ``[n_blocks, T * B]``."""

@@ -116,12 +116,10 @@ class Collector(RecurrentPPO):
         self._check_env_output(new_obs, rewards)
         self.num_timesteps += env.num_envs * self._ranks.size
         # Before the callback, so that a model that it saves or stops is in step with the envs.
-        self._last_obs, self._last_episode_starts, self._last_state = (
-            new_obs,
-            np.array(dones, bool),
-            output.state,
-        )  # type: ignore[assignment]
-        self._last_masks = self._mask_reader and self._mask_reader.read(new_obs, dones, infos)
+        self._last_obs = new_obs  # type: ignore[assignment]
+        self._last_episode_starts, self._last_state = np.array(dones, bool), output.state
+        if self._mask_reader is not None:
+            self._last_masks = self._mask_reader.read(new_obs, dones, infos)
         callback.update_locals(locals())
         if not callback.on_step():
             return False

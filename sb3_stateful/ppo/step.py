@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from sb3_stateful._finite import step_unless
 from sb3_stateful.kernels.backend import backend_for
 from sb3_stateful.ppo.ranks import Ranks
 
@@ -43,20 +44,11 @@ class GuardedSteps:
 
     @torch.no_grad()
     def _step_in_torch(self, loss: Tensor) -> Tensor:
-        optimizer = self._optimizer
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
         skipped = (norm + loss).isfinite().logical_not().float()
         torch.nn.utils.clip_grads_with_norm_(self._parameters, self._max_grad_norm, norm)
-        if all(group.get("fused") for group in optimizer.param_groups):
-            # GradScaler's protocol: a fused optimiser skips by itself, so no GPU is waited for.
-            vars(optimizer)["found_inf"] = skipped
-            try:
-                optimizer.step()
-            finally:
-                del vars(optimizer)["found_inf"]
-        elif not skipped:
-            optimizer.step()
+        step_unless(skipped, self._optimizer)
         return skipped
 
     def raise_if_any_was_skipped(self) -> None:

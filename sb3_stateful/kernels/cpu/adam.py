@@ -69,12 +69,14 @@ class AdamStep:
         return True
 
 
-@intrinsic
-def _pointer(_context: Any, address: Any) -> Any:
+def _type_pointer(_context: Any, address: Any) -> Any:
     pointer = types.CPointer(types.float32)
     return pointer(types.int64), lambda context, builder, _, args: builder.inttoptr(
         args[0], context.get_value_type(pointer)
     )
+
+
+_pointer: Any = intrinsic(_type_pointer)
 
 
 @summing_kernel

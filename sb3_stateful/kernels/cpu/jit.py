@@ -21,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 ZERO, HALF, ONE = float32(0), float32(0.5), float32(1)
 
 # Fusing a multiply and an add is the only liberty taken, so a NaN still spreads as it does in torch.
-_OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True}
+_OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True, "_nrt": False}
 # About a millisecond's worth of multiply-adds. With less, starting a thread costs more than it saves.
 _WORK_PER_THREAD = 50_000_000
 
@@ -41,7 +41,7 @@ class _BestEffortCache(FunctionCache):
 
 def kernel(function: Function, **options: Any) -> Function:
     """Compile on first call, and cache on disk. A kernel allocates nothing, so it counts no references."""
-    dispatcher = numba.njit(function, _nrt=False, **_OPTIONS | options)
+    dispatcher = numba.njit(function, **_OPTIONS | options)
     with contextlib.suppress(RuntimeError):  # numba found no folder that it may write to
         dispatcher._cache = _BestEffortCache(function)
     return cast(Function, dispatcher)
@@ -54,7 +54,7 @@ def summing_kernel(function: Function) -> Function:
 
 def inlined(function: Function) -> Function:
     """Compile into the kernels that call it, so that their loops still vectorise."""
-    return cast(Function, numba.njit(function, forceinline=True, _nrt=False, **_OPTIONS))
+    return cast(Function, numba.njit(function, forceinline=True, **_OPTIONS))
 
 
 def n_threads_for(work: int) -> int:
