@@ -41,7 +41,7 @@ class _BestEffortCache(FunctionCache):
 
 def kernel(function: Function, **options: Any) -> Function:
     """Compile on first call, and cache on disk. A kernel allocates nothing, so it counts no references."""
-    dispatcher = numba.njit(function, **_OPTIONS | options)
+    dispatcher: Any = numba.njit(function, **_OPTIONS | options)
     with contextlib.suppress(RuntimeError):  # numba found no folder that it may write to
         dispatcher._cache = _BestEffortCache(function)
     return cast(Function, dispatcher)
