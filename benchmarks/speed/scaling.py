@@ -30,7 +30,7 @@ def growth(bench: Bench) -> None:
     sizes, models = {"": (8, 32), "80 envs": (80, 32), "bptt_steps=320": (8, 320)}, {}
     for label, (n_envs, bptt_steps) in sizes.items():
         model = {"n_steps": 320, "batch_size": 80 * n_envs, "bptt_steps": bptt_steps, "n_epochs": 4}
-        model["policy_kwargs"] = {"lstm_hidden_size": 64}
+        model |= {"refresh_states": False, "policy_kwargs": {"lstm_hidden_size": 64}}
         settings = DEFAULTS | OURS | {"n_envs": n_envs, "model": model}
         models[label] = make_model(settings, 0, str(bench.device)).learn(1)
     memory = {label: (_buffer_bytes(m) + _peak_update_bytes(m)) / m.n_envs for label, m in models.items()}

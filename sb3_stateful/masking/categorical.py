@@ -24,8 +24,8 @@ class MaskedCategorical(Categorical):
     arg_constraints: ClassVar[dict[str, Any]] = {"logits": constraints.real_vector}  # type: ignore[misc]
 
     def __init__(self, logits: Tensor, mask: Any = None, validate_args: bool | None = None) -> None:
-        logits = torch.as_tensor(logits)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if not isinstance(logits, Tensor) or logits.dtype not in (torch.float32, torch.float64):
+            logits = torch.as_tensor(logits).float()
         if mask is not None:
             mask = torch.as_tensor(mask, device=logits.device)
             if validate_args is not False:

@@ -4,8 +4,7 @@ SB3's own keep their last parameters, and so the last graph, on the policy, whic
 Here ``proba_distribution`` returns a new object. Arguments are not validated, since that waits for a GPU.
 """
 
-import copy
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +16,15 @@ from torch.distributions import Normal
 
 from sb3_stateful.masking.categorical import MaskedCategorical
 from sb3_stateful.masking.layout import MaskLayout
+
+D = TypeVar("D", bound=sb3.Distribution)
+
+
+def _twin(distribution: D) -> D:
+    """``copy.copy``, in a fifth of the time."""
+    twin = object.__new__(type(distribution))
+    vars(twin).update(vars(distribution))
+    return twin
 
 
 def check_action_space(space: spaces.Space) -> None:
@@ -37,7 +45,7 @@ def make_distribution(space: spaces.Space, sde_kwargs: dict[str, Any] | None) ->
 
 class GaussianDistribution(sb3.DiagGaussianDistribution):
     def proba_distribution(self, mean_actions: Tensor, log_std: Tensor) -> Self:
-        new = copy.copy(self)
+        new = _twin(self)
         new.distribution = Normal(mean_actions, log_std.exp(), validate_args=False)
         return new
 
@@ -50,7 +58,7 @@ class SDEDistribution(sb3.StateDependentNoiseDistribution):
         self.exploration_mat, self.exploration_matrices = noise[0], noise[1:]
 
     def proba_distribution(self, mean_actions: Tensor, log_std: Tensor, latent_sde: Tensor) -> Self:
-        new = copy.copy(self)
+        new = _twin(self)
         new._latent_sde = latent_sde.detach()
         variance = new._latent_sde.square() @ self.get_std(log_std).square()
         new.distribution = Normal(mean_actions, (variance + self.epsilon).sqrt(), validate_args=False)
@@ -78,7 +86,7 @@ class DiscreteDistribution(sb3.Distribution):
         if self._has_axes:
             action_logits = self._by_axis(action_logits, -np.inf)
             masks = None if masks is None else self._by_axis(masks, False)
-        new = copy.copy(self)
+        new = _twin(self)
         new.distribution = MaskedCategorical(action_logits, masks, validate_args=False)
         return new
 

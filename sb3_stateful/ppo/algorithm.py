@@ -49,7 +49,8 @@ class StatefulPPO(Saving, Collector):
         It defaults to ``min(n_steps, batch_size)``, and ``model.bptt_steps`` is the value in use.
         ``batch_size`` is rounded to whole chunks of this length.
     :param refresh_states: Whether to recompute the states at chunk starts before each epoch but the first,
-        since they go stale as the weights move. It costs one more forward pass per epoch.
+        since they go stale as the weights move. It costs one more forward pass per epoch. By default it is
+        on if ``bptt_steps`` is given, and off if not, as in sb3-contrib.
     :param firing_rate_coef: The weight in the loss of a spiking actor's mean firing rate. Raising it trades
         return for fewer spikes.
     """
@@ -89,7 +90,7 @@ class StatefulPPO(Saving, Collector):
         _init_setup_model: bool = True,
         *,
         bptt_steps: int | None = None,
-        refresh_states: bool = False,
+        refresh_states: bool | None = None,
         firing_rate_coef: float = 0.0,
         **unknown: Any,
     ) -> None:
@@ -98,7 +99,8 @@ class StatefulPPO(Saving, Collector):
         if isinstance(policy, str) and policy not in self.policy_aliases:
             raise ValueError(f"The policy name must be one of {list(self.policy_aliases)}, but got {policy!r}.")
         self.bptt_steps = bptt_steps  # type: ignore[assignment]
-        self.refresh_states, self.firing_rate_coef = refresh_states, firing_rate_coef
+        self.refresh_states = bptt_steps is not None if refresh_states is None else refresh_states
+        self.firing_rate_coef = firing_rate_coef
         self._warned_layers: set[str] = set()
         super().__init__(**inherited)
 

@@ -28,8 +28,8 @@ class GuardedSteps:
         loss.backward()
         loss = self._ranks.sum_gradients(self._parameters, loss)
         self._n_steps += 1
-        if self._kernel is not None and self._kernel.has_all_gradients():
-            self._n_skipped += not self._kernel(loss, self._max_grad_norm)
+        if self._kernel is not None and (stepped := self._kernel(loss, self._max_grad_norm)) is not None:
+            self._n_skipped += not stepped
         else:
             self._n_skipped = self._n_skipped + self._step_in_torch(loss)
             if self._n_steps == 1:  # an optimiser has no state until its first step

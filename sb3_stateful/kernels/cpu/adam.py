@@ -47,19 +47,19 @@ class AdamStep:
         step = cls(optimizer)
         same_shapes = all(row[0].shape == row[1].shape == row[2].shape for row in step._tensors)
         is_plain = all(
-            t.is_cpu and t.dtype == torch.float32 and t.is_contiguous() for row in step._tensors for t in row
+            t.is_cpu and t.dtype is torch.float32 and t.is_contiguous() for row in step._tensors for t in row
         )
         return step if same_shapes and is_plain and step._table[:, 0].sum() <= _MOST_ELEMENTS else None
 
-    def has_all_gradients(self) -> bool:
-        """Whether just the parameters that had a gradient before have one now, laid out as they are."""
-        gradients = [parameter.grad for parameter in self._parameters]
-        is_dense = all(gradient is not None and gradient.is_contiguous() for gradient in gradients)
-        return is_dense and all(parameter.grad is None for parameter in self._others)
+    def __call__(self, loss: Tensor, max_grad_norm: float) -> bool | None:
+        """Clip the gradients in place and step, unless they or ``loss`` are not finite. Return whether it stepped.
 
-    def __call__(self, loss: Tensor, max_grad_norm: float) -> bool:
-        """Clip the gradients in place and step, unless they or ``loss`` are not finite. Return whether it stepped."""
-        gradients = np.array([parameter.grad.data_ptr() for parameter in self._parameters], np.int64)
+        ``None`` leaves the step to torch: other parameters have gradients than before, or these are not dense.
+        """
+        addresses = [g.data_ptr() for p in self._parameters if (g := p.grad) is not None and g.is_contiguous()]
+        if len(addresses) < len(self._parameters) or any(parameter.grad is not None for parameter in self._others):
+            return None
+        gradients = np.array(addresses, np.int64)
         norm = math.sqrt(_squared_norm(self._table, gradients))
         if not math.isfinite(norm + loss.item()):
             return False

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from llvmlite import binding
 from torch import Tensor
@@ -33,7 +34,7 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         return left @ right if bias is None else torch.addmm(bias, left, right)
     out, panels = empty(n_rows, n_panels * PANEL), empty(n_panels, min(depth, _DEPTH), PANEL)
     _product(left.numpy(force=True), right.numpy(force=True), _NO_BIAS if bias is None else view(bias), panels, out)
-    return torch.from_numpy(out[:, :width]).contiguous()
+    return torch.from_numpy(np.ascontiguousarray(out[:, :width]))
 
 
 @kernel

@@ -29,8 +29,9 @@ def lstm(x: Tensor, starts: Tensor, h: Tensor, c: Tensor, weights: GateWeights) 
     if len(x) > 1:
         return _Scan.apply(x, starts, h, c, *weights)
     # A single step has no loop to fuse, and would not repay the packing of the weights.
-    if view(starts).any():
-        h, c = h.masked_fill(starts.T, 0), c.masked_fill(starts.T, 0)
+    if True in starts.tolist()[0]:
+        reset = starts.T
+        h, c = h.masked_fill(reset, 0), c.masked_fill(reset, 0)
     h, c = torch.lstm_cell(x[0], (h, c), *weights)
     return h.unsqueeze(0), c
 
@@ -138,13 +139,13 @@ class _Scan(torch.autograd.Function):
         launch(_backward, batch_size, gates.size * n, view(starts), panels, *arrays)
 
         d_rows = torch.from_numpy(d_gates.reshape(-1, 4 * n))
-        needs_x, *_, needs_bias_ih, needs_bias_hh = ctx.needs_input_grad
+        needs_x, _, needs_h, needs_c, _, _, needs_bias_ih, needs_bias_hh = ctx.needs_input_grad
         d_bias = d_rows.sum(0) if needs_bias_ih or needs_bias_hh else None
         return (
             product(d_rows, weight_ih).unflatten(0, x.shape[:2]) if needs_x else None,
             None,
-            torch.from_numpy(d_h[:, :n]),
-            torch.from_numpy(d_c),
+            torch.from_numpy(d_h[:, :n]) if needs_h else None,
+            torch.from_numpy(d_c) if needs_c else None,
             product(d_rows.T, x.flatten(0, 1)),
             product(d_rows.T, torch.from_numpy(h_before.reshape(-1, n))),
             d_bias,
