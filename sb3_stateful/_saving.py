@@ -22,9 +22,13 @@ PathOrFile = str | pathlib.Path | io.BufferedIOBase
 _EXECUTION_OPTIONS = ("fused", "foreach", "capturable")
 
 
+class NewerFormatError(ValueError, RuntimeError):
+    """SB3's ``load`` takes a plain ``ValueError`` for an old optimiser and hides it, but lets this one through."""
+
+
 def check_format_version(version: int) -> None:
     if version > FORMAT_VERSION:
-        raise ValueError(
+        raise NewerFormatError(
             f"This file has format version {version}, but this release of sb3-stateful reads versions up to "
             f"{FORMAT_VERSION}. It was saved by a newer release: upgrade sb3-stateful to open it."
         )
