@@ -13,6 +13,7 @@ from sb3_stateful.kernels.cpu.matmul import PANEL, fill_panels, multiply_panel
 
 # On AMD processors with AVX-512, MKL runs at about half the speed of our tiles. Elsewhere it is the one to use.
 _TILES_BEAT_BLAS = PANEL == 64 and binding.get_host_cpu_name().startswith("znver")
+_LEAST_WORK = 500_000  # multiply-adds; with fewer, BLAS has finished before a panel is packed
 _DEPTH = 128  # this many rows of a panel stay in the first-level cache
 _NO_BIAS = empty(0)
 
@@ -29,7 +30,8 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if width < 32 <= n_rows and depth > width and bias is None:  # BLAS and tiles are both slow on a narrow result
         return product(right.T, left.T).T
     n_panels = -(-width // PANEL)
-    is_worth_it = n_panels * PANEL < 1.5 * width and n_threads_for(n_rows * depth * width) == 1
+    work = n_rows * depth * width
+    is_worth_it = work > _LEAST_WORK and n_panels * PANEL < 1.5 * width and n_threads_for(work) == 1
     if not (_TILES_BEAT_BLAS and is_worth_it):
         return left @ right if bias is None else torch.addmm(bias, left, right)
     out, panels = empty(n_rows, n_panels * PANEL), empty(n_panels, min(depth, _DEPTH), PANEL)
