@@ -83,7 +83,7 @@ class MADDPG(TeamCollector):
         n_steps: int = 1,
         share_parameters: bool | Sequence[Sequence[Agent]] = False,
         max_grad_norm: float = 0.5,
-        logit_penalty: float = 1e-4,
+        logit_penalty: float = 2e-3,
         bptt_steps: int = 16,
         burn_in: int = 8,
         stats_window_size: int = 100,

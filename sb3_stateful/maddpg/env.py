@@ -122,6 +122,8 @@ def _check_game(env: Any) -> None:
 
 def _state_space(env: Any) -> spaces.Space | None:
     """Both ``state()`` and ``state_space`` are optional, and wrappers define the first anyway, so this tries it."""
+    if type(env).state is sys.modules["pettingzoo"].ParallelEnv.state:
+        return None
     try:
         env.reset()
         state = env.state()

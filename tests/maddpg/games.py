@@ -1,7 +1,5 @@
 """Tiny PettingZoo games, each of which can be won only with one ability."""
 
-from typing import ClassVar
-
 import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
@@ -25,9 +23,6 @@ class Game(ParallelEnv):
     :param truncated: The agents that end by truncation. The others terminate.
     :param masks: Where discrete agents get a random mask: "observation", "info" or None.
     """
-
-    metadata: ClassVar = {"name": "game", "render_modes": []}
-    render_mode = None
 
     def __init__(self, actions=None, sizes=None, length=5, lives=None, truncated=(), masks=None):
         self.action_spaces = actions or {"a": box(1), "b": box(1)}
