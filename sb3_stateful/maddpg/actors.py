@@ -8,10 +8,12 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from sb3_stateful.cores import State
+from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.maddpg.architecture import Architecture, Chain
 from sb3_stateful.maddpg.networks import Cores, StackedMLP, numbered
 from sb3_stateful.maddpg.replay import Steps
 from sb3_stateful.maddpg.team import Block, width
+from sb3_stateful.policies.spiking_recipe import RangeWatch
 
 
 class BlockActors(nn.Module):
@@ -33,6 +35,7 @@ class BlockActors(nn.Module):
             sizes, gains = [*layers, n_outputs], block.actions.initial_gains
             self.head = StackedMLP(self.owners, [n_inputs], sizes, architecture.activation, gains)
         self.n_state_parts = 0 if self.cores is None else self.cores.n_parts * len(block)
+        self._range_watch = RangeWatch()
 
     def own(self, joint: Tensor, columns: slice) -> Tensor:
         """From ``[T, B, everyone's columns]`` to ``[agents, T, B, one agent's columns]``."""
@@ -51,6 +54,8 @@ class BlockActors(nn.Module):
         """The outputs, ``[agents, 1, B, width]``, for ``features``, ``[1, B, n_features]``. See :meth:`Cores.step`."""
         x = self.own(features, self.block.features)
         if self.cores is not None:
+            if isinstance(core := self.cores.by_agent[0], SpikingActor) and acting[self.block.agents].all():
+                self._range_watch.observe(core.encoder, x.flatten(0, 2))
             x, state = self.cores.step(x, state, starts, acting[self.block.agents])
         return x if self.head is None else self.head(x), state
 

@@ -204,7 +204,7 @@ class MADDPG(TeamCollector):
         """Update every agent ``gradient_steps`` times."""
         self.policy.set_training_mode(True)
         self._update_learning_rate([self.policy.actor_optimizer, self.policy.critic_optimizer])
-        plan = self._sampling()
+        plan, self._critics.skipped, self._actors.skipped = self._sampling(), [], []
         updates = [self._update(self.replay_buffer.sample(batch_size, plan)) for _ in range(gradient_steps)]
 
         # Only here, after the last update, is the device waited for.

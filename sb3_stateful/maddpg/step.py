@@ -25,7 +25,8 @@ class Learner:
         self._trained = [weight for weight in self._weights if weight.requires_grad]
         pairs = zip(networks.named_buffers(), targets.buffers(), strict=True)
         self._statistics = [(ours, theirs) for (name, ours), theirs in pairs if "running_" in name]
-        self._skipped: list[Tensor] = []
+        self.skipped: list[Tensor] = []
+        """For each step since this was cleared, 1 if it was skipped."""
 
     def step(self, loss: Tensor, max_grad_norm: float) -> None:
         """Backpropagate into these networks alone, clip, and step unless something is not finite."""
@@ -34,7 +35,7 @@ class Learner:
         loss.backward(inputs=self._trained)
         norms = torch.cat([clip_gradients(part.cores, part.head, max_grad_norm) for part in self._networks])
         skipped = (norms.sum() + loss.detach()).isfinite().logical_not().float()
-        self._skipped.append(skipped)
+        self.skipped.append(skipped)
         if all(group.get("fused") for group in self._optimizer.param_groups):
             # GradScaler's protocol: a fused optimiser skips by itself, so no GPU is waited for.
             vars(self._optimizer)["found_inf"] = skipped
@@ -50,8 +51,7 @@ class Learner:
             theirs.copy_(ours)
 
     def raise_if_steps_were_skipped(self, name: str, losses: Mapping[Any, float]) -> None:
-        skipped, self._skipped = self._skipped, []
-        if any(skipped):
+        if any(self.skipped):
             culprits = [agent for agent, loss in losses.items() if not math.isfinite(loss)]
             raise FloatingPointError(
                 f"The {name} of {culprits or 'an agent'}, or its gradient, was not finite. That step was skipped, so "

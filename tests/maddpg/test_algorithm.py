@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_stateful import MADDPG, MATD3, EvalCallback, MaskInObservation, MultiAgentEnv, RecurrentPolicy, evaluate_policy
 from sb3_stateful.cores import check_core
-from tests.maddpg.games import Clock, Game, Mixed, box, vectorised
+from tests.maddpg.games import Clock, Game, Match, Mixed, box, vectorised
 from tests.maddpg.test_update import SMALL
 
 BRIEF = {"learning_starts": 10, "train_freq": 5, "batch_size": 8, "buffer_size": 500, "bptt_steps": 2, "burn_in": 1}
@@ -227,6 +227,11 @@ def test_a_large_image_goes_through_a_cnn_as_it_does_in_sb3():
     model.policy.actor[0].cores.networks[0].before.net.cnn.register_forward_pre_hook(lambda _, x: given.extend(x))
     model.predict(picture, action_masks=[1, 1, 0])
     np.testing.assert_allclose(given[0][0], picture.transpose(2, 0, 1) / 255, rtol=1e-6)
+
+
+def test_observations_outside_the_spike_encoders_range_get_a_warning():
+    with pytest.warns(UserWarning, match="outside the spike encoder's range"):
+        trained("SpikingPolicy", vectorised(Match, offset=50.0), gradient_steps=0)
 
 
 BAD_OPTIONS = {

@@ -234,6 +234,8 @@ def test_a_step_that_is_not_finite_is_skipped_and_names_the_agent(optimizer_clas
         model.train(2, 32)
     torch.testing.assert_close(model.policy.critic.state_dict(), before, rtol=0, atol=0)
     assert all(weight.isfinite().all() for weight in model.policy.parameters())
+    model.replay_buffer.rewards[..., 2] = 0
+    model.train(1, 32)
 
 
 def test_an_update_of_feed_forward_agents_takes_no_more_operations_for_more_of_them():
