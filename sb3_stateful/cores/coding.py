@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sb3_stateful import kernels
-from sb3_stateful._options import construct, positive_int
+from sb3_stateful._options import option_names, positive_int, reject_unknown
 from sb3_stateful.cores.base import Core, FusedCore, State, Unrolled
 from sb3_stateful.cores.spiking import Decay, SpikingCore
 
@@ -164,7 +164,8 @@ class PopulationDecoder(Decoder):
     def __init__(self, input_size: int, output_size: int, population_size: int = 10, **neuron_options: Any):
         super().__init__(input_size, output_size)
         size = positive_int("population_size", population_size)
-        self.neurons = construct(SpikingCore, input_size, output_size * size, 1, **neuron_options)
+        reject_unknown(type(self).__name__, neuron_options, ["population_size", *option_names(SpikingCore)[3:]])
+        self.neurons = SpikingCore(input_size, output_size * size, 1, **neuron_options)
         # Each population's weights sum to zero, so that every output starts near zero.
         self.weight = nn.Parameter(torch.linspace(-1, 1, size).repeat(output_size, 1) / math.sqrt(size))
         self.bias = nn.Parameter(torch.zeros(output_size))

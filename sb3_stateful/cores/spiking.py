@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -117,9 +118,9 @@ class SpikingCore(FusedCore):
 
 
 def _sizes(input_size: int, hidden_size: int | Sequence[int], n_layers: int) -> list[tuple[int, int]]:
-    if not isinstance(hidden_size, Sequence):
+    if not isinstance(hidden_size, Sequence | np.ndarray):
         return layer_sizes(input_size, hidden_size, n_layers)
-    if not hidden_size or n_layers not in (1, len(hidden_size)):
+    if not len(hidden_size) or n_layers not in (1, len(hidden_size)):
         raise ValueError(f"hidden_size={hidden_size!r} must list one width for each layer, but {n_layers=}.")
     return list(itertools.pairwise([input_size, *(positive_int("hidden_size", size) for size in hidden_size)]))
 
@@ -177,10 +178,10 @@ class Decay(nn.Module):
 
     def __init__(self, name: str, value: float | Sequence[float], size: int, learn: bool) -> None:
         super().__init__()
-        ends = [float(end) for end in (value if isinstance(value, Sequence) else (value, value))]
-        if len(ends) != 2 or not all(0 <= end <= 1 for end in ends):
+        ends = np.asarray(value)
+        if ends.dtype.kind not in "fiu" or ends.shape not in ((), (2,)) or not ((ends >= 0) & (ends <= 1)).all():
             raise ValueError(f"{name} must be a number in [0, 1] or a pair of them, but got {value!r}.")
-        values = torch.linspace(ends[0], ends[1], size)
+        values = torch.linspace(float(ends.flat[0]), float(ends.flat[-1]), size)
         self.learn = learn
         if learn:
             self.logit = nn.Parameter(torch.logit((values - self._MARGIN) / (1 - 2 * self._MARGIN), eps=1e-3))

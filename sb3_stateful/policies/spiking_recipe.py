@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor
 
 from sb3_stateful._options import choose, construct, positive_int
@@ -53,9 +54,9 @@ class SpikingRecipe:
         core_class, core_kwargs = choose("core", self.core, _CORES, Core), dict(self.core_kwargs or {})
         neuron = self.layer_defaults
         if issubclass(core_class, SpikingCore):
-            if "n_layers" in core_kwargs and not widths:
-                widths = [neuron["hidden_size"][0]] * positive_int("n_layers", core_kwargs["n_layers"])
-            neuron = core_kwargs = neuron | ({"hidden_size": list(widths)} if widths else {}) | core_kwargs
+            widths = list(widths) or neuron["hidden_size"]
+            repeated = "n_layers" in core_kwargs and len(set(widths)) == 1
+            neuron = core_kwargs = neuron | {"hidden_size": widths[0] if repeated else widths} | core_kwargs
         core = build_core(core_class, encoder.output_size, core_kwargs)
 
         decoder_class, decoder_kwargs = choose("decoder", self.decoder, DECODERS, Decoder), self.decoder_kwargs or {}
@@ -73,7 +74,8 @@ class SpikingRecipe:
             kwargs = self.population_encoder_defaults | kwargs
         if isinstance(kwargs.get("input_range"), str) and kwargs["input_range"] == "space":
             flat = spaces.flatten_space(space)
-            if not isinstance(flat, spaces.Box) or flat.shape != (input_size,) or len(space.shape or ()) > 2:
+            has_image = any(map(is_image_space, space.values() if isinstance(space, spaces.Dict) else [space]))
+            if not isinstance(flat, spaces.Box) or flat.shape != (input_size,) or has_image:
                 raise ValueError(
                     "input_range='space' needs the features to be the flattened observation, which those of "
                     "an image or a custom extractor are not. Give input_range=(low, high)."
