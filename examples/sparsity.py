@@ -1,0 +1,48 @@
+"""Reward against sparsity: a penalty on the firing rate cuts a spiking agent's operations, until it costs return."""
+
+import argparse
+
+import matplotlib.pyplot as plt
+import torch
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_stateful import StatefulPPO
+from sb3_stateful.diagnostics import spike_report
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=50_000, help="for each penalty")
+args = parser.parse_args()
+torch.set_num_threads(1)  # a network this small gains nothing from more
+
+operations, returns = {}, {}
+for coef in (0, 0.1, 0.4, 4):
+    model = StatefulPPO(
+        "SpikingPolicy",
+        VecNormalize(make_vec_env("CartPole-v1", n_envs=32, seed=0), gamma=0.98),
+        firing_rate_coef=coef,
+        n_steps=32,
+        batch_size=256,
+        n_epochs=6,
+        gamma=0.98,
+        gae_lambda=0.9,
+        learning_rate=LinearSchedule(3e-3, 0, 1),
+        seed=0,
+        device="cpu",
+    )
+    model.learn(args.steps, progress_bar=True)
+    report = spike_report(model, make_vec_env("CartPole-v1", n_envs=10, seed=1000), n_eval_episodes=10)
+    operations[coef], returns[coef] = report.accumulates + report.multiply_accumulates, report.mean_return
+    print(f"firing_rate_coef={coef}: return {returns[coef]:.1f}, {operations[coef]:,.0f} operations per action")
+
+figure, axes = plt.subplots(figsize=(6, 4), layout="constrained")
+axes.semilogx(list(operations.values()), list(returns.values()), "o-")
+for coef in operations:
+    axes.annotate(str(coef), (operations[coef], returns[coef]), (0, 8), textcoords="offset points", ha="center")
+axes.set(title="CartPole-v1, by firing_rate_coef", xlabel="operations per action", ylabel="return", ylim=(0, 550))
+figure.savefig("sparsity.png")
+
+fewest = min(operations[coef] for coef in operations if returns[coef] >= 0.95 * returns[0])
+print("Wrote sparsity.png")
+print(f"operations cut, at 95% of the return or more, by a factor of: {operations[0] / fewest:.1f}")
