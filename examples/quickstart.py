@@ -14,7 +14,7 @@ from sb3_stateful import StatefulPPO
 from sb3_stateful.diagnostics import spike_report
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=150_000)
+parser.add_argument("--steps", type=int, default=250_000)
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 torch.set_num_threads(1)  # a network this small gains nothing from more
@@ -25,15 +25,13 @@ def cartpole_without_velocities() -> gym.Env:
     return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda obs: obs[[0, 2]], position_and_angle)
 
 
-env = VecNormalize(make_vec_env(cartpole_without_velocities, n_envs=16, seed=args.seed), gamma=0.98)
+env = VecNormalize(make_vec_env(cartpole_without_velocities, n_envs=64, seed=args.seed))
 model = StatefulPPO(
     "SpikingPolicy",
     env,
-    n_steps=64,
-    batch_size=256,
-    n_epochs=6,
-    gamma=0.98,
-    gae_lambda=0.9,
+    n_steps=32,
+    batch_size=512,
+    n_epochs=4,
     learning_rate=LinearSchedule(2e-3, 0, 1),
     seed=args.seed,
     device="cpu",

@@ -12,21 +12,19 @@ from sb3_stateful import StatefulPPO
 from sb3_stateful.diagnostics import spike_report
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=50_000, help="for each penalty")
+parser.add_argument("--steps", type=int, default=80_000, help="for each penalty")
 args = parser.parse_args()
 torch.set_num_threads(1)  # a network this small gains nothing from more
 
 operations, returns = {}, {}
-for coef in (0, 0.1, 0.4, 4):
+for coef in (0, 0.1, 0.5, 10):
     model = StatefulPPO(
         "SpikingPolicy",
-        VecNormalize(make_vec_env("CartPole-v1", n_envs=32, seed=0), gamma=0.98),
+        VecNormalize(make_vec_env("CartPole-v1", n_envs=64, seed=0)),
         firing_rate_coef=coef,
         n_steps=32,
-        batch_size=256,
-        n_epochs=6,
-        gamma=0.98,
-        gae_lambda=0.9,
+        batch_size=512,
+        n_epochs=4,
         learning_rate=LinearSchedule(3e-3, 0, 1),
         seed=0,
         device="cpu",

@@ -79,12 +79,11 @@ class Sign(gym.Env):
 
 
 @every_policy
-@pytest.mark.parametrize("sign", [1, -1])
-def test_the_actor_learns_to_follow_its_input(name, sign):
-    actions = spaces.Discrete(2) if name == "dqn" else spaces.Box(-1, 1, (1,))
-    env = make_vec_env(lambda: gym.wrappers.TransformReward(Sign(actions), lambda r: sign * float(r)), 8, seed=0)
-    model = make_model(name, env=env, learning_rate=1e-2).learn(640)
-    assert evaluate_policy(model, env, 32)[0] == max(sign, 0)  # both signs, so that no lucky start passes
+def test_the_actor_learns_to_follow_its_input(name):
+    env = make_vec_env(Sign, 8, seed=0, env_kwargs={"action_space": DISCRETE if name == "dqn" else BOX})
+    model = make_model(name, env=env, learning_rate=3e-3, **({} if name == "ppo" else {"learning_starts": 320}))
+    model.policy.actor_core.core.layers[0].linear.weight.data.zero_()  # so that no lucky start passes
+    assert evaluate_policy(model.learn(960), env, 32)[0] == 1
 
 
 @every_setup

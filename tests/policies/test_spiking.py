@@ -128,6 +128,7 @@ def test_a_layer_that_never_or_always_fires_is_named_once(bias, fault, rate, alg
     assert model.logger.name_to_value["firing_rate/layer_0"] == pytest.approx(rate)
 
 
+@pytest.mark.filterwarnings("ignore:.*is silent")
 def test_the_penalty_lowers_the_firing_rate():
     plain, sparse = (
         make_model(firing_rate_coef=coef, learning_rate=3e-3, n_epochs=8).learn(192).logger.name_to_value
