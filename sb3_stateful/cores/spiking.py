@@ -140,7 +140,7 @@ class SpikingLayer(nn.Module):
     ) -> None:
         super().__init__()
         self.neuron, self.beta, self.alpha, self.threshold = neuron, beta, alpha, threshold
-        self.linear = nn.Linear(input_size, size)
+        self.linear = kernels.Linear(input_size, size)
         self.recurrent = nn.Linear(size, size, bias=False) if recurrent else None
         self.n_parts = 1 + (alpha is not None) + bool(recurrent)
         self._initialise()

@@ -54,9 +54,9 @@ class FiringRateCallback(BaseCallback):
 
     def _on_training_start(self) -> None:
         self._policy: Any = self.model.policy
-        if not hasattr(self._policy, "actor_core"):
+        if (core := getattr(self._policy, "actor_core", None)) is None:
             raise self._not_spiking()
-        self._state = start_state(self._policy.actor_core, self.model.n_envs, self._policy.device)
+        self._state = start_state(core, self.model.n_envs, self._policy.device)
         self._observations: list[Any] = []
         self._starts: list[np.ndarray] = []
 

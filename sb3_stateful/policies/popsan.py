@@ -6,7 +6,6 @@ Each has ``actor_features(obs)`` and ``actor_core``, as :class:`SpikingPolicy` d
 from functools import partial
 from typing import Any, ClassVar
 
-import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel, BasePolicy
@@ -97,9 +96,9 @@ class PopSANPolicy(_StatelessSpikingPolicy, ActorCriticPolicy):
         self.value_net = nn.Linear(self.mlp_extractor.latent_dim_vf, 1)
         if self.ortho_init:
             hidden = [self.pi_features_extractor, self.vf_features_extractor, self.mlp_extractor]
-            for module, gain in (dict.fromkeys(hidden, np.sqrt(2)) | {self.value_net: 1}).items():
+            for module, gain in (dict.fromkeys(hidden, 2**0.5) | {self.value_net: 1.0}).items():
                 module.apply(partial(self.init_weights, gain=gain))
-        options = {"lr": lr_schedule(1)} | self.optimizer_kwargs
+        options: dict[str, Any] = {"lr": lr_schedule(1)} | self.optimizer_kwargs
         self.optimizer = self.optimizer_class(self.parameters(), **options)
 
     def _get_action_dist_from_latent(self, latent_pi: Tensor) -> Distribution:
@@ -111,6 +110,10 @@ class PopSANPolicy(_StatelessSpikingPolicy, ActorCriticPolicy):
         if isinstance(self.action_dist, SDEDistribution):
             return self.action_dist.proba_distribution(output, self.log_std, spikes.mean(1))
         return self.action_dist.proba_distribution(output, self.log_std)
+
+
+class _RefusedFileError(RuntimeError, ValueError):
+    """``TD3.load`` and ``SAC.load`` turn a plain ``ValueError`` into a ``KeyError``, but let this one through."""
 
 
 class _OffPolicy(_StatelessSpikingPolicy):
@@ -126,6 +129,12 @@ class _OffPolicy(_StatelessSpikingPolicy):
     def actor_features(self, obs: PyTorchObs) -> Tensor:
         """What ``actor_core`` is fed, ``[N, F]``."""
         return self.extract_features(obs, getattr(self, self._acting_network).features_extractor)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().load_state_dict(*args, **kwargs)
+        except ValueError as error:
+            raise _RefusedFileError(*error.args) from None
 
     def _make(self, network_class: Any, options: dict[str, Any], extractor: BaseFeaturesExtractor | None) -> Any:
         network = network_class(spiking=self._spiking, **self._update_features_extractor(options, extractor))

@@ -52,7 +52,7 @@ class SpikingPolicy(RecurrentPolicy):
         lstm_hidden_size: int = 64,
         **options: Any,
     ) -> None:
-        actor = {"core": core, "core_kwargs": core_kwargs, "ticks": ticks, "carry_state": carry_state}
+        actor: dict[str, Any] = {"core": core, "core_kwargs": core_kwargs, "ticks": ticks, "carry_state": carry_state}
         actor |= {"encoder": encoder, "encoder_kwargs": encoder_kwargs}
         actor |= {"decoder": decoder, "decoder_kwargs": decoder_kwargs}
         self._recipe, self._range_watch = WITH_MEMORY.with_options(actor), RangeWatch()

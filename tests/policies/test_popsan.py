@@ -80,10 +80,11 @@ class Sign(gym.Env):
 
 @every_policy
 def test_the_actor_learns_to_follow_its_input(name):
-    env = make_vec_env(Sign, 8, seed=0, env_kwargs={"action_space": DISCRETE if name == "dqn" else BOX})
-    model = make_model(name, env=env, learning_rate=3e-3, **({} if name == "ppo" else {"learning_starts": 320}))
+    env = make_vec_env(lambda: Sign(DISCRETE if name == "dqn" else spaces.Box(-1, 1, (1,))), 4, seed=0)
+    off_policy = {} if name == "ppo" else {"learning_starts": 200, "batch_size": 64}
+    model = make_model(name, env=env, options={"net_arch": [64]}, learning_rate=3e-3, **off_policy)
     model.policy.actor_core.core.layers[0].linear.weight.data.zero_()  # so that no lucky start passes
-    assert evaluate_policy(model.learn(960), env, 32)[0] == 1
+    assert evaluate_policy(model.learn(800), env, 32)[0] == 1
 
 
 @every_setup
