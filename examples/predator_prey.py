@@ -15,7 +15,7 @@ from stable_baselines3.common.logger import configure
 from sb3_stateful import MATD3, MultiAgentEnv
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=50_000)
+parser.add_argument("--steps", type=int, default=40_000)
 steps = parser.parse_args().steps
 
 

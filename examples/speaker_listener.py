@@ -15,7 +15,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_stateful import MADDPG, MultiAgentEnv, evaluate_policy
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=150_000)
+parser.add_argument("--steps", type=int, default=300_000)
 steps = parser.parse_args().steps
 
 

@@ -75,7 +75,7 @@ class StackedMLP(nn.Module):
         modules: list[nn.Module] = []
         for bias, *matrices in self.layers(self.weights.detach()[network, None]):
             matrix = torch.cat(matrices, 1)[0]
-            linear = nn.Linear(*matrix.shape, device="meta")  # which draws no random numbers
+            linear = nn.Linear(matrix.shape[0], matrix.shape[1], device="meta")  # which draws no random numbers
             linear.weight, linear.bias = nn.Parameter(matrix.T.contiguous()), nn.Parameter(bias.flatten().clone())
             modules += [linear, type(self.activation)()]
         return nn.Sequential(*modules[:-1])
@@ -114,7 +114,8 @@ class Cores(nn.Module):
         :param starts: bool ``[1, B]``, on the CPU.
         :param acting: bool ``[N, B]``, on the CPU.
         """
-        outputs, new_state = [], []
+        outputs: list[Tensor] = []
+        new_state: list[Tensor] = []
         for index, core in enumerate(self.by_agent):
             output, parts, _ = core.unroll(x[index], state[index * self.n_parts : (index + 1) * self.n_parts], starts)
             if not acting[index].all():

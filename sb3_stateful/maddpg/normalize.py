@@ -1,6 +1,6 @@
 """What ``VecNormalize`` does to observations, as arrays over a joint observation's features."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -29,14 +29,14 @@ def normalizer_of(normalize: VecNormalize | None, team: Team) -> Normalizer | No
     if normalize is None or not normalize.norm_obs:
         return None
     space, statistics = normalize.observation_space, normalize.obs_rms
-    parts = [(space, statistics)]
+    parts: list[tuple[spaces.Space, Any]] = [(space, statistics)]
     if isinstance(space, spaces.Dict) and isinstance(statistics, dict):  # a Gymnasium env's own observation
-        parts = [(part, statistics.get(key)) for key, part in space.spaces.items()]  # type: ignore[misc]
+        parts = [(part, statistics.get(key)) for key, part in space.spaces.items()]
     columns = []
     for part, moments in parts:
         values = np.repeat([[0], [1], [np.inf]], spaces.flatdim(part), 1)
         if moments is not None:
-            values[0], values[1] = moments.mean.ravel(), np.sqrt(moments.var.ravel() + normalize.epsilon)  # type: ignore[union-attr]
+            values[0], values[1] = moments.mean.ravel(), np.sqrt(moments.var.ravel() + normalize.epsilon)
             values[2] = normalize.clip_obs
         columns.append(values)
     return Normalizer(*np.concatenate(columns, 1)[:, : team.n_features].astype(np.float32))

@@ -54,7 +54,7 @@ class TeamPolicy(BasePolicy):
         super().__init__(observation_space, action_space)
         self.game = rebuild(game)
         self.team = self.game.team
-        self._arguments = {"game": game, "name": name, "options": options}
+        self._arguments: dict[str, Any] = {"game": game, "name": name, "options": options}
         self._arguments |= {"share_parameters": share_parameters, "n_critics": n_critics}
         architecture, leaders = Architecture(name, options), self.team.leaders(share_parameters)
         self.actor = nn.ModuleList(BlockActors(b, leaders[b.agents], architecture) for b in self.team.blocks)

@@ -183,13 +183,19 @@ class TeamReplayBuffer:
             present = acting | (cut & cut.transpose(2, 0, 1)[..., None])
         masks |= ~present.any((0, -1))[..., None]  # rows that were never written allow nothing
         features = features if plan.normalizer is None else plan.normalizer(features)
-        tensors = map(plan.tensor, (features, masks, actions, present.astype(np.float32)))
-        return Steps(*tensors, torch.from_numpy(starts.transpose(2, 0, 1).copy()), burn_in)  # type: ignore[call-arg]
+        return Steps(
+            plan.tensor(features),
+            plan.tensor(masks),
+            plan.tensor(actions),
+            plan.tensor(present.astype(np.float32)),
+            torch.from_numpy(starts.transpose(2, 0, 1).copy()),
+            burn_in,
+        )
 
     def save(self, path: PathOrFile) -> None:
         """Write the filled rows as a NumPy archive. A failed save leaves the old file whole."""
         filled = {column: getattr(self, column)[:, : self._written.max()] for column in _COLUMNS}
-        header = {"format_version": FORMAT_VERSION, "n_rows": self.n_rows, "game": _describe(self.team)}
+        header: dict[str, Any] = {"format_version": FORMAT_VERSION, "n_rows": self.n_rows, "game": _describe(self.team)}
         with atomic_write(path, "pkl") as file:  # the suffix that SB3's scripts look for
             np.savez(file, **header, **filled, written=self._written, ended=self._ended)
 

@@ -21,7 +21,8 @@ class Learner:
 
     def __init__(self, networks: Any, targets: nn.Module, optimizer: Optimizer) -> None:
         self._networks, self._optimizer = list(networks), optimizer
-        self._weights, self._target_weights = list(networks.parameters()), list(targets.parameters())
+        self._weights: list[Tensor] = list(networks.parameters())
+        self._target_weights: list[Tensor] = list(targets.parameters())
         self._trained = [weight for weight in self._weights if weight.requires_grad]
         pairs = zip(networks.named_buffers(), targets.buffers(), strict=True)
         self._statistics = [(ours, theirs) for (name, ours), theirs in pairs if "running_" in name]
