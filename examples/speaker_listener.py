@@ -30,9 +30,7 @@ returns = np.mean(env.env_method("get_episode_rewards"), axis=0)
 window = max(len(returns) // 25, 1)
 smoothed = np.convolve(returns, np.ones(window) / window, "valid")
 plt.plot(np.linspace(steps * window / len(returns), steps, len(smoothed)), smoothed)
-plt.axhline(-16.8, color="gray", linestyle="--", label="a listener that ignores the speaker")
 plt.gca().set(xlabel="steps", ylabel="return per agent, while exploring", title="MADDPG on speaker-listener")
-plt.legend()
 plt.savefig("speaker_listener.png")
 
 # A trained team plays through PettingZoo's own loop.
