@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
-from tests.maddpg.games import Mixed, vectorised
 
 from sb3_stateful import MADDPG, MATD3
 from sb3_stateful.export import export_nir, export_onnx, export_torch
 from tests.envs import Noise
 from tests.episodes import predicted, random_episode
 from tests.export.run_alone import onnx_step, play, torch_step
+from tests.maddpg.games import Mixed, vectorised
 
 SMALL = {"buffer_size": 200, "learning_starts": 16, "batch_size": 16, "seed": 0}
 GRU = {"core": "gru", "core_kwargs": {"hidden_size": 8}}
