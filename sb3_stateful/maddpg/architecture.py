@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from sb3_stateful._options import positive_int, reject_unknown
 from sb3_stateful.cores import Core, State, Unrolled
 from sb3_stateful.policies.features import DictExtractor, default_extractor, extractor_options
-from sb3_stateful.policies.named_cores import activation_class, build_core
-from sb3_stateful.policies.recurrent import _merged
+from sb3_stateful.policies.named_cores import activation_class, build_core, merged_core_kwargs
 from sb3_stateful.policies.spiking_recipe import SPIKING_OPTIONS, WITH_MEMORY
 
 _COMMON = (
@@ -56,7 +55,7 @@ class Architecture:
         spiking, width = name == "SpikingPolicy", options.get("lstm_hidden_size")
         # SpikingPolicy's own core options describe its actor alone.
         self._core = "lstm" if spiking else options.get("core", "lstm")
-        self._core_kwargs = _merged(
+        self._core_kwargs = merged_core_kwargs(
             None if spiking else options.get("core_kwargs"),
             options.get("lstm_kwargs"),
             hidden_size=64 if spiking and width is None else width,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from sb3_stateful._finite import step_unless
 from sb3_stateful.maddpg.networks import clip_gradients
 
 
@@ -37,13 +38,7 @@ class Learner:
         norms = torch.cat([clip_gradients(part.cores, part.head, max_grad_norm) for part in self._networks])
         skipped = (norms.sum() + loss.detach()).isfinite().logical_not().float()
         self.skipped.append(skipped)
-        if all(group.get("fused") for group in self._optimizer.param_groups):
-            # GradScaler's protocol: a fused optimiser skips by itself, so no GPU is waited for.
-            vars(self._optimizer)["found_inf"] = skipped
-            self._optimizer.step()
-            del vars(self._optimizer)["found_inf"]
-        elif not skipped:
-            self._optimizer.step()
+        step_unless(skipped, self._optimizer)
 
     @torch.no_grad()
     def move_targets(self, tau: float) -> None:
