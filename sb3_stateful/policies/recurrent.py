@@ -165,6 +165,3 @@ class RecurrentPolicy(CloudPickled, StockInterface):
                 stacklevel=4,
             )
         return None
-
-
-_merged = merged_core_kwargs
