@@ -83,9 +83,7 @@ def test_a_gsde_checkpoint_acts_the_same(tmp_path):
 
 
 def test_a_mask_in_the_observation_is_ignored_until_training_uses_it(tmp_path):
-    env = Recall("observation")
-    env.masks, observe = None, env._observe  # sb3-contrib takes illegal actions
-    env._observe = lambda: ({"cue": observe()[0], "action_mask": env.mask.astype(np.float32)}, {})
+    env = Recall("observation", strict=False)  # sb3-contrib takes illegal actions
     theirs = trained("MultiInputLstmPolicy", env, {})
     theirs.save(tmp_path / "theirs")
     ours = StatefulPPO.load(tmp_path / "theirs", Recall("observation"))

@@ -9,9 +9,10 @@ from tests.envs import Recall
 
 
 def train(policy, options, callback=None):
-    env = make_vec_env(Recall, 16)
-    settings = {"n_steps": 16, "batch_size": 128, "n_epochs": 6, "learning_rate": 3e-3, "seed": 0, "device": "cpu"}
-    return StatefulPPO(policy, env, policy_kwargs=options, **settings).learn(62 * 256, callback)
+    # Without the entropy bonus, a run now and then settles on three of the four cues.
+    settings = {"n_steps": 16, "batch_size": 256, "n_epochs": 6, "learning_rate": 2e-3, "ent_coef": 0.05}
+    model = StatefulPPO(policy, make_vec_env(Recall, 32), policy_kwargs=options, seed=0, device="cpu", **settings)
+    return model.learn(31 * 512, callback)
 
 
 @pytest.mark.parametrize("core", ["lstm", "gru", "spiking"])
@@ -20,7 +21,7 @@ def test_memory_solves_recall_within_16k_steps_and_survives_saving(core, tmp_pat
     callback = EvalCallback(
         make_vec_env(Recall, 4, env_kwargs={"masks": "info"}),
         n_eval_episodes=100,
-        eval_freq=62 * 8,
+        eval_freq=31 * 8,
         best_model_save_path=tmp_path,
         log_path=tmp_path,
         verbose=0,
