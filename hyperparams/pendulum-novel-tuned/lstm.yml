@@ -6,12 +6,12 @@ PendulumNoVel-v1:
   normalize: true
   n_steps: 100
   batch_size: 320
-  bptt_steps: 10
+  bptt_steps: 20
   refresh_states: true
   n_epochs: 10
-  gamma: 0.9
+  gamma: 0.95
   gae_lambda: 0.9
-  learning_rate: lin_0.003
+  learning_rate: lin_0.006
   use_sde: true
   sde_sample_freq: 4
   policy_kwargs:
