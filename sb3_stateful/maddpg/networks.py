@@ -65,9 +65,7 @@ class StackedMLP(nn.Module):
         for part, matrix in zip(parts[1:], matrices[1:], strict=True):
             x.baddbmm_(part, matrix)
         for bias, matrix in rest:
-            x = self.activation.forward(x)
-            # A row times a matrix is faster than a matrix times a column.
-            x = torch.baddbmm(bias, x, matrix) if matrix.shape[2] > 1 else torch.baddbmm(bias, matrix.mT, x.mT).mT
+            x = torch.baddbmm(bias, self.activation.forward(x), matrix)
         return x.view(-1, *inputs[0].shape[1:3], x.shape[2])
 
     def unstacked(self, network: int) -> nn.Sequential:
