@@ -40,15 +40,7 @@ def evaluate_policy(
         if callback is not None:
             callback(locals_ | {"model": model}, globals_)
 
-    options = (
-        n_eval_episodes,
-        deterministic,
-        render,
-        after_step,
-        reward_threshold,
-        return_episode_rewards,
-        warn,
-    )
+    options = (n_eval_episodes, deterministic, render, after_step, reward_threshold, return_episode_rewards, warn)
     return evaluation.evaluate_policy(player, vec_env, *options)
 
 

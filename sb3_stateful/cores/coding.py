@@ -206,9 +206,5 @@ class _LeakyIntegrator(FusedCore):
         return Unrolled(voltage, (voltage[-1],), {})
 
 
-ENCODERS: dict[str, type[Encoder]] = {
-    "population": PopulationEncoder,
-    "direct": DirectEncoder,
-    "rate": RateEncoder,
-}
+ENCODERS: dict[str, type[Encoder]] = {"population": PopulationEncoder, "direct": DirectEncoder, "rate": RateEncoder}
 DECODERS: dict[str, type[Decoder]] = {"population": PopulationDecoder, "membrane": MembraneDecoder}

@@ -25,12 +25,7 @@ class LSTMCore(StackedCore):
     """
 
     def __init__(
-        self,
-        input_size: int,
-        hidden_size: int = 256,
-        n_layers: int = 1,
-        bias: bool = True,
-        dropout: float = 0,
+        self, input_size: int, hidden_size: int = 256, n_layers: int = 1, bias: bool = True, dropout: float = 0
     ) -> None:
         between = nn.Dropout(dropout) if dropout else None
         super().__init__(input_size, hidden_size, n_layers, partial(nn.LSTMCell, bias=bias), 2, between)

@@ -15,11 +15,7 @@ class MLPCore(FusedCore):
     """
 
     def __init__(
-        self,
-        input_size: int,
-        hidden_size: int = 256,
-        n_layers: int = 1,
-        activation_fn: type[nn.Module] = nn.Tanh,
+        self, input_size: int, hidden_size: int = 256, n_layers: int = 1, activation_fn: type[nn.Module] = nn.Tanh
     ) -> None:
         super().__init__(input_size)
         self.net = nn.Sequential()

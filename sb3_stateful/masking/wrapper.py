@@ -37,13 +37,7 @@ class MaskInObservation(gym.Wrapper, gym.utils.RecordConstructorArgs):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        return (
-            self._with_mask(obs, self._read(info, terminated or truncated)),
-            reward,
-            terminated,
-            truncated,
-            info,
-        )
+        return (self._with_mask(obs, self._read(info, terminated or truncated)), reward, terminated, truncated, info)
 
     def _read(self, info: dict[str, Any], ended: bool = False) -> np.ndarray:
         if self._has_method:

@@ -133,10 +133,7 @@ class RecurrentPolicy(CloudPickled, StockInterface):
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
             raise ValueError("predict got the (obs, info) pair that a Gymnasium reset() returns. Pass obs alone.")
         if isinstance(self.actor_space, spaces.Dict):
-            needed, given = (
-                list(self.actor_space.spaces),
-                list(observation) if isinstance(observation, dict) else [],
-            )
+            needed, given = (list(self.actor_space.spaces), list(observation) if isinstance(observation, dict) else [])
             if not set(needed) <= set(given):
                 raise ValueError(f"The observation must be a dict with the keys {needed}, but its keys are {given}.")
             keys = (key for key in self.observation_space.spaces if key in needed or key == MASK_KEY)  # type: ignore[attr-defined]

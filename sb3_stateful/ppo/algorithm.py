@@ -139,10 +139,7 @@ class StatefulPPO(Saving, Collector):
             self._last_state = PolicyState(*self._saved_state).map(lambda part: torch.tensor(part, device=self.device))  # type: ignore[arg-type]
 
     def _setup_buffer(self) -> None:
-        self.n_steps, self.n_epochs = (
-            positive_int("n_steps", self.n_steps),
-            positive_int("n_epochs", self.n_epochs),
-        )
+        self.n_steps, self.n_epochs = (positive_int("n_steps", self.n_steps), positive_int("n_epochs", self.n_epochs))
         if self.batch_size is not None:
             self.batch_size = positive_int("batch_size", self.batch_size)
         if self.bptt_steps is None:

@@ -32,12 +32,7 @@ class Collector(RecurrentPPO):
     _use_masking = True
 
     def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: Any = None,
-        reset_num_timesteps: bool = True,
-        *args: Any,
-        **kwargs: Any,
+        self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
     ) -> tuple[int, BaseCallback]:
         if self.env is None:
             raise ValueError("This model has no env to learn from. Call set_env(env), or pass env= to load.")

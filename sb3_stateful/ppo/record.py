@@ -27,11 +27,7 @@ class UpdateRecord:
     def log(self, logger: Logger, warned_layers: set[str]) -> None:
         """As in SB3, ``loss`` is the last minibatch's, ``approx_kl`` the last epoch's, and the rest are means."""
         history = self._ranks.total(torch.stack(self._terms)).numpy(force=True)
-        spans = {
-            "loss": slice(-1, None),
-            "approx_kl": slice(self._epoch_start, None),
-            "replay_error": slice(1),
-        }
+        spans = {"loss": slice(-1, None), "approx_kl": slice(self._epoch_start, None), "replay_error": slice(1)}
         for name, values in zip(TERMS, history.T, strict=True):
             logger.record(f"train/{name}", float(values[spans.get(name, slice(None))].mean()))
         rates = {name: float(self._ranks.total(rate)) for name, rate in self._rates.items()}
