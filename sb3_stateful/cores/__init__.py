@@ -3,7 +3,8 @@
 from sb3_stateful._saving import pickle_by_public_name as _pickle_by_public_name
 from sb3_stateful.cores.base import Core, State, Unrolled
 from sb3_stateful.cores.check import check_core
-from sb3_stateful.cores.coding import Decoder, Encoder
+from sb3_stateful.cores.decoders import Decoder
+from sb3_stateful.cores.encoders import Encoder
 from sb3_stateful.cores.gated import GRUCore, LSTMCore
 from sb3_stateful.cores.linear import LRUCore, MinGRUCore
 from sb3_stateful.cores.mlp import MLPCore

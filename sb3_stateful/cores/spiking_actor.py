@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from sb3_stateful.cores.base import Core, State, Unrolled
-from sb3_stateful.cores.coding import Decoder, Encoder
+from sb3_stateful.cores.decoders import Decoder
+from sb3_stateful.cores.encoders import Encoder
 from sb3_stateful.cores.spiking import SPIKES
 
 

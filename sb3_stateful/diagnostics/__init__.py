@@ -1,6 +1,7 @@
 """Measurements of a trained model."""
 
 from sb3_stateful.diagnostics.gradient_reach import gradient_reach
-from sb3_stateful.diagnostics.spike_report import SpikeReport, spike_report
+from sb3_stateful.diagnostics.report import SpikeReport
+from sb3_stateful.diagnostics.spike_report import spike_report
 
 __all__ = ["SpikeReport", "gradient_reach", "spike_report"]

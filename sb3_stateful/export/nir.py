@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from sb3_stateful._options import import_extra
 from sb3_stateful._saving import PathOrFile, atomic_write
 from sb3_stateful.cores import Core, SnnTorchCore, SpikingCore
-from sb3_stateful.cores.coding import MembraneDecoder
+from sb3_stateful.cores.chain import Chain
+from sb3_stateful.cores.decoders import MembraneDecoder
 from sb3_stateful.cores.snntorch_stack import chain
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.export.actors import Model, actor_of
-from sb3_stateful.maddpg.architecture import Chain
 
 _TICK = 1e-4  # seconds: NIR is in continuous time, and this is the step that snntorch's importer assumes
 

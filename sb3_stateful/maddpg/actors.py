@@ -8,12 +8,13 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from sb3_stateful.cores import State
+from sb3_stateful.cores.chain import Chain
 from sb3_stateful.cores.spiking_actor import SpikingActor
-from sb3_stateful.maddpg.architecture import Architecture, Chain
+from sb3_stateful.maddpg.architecture import Architecture
+from sb3_stateful.maddpg.batch import Steps
 from sb3_stateful.maddpg.networks import Cores, StackedMLP, numbered
-from sb3_stateful.maddpg.replay import Steps
 from sb3_stateful.maddpg.team import Block, width
-from sb3_stateful.policies.spiking_recipe import RangeWatch
+from sb3_stateful.policies.range_watch import RangeWatch
 
 
 class BlockActors(nn.Module):

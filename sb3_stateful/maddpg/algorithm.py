@@ -13,12 +13,13 @@ from torch import Tensor
 
 from sb3_stateful._options import positive_int
 from sb3_stateful._saving import PathOrFile, atomic_write, check_model_archive
+from sb3_stateful.maddpg.batch import Batch, Sampling, Window
 from sb3_stateful.maddpg.collector import TeamCollector
 from sb3_stateful.maddpg.games import describe, game_of
 from sb3_stateful.maddpg.losses import actor_losses, critic_losses, td_targets
 from sb3_stateful.maddpg.normalize import Normalizer, normalizer_of
 from sb3_stateful.maddpg.policy import TeamPolicy
-from sb3_stateful.maddpg.replay import Batch, Sampling, TeamReplayBuffer, Window
+from sb3_stateful.maddpg.replay import TeamReplayBuffer
 from sb3_stateful.maddpg.step import Learner
 from sb3_stateful.maddpg.team import Agent, given_mask
 from sb3_stateful.policies.recurrent import RecurrentPolicy

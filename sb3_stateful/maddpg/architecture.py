@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
-from stable_baselines3.common.torch_layers import FlattenExtractor
-from torch import Tensor, nn
+from torch import nn
 
 from sb3_stateful._options import positive_int, reject_unknown
-from sb3_stateful.cores import Core, State, Unrolled
-from sb3_stateful.policies.features import DictExtractor, default_extractor, extractor_options
+from sb3_stateful.cores import Core
+from sb3_stateful.cores.chain import Chain
+from sb3_stateful.maddpg.features import Extractor, needs_extractor
 from sb3_stateful.policies.named_cores import activation_class, build_core, merged_core_kwargs
 from sb3_stateful.policies.spiking_recipe import SPIKING_OPTIONS, WITH_MEMORY
 
@@ -68,11 +66,11 @@ class Architecture:
         return None if self.name == "SpikingPolicy" else self.actor_layers
 
     def has_actor_core(self, space: spaces.Space) -> bool:
-        return self.name != "MlpPolicy" or self._extracts(space)
+        return self.name != "MlpPolicy" or needs_extractor(space, self.options)
 
     def actor_core(self, space: spaces.Space, n_outputs: int) -> Core:
         """Everything of an actor that cannot be stacked. It reads the agent's flattened observation."""
-        extractor = _Extractor(space, self.options) if self._extracts(space) else None
+        extractor = Extractor(space, self.options) if needs_extractor(space, self.options) else None
         n_inputs = spaces.flatdim(space)
         n_features = n_inputs if extractor is None else extractor.features_dim
         core: Core | None = None
@@ -94,72 +92,6 @@ class Architecture:
         fused = {"fused": True} if is_adam and not {"foreach", "differentiable"} & options.keys() else {}
         return optimizer_class(module.parameters(), **({"lr": learning_rate} | fused | options))
 
-    def _extracts(self, space: spaces.Space) -> bool:
-        """Whether the agent's features are more than its flattened observation."""
-        if (chosen := self.options.get("features_extractor_class")) is not None:
-            return chosen is not FlattenExtractor
-        parts = space.spaces.values() if isinstance(space, spaces.Dict) else [space]
-        return any(default_extractor(_channels_first(part)) not in (FlattenExtractor, DictExtractor) for part in parts)
-
-
-class Chain(Core):
-    """A core between two memoryless modules. Any of the three may be missing."""
-
-    def __init__(
-        self, input_size: int, before: nn.Module | None, core: Core | None, after: nn.Module | None, output_size: int
-    ) -> None:
-        super().__init__(input_size)
-        self.before, self.after = (nn.Identity() if part is None else part for part in (before, after))
-        self.core, self.output_size = core, output_size
-
-    def initial_state(self, batch_size: int) -> State:
-        return () if self.core is None else self.core.initial_state(batch_size)
-
-    def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
-        x = self.before(x)
-        if self.core is not None:
-            x, state = self.core.step(x, state)
-        return self.after(x), state
-
-    def unroll(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
-        x = self.before(x.flatten(0, 1)).unflatten(0, x.shape[:2])
-        x, state, stats = (x, state, {}) if self.core is None else self.core.unroll(x, state, starts)
-        return Unrolled(self.after(x), state, stats)
-
-
-class _Extractor(nn.Module):
-    """An SB3 features extractor, which is given the flattened observation back in the shape that it expects."""
-
-    def __init__(self, space: spaces.Space, options: dict[str, Any]) -> None:
-        super().__init__()
-        self._space = space
-        options = extractor_options(_channels_first(space), options)
-        self.net = options["features_extractor_class"](_channels_first(space), **options["features_extractor_kwargs"])
-        self.features_dim = int(self.net.features_dim)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.net(_unflatten(features, self._space))
-
 
 def _widths(layers: Sequence[int]) -> list[int]:
     return [positive_int("Each width in net_arch", size) for size in layers]
-
-
-def _is_channels_last(space: spaces.Space) -> bool:
-    return isinstance(space, spaces.Box) and is_image_space(space) and not is_image_space_channels_first(space)
-
-
-def _channels_first(space: spaces.Space) -> spaces.Space:
-    if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, _channels_first(part)) for key, part in space.spaces.items()])
-    return spaces.Box(0, 255, np.roll(space.shape or (), 1).tolist(), np.uint8) if _is_channels_last(space) else space
-
-
-def _unflatten(features: Tensor, space: spaces.Space) -> Any:
-    if isinstance(space, spaces.Dict):
-        columns = features.split([spaces.flatdim(part) for part in space.spaces.values()], 1)
-        return {key: _unflatten(x, part) for x, (key, part) in zip(columns, space.spaces.items(), strict=True)}
-    if not isinstance(space, spaces.Box | spaces.MultiBinary):  # one-hot already
-        return features
-    shaped = features.unflatten(1, space.shape or (1,))
-    return shaped.permute(0, 3, 1, 2) if _is_channels_last(space) else shaped

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from sb3_stateful.maddpg.architecture import Architecture
+from sb3_stateful.maddpg.batch import Steps
 from sb3_stateful.maddpg.networks import Cores, StackedMLP, numbered
-from sb3_stateful.maddpg.replay import Steps
 from sb3_stateful.maddpg.team import Team, width
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from sb3_stateful.maddpg.actors import joined
+from sb3_stateful.maddpg.batch import Batch
 from sb3_stateful.maddpg.critics import Scene
 from sb3_stateful.maddpg.policy import TeamPolicy
-from sb3_stateful.maddpg.replay import Batch
 
 
 @torch.no_grad()

@@ -29,7 +29,8 @@ from sb3_stateful.policies.features import extractor_options
 from sb3_stateful.policies.named_cores import activation_class
 from sb3_stateful.policies.picklable import CloudPickled
 from sb3_stateful.policies.popsan_networks import QNetwork, SACActor, TD3Actor, run_from_rest
-from sb3_stateful.policies.spiking_recipe import POPSAN, SPIKING_OPTIONS, RangeWatch
+from sb3_stateful.policies.range_watch import RangeWatch
+from sb3_stateful.policies.spiking_recipe import POPSAN, SPIKING_OPTIONS
 
 
 class _StatelessSpikingPolicy(CloudPickled, BasePolicy):

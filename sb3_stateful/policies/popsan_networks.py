@@ -15,7 +15,8 @@ from torch import Tensor
 
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.policies.picklable import CloudPickled
-from sb3_stateful.policies.spiking_recipe import POPSAN, RangeWatch
+from sb3_stateful.policies.range_watch import RangeWatch
+from sb3_stateful.policies.spiking_recipe import POPSAN
 
 
 def run_from_rest(core: SpikingActor, features: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from sb3_stateful.cores import Core, Decoder, Encoder, State
 from sb3_stateful.cores.spiking_actor import SpikingActor
+from sb3_stateful.policies.range_watch import RangeWatch
 from sb3_stateful.policies.recurrent import RecurrentPolicy
-from sb3_stateful.policies.spiking_recipe import WITH_MEMORY, RangeWatch
+from sb3_stateful.policies.spiking_recipe import WITH_MEMORY
 
 
 class SpikingPolicy(RecurrentPolicy):

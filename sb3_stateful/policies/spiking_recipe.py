@@ -1,18 +1,16 @@
 """The options that all spiking policies share, and their two sets of defaults."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
-import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
-from torch import Tensor
 
 from sb3_stateful._options import choose, construct, positive_int
 from sb3_stateful.cores import Core, Decoder, Encoder, SnnTorchCore, SpikingCore
-from sb3_stateful.cores.coding import DECODERS, ENCODERS, PopulationDecoder, PopulationEncoder, RangedEncoder
+from sb3_stateful.cores.decoders import DECODERS, PopulationDecoder
+from sb3_stateful.cores.encoders import ENCODERS, PopulationEncoder
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.policies.named_cores import build_core
 
@@ -118,32 +116,3 @@ POPSAN = SpikingRecipe(
         "surrogate": "rectangular",
     },
 )
-
-
-class RangeWatch:
-    """Warns once if the first inputs that an actor acts on mostly miss its encoder's range."""
-
-    _FEWEST_ROWS, _MOST_ROWS = 64, 4096
-
-    def __init__(self) -> None:
-        self._rows = 0
-        self._misses: Any = 0
-
-    def observe(self, encoder: Encoder, features: Tensor) -> None:
-        """:param features: ``[N, input_size]``"""
-        if self._rows >= self._MOST_ROWS or not isinstance(encoder, RangedEncoder):
-            return
-        if type(features) is not Tensor or features.is_meta:  # being traced, so it holds no values
-            return
-        self._rows += len(features)
-        self._misses += ((features < encoder.low) | (features > encoder.high)).sum(0).numpy(force=True)
-        if self._rows >= self._FEWEST_ROWS and (self._misses > self._rows / 2).any():
-            worst = int(np.argmax(self._misses))
-            warnings.warn(
-                f"Feature {worst} was outside the spike encoder's range [{encoder.low[worst]:g}, "
-                f"{encoder.high[worst]:g}] in {self._misses[worst] / self._rows:.0%} of the observations, and all "
-                "such values look alike to it. Normalise the observations with VecNormalize, or set "
-                "encoder_kwargs=dict(input_range=...) to (low, high) or to 'space'.",
-                stacklevel=2,
-            )
-            self._rows = self._MOST_ROWS

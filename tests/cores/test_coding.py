@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from sb3_stateful.cores.coding import DirectEncoder, MembraneDecoder, PopulationDecoder, PopulationEncoder, RateEncoder
+from sb3_stateful.cores.decoders import MembraneDecoder, PopulationDecoder
+from sb3_stateful.cores.encoders import DirectEncoder, PopulationEncoder, RateEncoder
 
 
 def test_the_population_encoder_is_popsans_accumulator():

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from sb3_stateful.cores import SpikingCore, check_core
-from sb3_stateful.cores.coding import DECODERS, ENCODERS
+from sb3_stateful.cores.decoders import DECODERS
+from sb3_stateful.cores.encoders import ENCODERS
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from tests.devices import OneDevice
 

@@ -12,7 +12,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_stateful import MADDPG, MultiAgentEnv
-from sb3_stateful.maddpg.replay import Sampling, TeamReplayBuffer, Window
+from sb3_stateful.maddpg.batch import Sampling, Window
+from sb3_stateful.maddpg.replay import TeamReplayBuffer
 from tests.maddpg.games import Clock, Mixed, vectorised
 
 CPU = torch.device("cpu")

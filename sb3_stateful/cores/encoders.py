@@ -1,4 +1,4 @@
-"""Turning numbers into spikes, and spikes back into numbers."""
+"""Turning numbers into spikes."""
 
 import math
 from typing import Any
@@ -6,10 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sb3_stateful import kernels
-from sb3_stateful._options import option_names, positive_int, reject_unknown
-from sb3_stateful.cores.base import Core, FusedCore, State, Unrolled
-from sb3_stateful.cores.spiking import Decay, SpikingCore
+from sb3_stateful._options import positive_int
 
 
 class Encoder(nn.Module):
@@ -137,74 +134,4 @@ class RateEncoder(RangedEncoder):
         return self._fire(rate.repeat_interleave(self.population_size, -1), self.phase)
 
 
-class Decoder(nn.Module):
-    """Turns the last spiking layer's output into ``output_size`` numbers for each env step.
-
-    A subclass sets ``neurons`` to a :class:`Core`, which runs at every tick and whose state the actor
-    keeps. It writes ``forward``, from that core's output, ``[T, ticks, B, N]``, to ``[T, B, output_size]``.
-
-    :param input_size: The number of neurons in the last spiking layer.
-    :param output_size: The number of values to decode.
-    """
-
-    neurons: Core
-
-    def __init__(self, input_size: int, output_size: int) -> None:
-        super().__init__()
-        self.input_size, self.output_size = input_size, output_size
-
-
-class PopulationDecoder(Decoder):
-    """Gives each output a population of spiking neurons, and an affine map of their firing rates.
-
-    :param population_size: The number of neurons per output.
-    :param neuron_options: Any of :class:`SpikingCore`'s options for those neurons.
-    """
-
-    def __init__(self, input_size: int, output_size: int, population_size: int = 10, **neuron_options: Any):
-        super().__init__(input_size, output_size)
-        size = positive_int("population_size", population_size)
-        reject_unknown(type(self).__name__, neuron_options, ["population_size", *option_names(SpikingCore)[3:]])
-        self.neurons = SpikingCore(input_size, output_size * size, 1, **neuron_options)
-        # Each population's weights sum to zero, so that every output starts near zero.
-        self.weight = nn.Parameter(torch.linspace(-1, 1, size).repeat(output_size, 1) / math.sqrt(size))
-        self.bias = nn.Parameter(torch.zeros(output_size))
-
-    def forward(self, spikes: Tensor) -> Tensor:
-        return (spikes.mean(1).unflatten(-1, self.weight.shape) * self.weight).sum(-1) + self.bias
-
-
-class MembraneDecoder(Decoder):
-    """Gives each output one neuron that never fires, and reads its voltage after the last tick.
-
-    :param beta: The share of the voltage that is left after a tick, at first. It is learned.
-    """
-
-    def __init__(self, input_size: int, output_size: int, beta: float = 0.5) -> None:
-        super().__init__(input_size, output_size)
-        self.neurons = _LeakyIntegrator(input_size, output_size, beta)
-
-    def forward(self, voltage: Tensor) -> Tensor:
-        return voltage[:, -1]
-
-
-class _LeakyIntegrator(FusedCore):
-    def __init__(self, input_size: int, output_size: int, beta: float) -> None:
-        super().__init__(input_size)
-        self.output_size, self.state_shapes = output_size, [(output_size,)]
-        self.linear = nn.Linear(input_size, output_size)
-        self.beta = Decay("beta", beta, output_size, learn=True)
-        nn.init.orthogonal_(self.linear.weight, gain=0.1)
-        nn.init.zeros_(self.linear.bias)
-
-    def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
-        voltage = self.beta.values() * state[0] + self.linear(x)
-        return voltage, (voltage,)
-
-    def _scan(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
-        voltage = kernels.affine(self.linear(x), starts, state[0], self.beta.values(), None)
-        return Unrolled(voltage, (voltage[-1],), {})
-
-
 ENCODERS: dict[str, type[Encoder]] = {"population": PopulationEncoder, "direct": DirectEncoder, "rate": RateEncoder}
-DECODERS: dict[str, type[Decoder]] = {"population": PopulationDecoder, "membrane": MembraneDecoder}

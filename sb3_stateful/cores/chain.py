@@ -1,0 +1,30 @@
+"""A core between two memoryless modules."""
+
+from torch import Tensor, nn
+
+from sb3_stateful.cores.base import Core, State, Unrolled
+
+
+class Chain(Core):
+    """``before``, then ``core``, then ``after``. Any of the three may be missing."""
+
+    def __init__(
+        self, input_size: int, before: nn.Module | None, core: Core | None, after: nn.Module | None, output_size: int
+    ) -> None:
+        super().__init__(input_size)
+        self.before, self.after = (nn.Identity() if part is None else part for part in (before, after))
+        self.core, self.output_size = core, output_size
+
+    def initial_state(self, batch_size: int) -> State:
+        return () if self.core is None else self.core.initial_state(batch_size)
+
+    def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        x = self.before(x)
+        if self.core is not None:
+            x, state = self.core.step(x, state)
+        return self.after(x), state
+
+    def unroll(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
+        x = self.before(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+        x, state, stats = (x, state, {}) if self.core is None else self.core.unroll(x, state, starts)
+        return Unrolled(self.after(x), state, stats)
