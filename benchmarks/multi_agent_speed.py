@@ -13,10 +13,10 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch.profiler import profile
 
 from benchmarks import multi_agent_paper as paper
 from benchmarks.multi_agent import game
+from benchmarks.speed.timing import peak_bytes
 from sb3_stateful import MADDPG
 
 
@@ -39,14 +39,6 @@ def milliseconds(update: Callable[[], None], count: int) -> float:
     return (time.process_time() - start) * 1e3 / count
 
 
-def peak_megabytes(update: Callable[[], None]) -> float:
-    """The most that torch holds at once during an update, beyond what it held before."""
-    with profile(profile_memory=True) as profiler:
-        update()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max() / 1e6
-
-
 def row(n_agents: int, rounds: int) -> str:
     model = filled_model(n_agents)
     updates = (lambda: model.train(1, model.batch_size), per_agent_update(model))
@@ -57,7 +49,7 @@ def row(n_agents: int, rounds: int) -> str:
     weights = sum(weight.nbytes for weight in model.policy.parameters()) / 1e6
     replay = sum(array[0, 0].nbytes for array in vars(model.replay_buffer).values() if np.ndim(array) == 3) / 1e3
     speed = f"{ours:.1f} | {theirs:.1f} | {ratio:.1f}x ({low:.1f}-{high:.1f})"
-    return f"| {n_agents} | {speed} | {weights:.1f} | {peak_megabytes(updates[0]):.1f} | {replay:.2f} |"
+    return f"| {n_agents} | {speed} | {weights:.1f} | {peak_bytes(updates[0]) / 1e6:.1f} | {replay:.2f} |"
 
 
 def main() -> None:

@@ -12,7 +12,16 @@ METHODS = {
     "Core": ["initial_state", "step", "unroll"],
     "StatefulPPO": ["learn", "predict", "save", "load", "set_parameters"],
     "RecurrentPolicy": ["predict"],
-    "MADDPG": ["learn", "predict", "predict_agents", "save", "load", "save_replay_buffer", "load_replay_buffer"],
+    "MADDPG": [
+        "learn",
+        "predict",
+        "predict_agents",
+        "agent_actor",
+        "save",
+        "load",
+        "save_replay_buffer",
+        "load_replay_buffer",
+    ],
 }
 PAGE = Path(__file__).with_name("api.md")
 

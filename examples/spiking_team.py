@@ -73,7 +73,7 @@ model = MADDPG(
 )
 model.learn(steps, progress_bar=True)
 
-pilot = model.policy.agent_actor("pilot").cpu()
+pilot = model.agent_actor("pilot").cpu()
 figure, axes = plt.subplots(2, sharex=True, figsize=(8, 3.5), layout="constrained")
 for axis, side, name in zip(axes, (-1, 1), ("left", "right"), strict=True):
     sights = torch.tensor(np.array([[sight(side, time)] for time in range(LENGTH)]))

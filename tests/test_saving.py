@@ -72,6 +72,8 @@ def test_a_model_of_another_algorithm_gets_a_clear_error(tmp_path):
     for algorithm, name in ((StatefulPPO, "matd3"), (StatefulPPO, "td3"), (MATD3, "ppo"), (MATD3, "td3")):
         with pytest.raises(ValueError, match=f"another algorithm, which {algorithm.__name__} cannot open"):
             algorithm.load(tmp_path / name)
+        with pytest.raises(ValueError, match=f"another algorithm, which {algorithm.__name__} cannot open"):
+            models["ppo" if algorithm is StatefulPPO else "matd3"].set_parameters(tmp_path / name)
     with pytest.raises(ValueError, match="but got ActorCriticPolicy"):
         StatefulPPO.load(tmp_path / "stock")
 

@@ -8,20 +8,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.experiments import make_model
-from benchmarks.speed.timing import Bench, print_header, print_row, spread
+from benchmarks.speed.timing import Bench, peak_bytes, print_header, print_row, spread
 from benchmarks.speed.training import DEFAULTS, OURS, SB3_CONTRIB
 
 
 def _buffer_bytes(model: Any) -> int:
     leaves = tree_leaves(vars(model.rollout_buffer))
     return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, np.ndarray | torch.Tensor))
-
-
-def _peak_update_bytes(model: Any) -> int:
-    with torch.profiler.profile(profile_memory=True) as profile:
-        model.train()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return int(np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max())
 
 
 def growth(bench: Bench) -> None:
@@ -33,7 +26,7 @@ def growth(bench: Bench) -> None:
         model |= {"refresh_states": False, "policy_kwargs": {"lstm_hidden_size": 64}}
         settings = DEFAULTS | OURS | {"n_envs": n_envs, "model": model}
         models[label] = make_model(settings, 0, str(bench.device)).learn(1)
-    memory = {label: (_buffer_bytes(m) + _peak_update_bytes(m)) / m.n_envs for label, m in models.items()}
+    memory = {label: (_buffer_bytes(m) + peak_bytes(m.train)) / m.n_envs for label, m in models.items()}
     rounds = [
         {label: bench.seconds(partial(m.learn, 1)) / m.n_envs for label, m in models.items()}
         for _ in range(2 * bench.rounds)

@@ -1,5 +1,6 @@
 """Timing candidates in turns, and printing their ratios."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -37,6 +38,14 @@ class Bench:
             [job and self.seconds(job, n) for job, n in zip(jobs, repeats, strict=True)] for _ in range(5 * self.rounds)
         ]
         print_ratios(label, rounds, "ms")
+
+
+def peak_bytes(job: Job) -> int:
+    """The most that torch holds at once during ``job``, beyond what it held before."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        job()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 def _unless_missing(candidate: Candidate) -> Job | None:

@@ -91,8 +91,6 @@ class StatelessActor(Actor):
             action = self.policy.actor.get_action_dist_params(obs)[0].tanh()
         else:
             action = self.policy._predict(obs, deterministic=True)
-        if not isinstance(self.action_space, spaces.Box):  # SB3's own algorithms ignore a space's start
-            return action.reshape(-1, *self.action_space.shape or ()), ()
         return self._env_action(action, self.policy.squash_output), ()
 
     def predict(self, obs: Any, state: Any, starts: np.ndarray, mask: np.ndarray | None) -> tuple[np.ndarray, Any]:
@@ -108,19 +106,15 @@ class TeamMember(Actor):
     def __init__(self, policy: TeamPolicy, agent: Any, normalizer: Normalizer | None) -> None:
         super().__init__(policy)
         self.agent, self.normalizer, self.index = agent, normalizer, policy.team.index(agent)
-        self.core = self.policy.agent_actor(agent).requires_grad_(False)
+        self.core = self.policy.agent_actor(agent, normalizer).requires_grad_(False)
         self.observation_space, self.action_space = policy.team.spaces[agent]
         check_observation_space(self.observation_space)
-        self.member = policy.team.members[self.index]
         gets_masks = bool(self.policy.masked[self.index]) or has_mask_key(self.observation_space)
         self.uses_masks = gets_masks and not isinstance(self.action_space, spaces.Box)
 
     def act(self, obs: Any, state: State, starts: Tensor, mask: Tensor | None) -> tuple[Tensor, State]:
         obs = preprocess(obs, self.observation_space, normalize_images=True)
         x = torch.cat([part.flatten(1) for part in (obs.values() if isinstance(obs, dict) else [obs])], 1)
-        if self.normalizer is not None:
-            mean, std, limit = map(torch.tensor, self.normalizer.of(self.member.features))
-            x = ((x - mean) / std).maximum(-limit).minimum(limit)
         outputs, state, _ = self.core.unroll(x.unsqueeze(0), state, starts)
         if isinstance(self.action_space, spaces.Box):
             return self._env_action(outputs[0].tanh(), is_squashed=True), state

@@ -7,13 +7,16 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from sb3_stateful.cores import State
+from sb3_stateful.cores import Core, State
+from sb3_stateful.cores.base import start_state
 from sb3_stateful.cores.chain import Chain
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.maddpg.architecture import Architecture
 from sb3_stateful.maddpg.batch import Steps
 from sb3_stateful.maddpg.networks import Cores, StackedMLP, numbered
+from sb3_stateful.maddpg.normalize import Normalizer, NormalizingLayer
 from sb3_stateful.maddpg.team import Block, width
+from sb3_stateful.policies.firing import spikes_in
 from sb3_stateful.policies.range_watch import RangeWatch
 
 
@@ -60,31 +63,22 @@ class BlockActors(nn.Module):
             x, state = self.cores.step(x, state, starts, acting[self.block.agents])
         return x if self.head is None else self.head(x), state
 
+    def spikes(self, steps: Steps) -> list[dict[str, Tensor]]:
+        """Each agent's spikes by layer, ``[T, B, ...]``, with the burn-in."""
+        if self.cores is None or not any(isinstance(part, SpikingActor) for part in self.cores.modules()):
+            return [{}] * len(self.block)
+        x, starts = self.own(steps.features, self.block.features), steps.starts[self.block.agents]
+        return [
+            spikes_in(core.unroll(x[agent], start_state(core, x.shape[2], x.device), starts[agent]).stats)
+            for agent, core in enumerate(self.cores.by_agent)
+        ]
 
-class AgentActor(Chain):
-    """A copy of one agent's deterministic actor, as an ordinary core with ordinary weights.
-
-    Its input, ``[B, input_size]``, is the agent's observation after ``policies.features.preprocess``, with each
-    part flattened and a Dict's parts joined in the order of ``observation_space``. Images keep their own axis
-    order. If training used ``VecNormalize``, ``model.normalizer.of(columns)`` must be applied to that input.
-
-    Its output is ``[B, output_size]``. For a Box, the action is ``low + (tanh(output) + 1) / 2 * (high - low)``.
-    Otherwise it holds logits in ``MaskLayout(action_space)``'s order, and the action on each axis is the
-    space's ``start`` plus the index of the largest legal one.
-    """
-
-    observation_space: spaces.Space
-    action_space: spaces.Space
-    columns: slice
-    """Where the input lies among the features of the joint observation."""
-
-    def __init__(self, actors: BlockActors, position: int, member: Block) -> None:
-        network = actors.owners[position]
-        core = None if actors.cores is None else copy.deepcopy(actors.cores.by_agent[position])
-        head = None if actors.head is None else actors.head.unstacked(network)
-        super().__init__(width(member.features), None, core, head, member.actions.width)
-        self.observation_space, self.action_space = member.observation_space, member.actions.space
-        self.columns = member.features
+    def copy_of(self, position: int, normalizer: Normalizer | None) -> Core:
+        """The actor of the block's agent at ``position``, as an ordinary core with ordinary weights."""
+        before = None if normalizer is None else NormalizingLayer(normalizer)
+        core = None if self.cores is None else copy.deepcopy(self.cores.by_agent[position])
+        head = None if self.head is None else self.head.unstacked(self.owners[position])
+        return Chain(spaces.flatdim(self.block.observation_space), before, core, head, self.block.actions.width)
 
 
 def joined(by_block: Sequence[Tensor]) -> Tensor:

@@ -12,21 +12,21 @@ from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
 from torch import Tensor
 
 from sb3_stateful._options import positive_int
-from sb3_stateful._saving import PathOrFile, atomic_write, check_model_archive
+from sb3_stateful.cores import Core
 from sb3_stateful.maddpg.batch import Batch, Sampling, Window
-from sb3_stateful.maddpg.collector import TeamCollector
 from sb3_stateful.maddpg.games import describe, game_of
 from sb3_stateful.maddpg.losses import actor_losses, critic_losses, td_targets
-from sb3_stateful.maddpg.normalize import Normalizer, normalizer_of
 from sb3_stateful.maddpg.policy import TeamPolicy
 from sb3_stateful.maddpg.replay import TeamReplayBuffer
+from sb3_stateful.maddpg.saving import TeamSaving
 from sb3_stateful.maddpg.step import Learner
 from sb3_stateful.maddpg.team import Agent, given_mask
+from sb3_stateful.policies.firing import log_firing_rates
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 from sb3_stateful.policies.spiking import SpikingPolicy
 
 
-class MADDPG(TeamCollector):
+class MADDPG(TeamSaving):
     """Multi-agent DDPG: each agent has an actor that sees its own observation, and a critic that sees everything.
 
     Each has its own reward too, so games may be cooperative, competitive or mixed. The arguments that are not
@@ -60,12 +60,7 @@ class MADDPG(TeamCollector):
         "RecurrentPolicy": RecurrentPolicy,
         "SpikingPolicy": SpikingPolicy,
     }
-    _n_critics: ClassVar[int] = 1
     policy_delay = 1
-    # A saved file holds these as plain data, so that it depends on no private name, and on no device.
-    _game_description: dict[str, Any] | None = None
-    _saved_normalizer: tuple[np.ndarray, ...] | None = None
-    _saved_state: Sequence[np.ndarray] | None = None
 
     def __init__(
         self,
@@ -161,6 +156,8 @@ class MADDPG(TeamCollector):
         if self._saved_state is not None:
             self._last_state = tuple(torch.tensor(part, device=self.device) for part in self._saved_state)
         self._setup_collection()
+        self._last_batch: Batch | None = None
+        self._warned_layers: set[str] = set()
 
     def _check_settings(self) -> None:
         for name in ("buffer_size", "batch_size", "n_steps", "bptt_steps", "policy_delay"):
@@ -179,12 +176,6 @@ class MADDPG(TeamCollector):
     def agents(self) -> list[Agent]:
         """The agents' names, in the order of every array that has an entry for each."""
         return list(self._game.team.agents)
-
-    @property
-    def normalizer(self) -> Normalizer | None:
-        """What ``VecNormalize`` does to the features, if anything. A saved model keeps it for ``predict_agents``."""
-        saved = None if self._saved_normalizer is None else Normalizer(*self._saved_normalizer)
-        return normalizer_of(self._vec_normalize_env, self._game.team) or saved
 
     def learn(
         self,
@@ -219,7 +210,7 @@ class MADDPG(TeamCollector):
 
     def _update(self, batch: Batch) -> dict[str, Tensor]:
         """Step the critics, then the actors and all targets if it is their turn. Return the losses by agent."""
-        policy = self.policy
+        policy, self._last_batch = self.policy, batch
         self._n_updates += 1
         scene = policy.critic_inputs.scene(batch.now)
         losses = {"critic_loss": critic_losses(policy, batch, scene, td_targets(policy, batch, self._smoothing()))}
@@ -230,6 +221,12 @@ class MADDPG(TeamCollector):
             self._critics.move_targets(self.tau)
             self._actors.move_targets(self.tau)
         return {name: loss.detach() for name, loss in losses.items()}
+
+    def dump_logs(self) -> None:
+        """Write SB3's log, with each agent's mean return, and its firing rates if it spikes."""
+        if self._last_batch is not None:
+            log_firing_rates(self.logger, self.policy.firing_rates(self._last_batch), self._warned_layers)
+        super().dump_logs()
 
     def _smoothing(self) -> tuple[float, float] | None:
         return None
@@ -289,39 +286,13 @@ class MADDPG(TeamCollector):
         commands, state = self.policy.decide(seen, state, None, deterministic)
         return team.actions_of(commands[0], acting), state
 
-    def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_actors", "_critics", "_last_state", "_last_seen", "_mask_reader", "_continuous"]
-        return [*super()._excluded_save_params(), *rebuilt]
+    def agent_actor(self, agent: Agent) -> Core:
+        """A copy of one agent's actor as a plain :class:`Core`, to study its state and its spikes.
 
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.actor_optimizer", "policy.critic_optimizer"], []
-
-    def save(self, path: PathOrFile, exclude: Any = None, include: Any = None) -> None:
-        """Save as SB3 does, with the state of the episodes in progress. A failed save leaves the old file whole."""
-        self._saved_state = [part.numpy(force=True) for part in self._last_state]
-        self._saved_normalizer, self._saved_n_critics = tuple(self.normalizer or ()) or None, self._n_critics
-        with atomic_write(path, "zip") as file:
-            super().save(file, exclude, include)
-
-    @classmethod
-    def load(cls, path: PathOrFile, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
-        """Load a saved model, with SB3's arguments. With ``force_reset=False``, its episodes go on."""
-        check_model_archive(path, cls.__name__, "logit_penalty")
-        return super().load(path, *args, **kwargs)
-
-    def save_replay_buffer(self, path: PathOrFile) -> None:
-        """Save the replay buffer as a NumPy archive. A failed save leaves the old file whole."""
-        self.replay_buffer.save(path)
-
-    def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:
-        """Replace the replay buffer with a saved one, of the same game and number of envs.
-
-        :param truncate_last_traj: Whether the episodes that were in progress end there. Pass ``False`` only if
-            the envs are still in them.
+        Its input is the agent's raw observation, flattened as by ``gymnasium.spaces.flatten`` and with images
+        scaled to [0, 1]. Its output is the logits, or for a Box the values before tanh.
         """
-        self.replay_buffer = TeamReplayBuffer.load(path, self._game.team, self.n_envs)
-        if truncate_last_traj:
-            self.replay_buffer.end_episodes()
+        return self.policy.agent_actor(agent, self.normalizer)
 
 
 class MATD3(MADDPG):

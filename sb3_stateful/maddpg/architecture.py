@@ -12,6 +12,7 @@ from sb3_stateful.cores import Core
 from sb3_stateful.cores.chain import Chain
 from sb3_stateful.maddpg.features import Extractor, needs_extractor
 from sb3_stateful.policies.named_cores import activation_class, build_core, merged_core_kwargs
+from sb3_stateful.policies.set_up import make_optimizer
 from sb3_stateful.policies.spiking_recipe import SPIKING_OPTIONS, WITH_MEMORY
 
 _COMMON = (
@@ -88,9 +89,7 @@ class Architecture:
     def optimizer(self, module: nn.Module, learning_rate: float) -> torch.optim.Optimizer:
         optimizer_class = self.options.get("optimizer_class", torch.optim.Adam)
         options = self.options.get("optimizer_kwargs") or {}
-        is_adam = optimizer_class in (torch.optim.Adam, torch.optim.AdamW)
-        fused = {"fused": True} if is_adam and not {"foreach", "differentiable"} & options.keys() else {}
-        return optimizer_class(module.parameters(), **({"lr": learning_rate} | fused | options))
+        return make_optimizer(optimizer_class, module.parameters(), learning_rate, options)
 
 
 def _widths(layers: Sequence[int]) -> list[int]:

@@ -3,8 +3,10 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
+from torch import Tensor, nn
 
 from sb3_stateful.maddpg.team import Team
 
@@ -22,6 +24,17 @@ class Normalizer(NamedTuple):
 
     def of(self, columns: slice) -> "Normalizer":
         return Normalizer(self.mean[columns], self.std[columns], self.limit[columns])
+
+
+class NormalizingLayer(nn.Module):
+    """A :class:`Normalizer` for tensors."""
+
+    def __init__(self, normalizer: Normalizer) -> None:
+        super().__init__()
+        self.mean, self.std, self.limit = (nn.Buffer(torch.tensor(part)) for part in normalizer)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return ((features - self.mean) / self.std).maximum(-self.limit).minimum(self.limit)
 
 
 def normalizer_of(normalize: VecNormalize | None, team: Team) -> Normalizer | None:

@@ -13,14 +13,22 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
 from sb3_stateful._saving import stamp_format_version
-from sb3_stateful.cores import State
-from sb3_stateful.maddpg.actors import AgentActor, BlockActors, joined
+from sb3_stateful.cores import Core, State
+from sb3_stateful.maddpg.actors import BlockActors, joined
 from sb3_stateful.maddpg.architecture import Architecture
+from sb3_stateful.maddpg.batch import Batch
 from sb3_stateful.maddpg.critics import CriticInputs, Critics
 from sb3_stateful.maddpg.games import SoloGame, rebuild
+from sb3_stateful.maddpg.normalize import Normalizer
 from sb3_stateful.maddpg.team import Agent, Seen
 from sb3_stateful.masking.layout import has_mask_key
-from sb3_stateful.policies.predict import DroppedStateWatch, start_flags, state_from_arrays, state_to_arrays
+from sb3_stateful.policies.predict import (
+    DroppedStateWatch,
+    refuse_reset_pair,
+    start_flags,
+    state_from_arrays,
+    state_to_arrays,
+)
 
 
 class TeamPolicy(BasePolicy):
@@ -150,8 +158,7 @@ class TeamPolicy(BasePolicy):
         action_masks: Any = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
         """See :meth:`MADDPG.predict`."""
-        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
-            raise ValueError("predict got the (obs, info) pair that a Gymnasium reset() returns. Pass obs alone.")
+        refuse_reset_pair(observation)
         seen, is_batch = self.game.parse(observation, action_masks)
         if isinstance(self.game, SoloGame) and action_masks is None and not has_mask_key(self.observation_space):
             self.warn_of_missing_masks(self.team.agents, "Pass action_masks, or use sb3_stateful.evaluate_policy.")
@@ -162,8 +169,20 @@ class TeamPolicy(BasePolicy):
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
         raise NotImplementedError("A team may have state and masks. Call predict.")
 
-    def agent_actor(self, agent: Agent) -> AgentActor:
-        """A copy of one agent's actor as a plain core. :class:`AgentActor` describes its input and output."""
+    def agent_actor(self, agent: Agent, normalizer: Normalizer | None) -> Core:
+        """See :meth:`MADDPG.agent_actor`. ``normalizer`` is the whole team's."""
         index = self.team.index(agent)
         actors = next(actors for actors in self.actor if index < actors.block.agents.stop)
-        return AgentActor(actors, index - actors.block.agents.start, self.team.members[index]).eval()
+        own = None if normalizer is None else normalizer.of(self.team.members[index].features)
+        return actors.copy_of(index - actors.block.agents.start, own).to(self.device).eval()
+
+    @torch.no_grad()
+    def firing_rates(self, batch: Batch) -> dict[str, float]:
+        """Spikes per neuron and tick, by ``"layer/agent"``, over the rows in which that agent acted."""
+        rates = {}
+        by_agent = (spikes for actors in self.actor for spikes in actors.spikes(batch.now))
+        for agent, spikes, weights in zip(self.team.agents, by_agent, batch.weights, strict=True):
+            for name, layer in spikes.items():
+                if weights.any():
+                    rates[f"{name}/{agent}"] = float((layer[batch.now.burn_in :].flatten(2).mean(2) * weights).sum())
+        return rates

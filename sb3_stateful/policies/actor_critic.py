@@ -1,11 +1,9 @@
 """The networks of a policy with state: features extractor, core and heads, for the actor and the critic."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from gymnasium import spaces
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.distributions import Distribution
@@ -20,12 +18,14 @@ from sb3_stateful.cores import Core, State
 from sb3_stateful.cores.base import start_state
 from sb3_stateful.policies.distributions import (
     DiscreteDistribution,
-    SDEDistribution,
     check_action_space,
     make_distribution,
+    n_parameters,
+    with_parameters,
 )
 from sb3_stateful.policies.features import Observation, extractor_options, preprocess
 from sb3_stateful.policies.named_cores import activation_class
+from sb3_stateful.policies.set_up import init_orthogonally, make_optimizer
 
 
 class PolicyState(NamedTuple):
@@ -110,9 +110,8 @@ class StatefulActorCritic(RecurrentActorCriticPolicy):
             extractor = self.features_extractor_class(self.actor_space, **self.features_extractor_kwargs)
             self.features_extractor = self.pi_features_extractor = extractor
             self.features_dim = extractor.features_dim
-        self.action_dist = distribution = make_distribution(self.action_space, self.dist_kwargs)
-        n_outputs = getattr(distribution, "n_logits", None) or distribution.action_dim  # type: ignore[attr-defined]
-        self.actor_core, actor_size = self._build_actor_core(self.features_dim, n_outputs)
+        self.action_dist = make_distribution(self.action_space, self.dist_kwargs)
+        self.actor_core, actor_size = self._build_actor_core(self.features_dim, n_parameters(self.action_dist))
 
         critic_input = int(self.vf_features_extractor.features_dim)
         self.critic_core = self._build_critic_core(critic_input) if self.enable_critic_lstm else None
@@ -120,12 +119,7 @@ class StatefulActorCritic(RecurrentActorCriticPolicy):
         has_memory = self.shared_lstm or self.enable_critic_lstm
         self.critic = None if has_memory else nn.Linear(critic_input, critic_size)
         self._build_heads(actor_size, critic_size)
-
-        # One fused call replaces a dozen small ones per parameter, and gives the same step.
-        is_adam = self.optimizer_class in (torch.optim.Adam, torch.optim.AdamW)
-        fuse = is_adam and not {"foreach", "differentiable"} & self.optimizer_kwargs.keys()
-        options: Any = {"lr": lr_schedule(1)} | ({"fused": True} if fuse else {}) | self.optimizer_kwargs
-        self.optimizer = self.optimizer_class(self.parameters(), **options)
+        self.optimizer = make_optimizer(self.optimizer_class, self.parameters(), lr_schedule(1), self.optimizer_kwargs)
 
     def _layers(self, network: str) -> list[int]:
         """The ``"pi"`` or the ``"vf"`` part of ``net_arch``."""
@@ -149,11 +143,7 @@ class StatefulActorCritic(RecurrentActorCriticPolicy):
             self.action_net, self.log_std = head  # type: ignore[misc]
         self.value_net = nn.Linear(actor.latent_dim_vf, 1)
         if self.ortho_init:
-            hidden: dict[nn.Module, float] = dict.fromkeys(
-                [self.pi_features_extractor, self.vf_features_extractor, actor], 2**0.5
-            )
-            for module, gain in (hidden | {self.action_net: 0.01, self.value_net: 1}).items():
-                module.apply(partial(self.init_weights, gain=gain))
+            init_orthogonally(self, self.action_net)
 
     def initial_state(self, n_envs: int) -> PolicyState:
         critic = () if self.critic_core is None else start_state(self.critic_core, n_envs, self.device)
@@ -169,13 +159,7 @@ class StatefulActorCritic(RecurrentActorCriticPolicy):
         :param masks: bool ``[T * B, width]``, already validated.
         """
         parameters, latent, memory, state, stats = self._run_actor(features.reshape(*starts.shape, -1), state, starts)
-        distribution: Distribution
-        if isinstance(self.action_dist, DiscreteDistribution):
-            distribution = self.action_dist.proba_distribution(parameters, masks)
-        elif isinstance(self.action_dist, SDEDistribution):
-            distribution = self.action_dist.proba_distribution(parameters, self.log_std, latent)
-        else:
-            distribution = self.action_dist.proba_distribution(parameters, self.log_std)
+        distribution = with_parameters(self, parameters, latent, masks)
         return ActorOutput(distribution, memory, state, stats)
 
     def _run_actor(

@@ -43,6 +43,21 @@ def make_distribution(space: spaces.Space, sde_kwargs: dict[str, Any] | None) ->
     return GaussianDistribution(n) if sde_kwargs is None else SDEDistribution(n, **sde_kwargs)
 
 
+def n_parameters(distribution: Any) -> int:
+    """How many logits or means the actor must give."""
+    return distribution.n_logits if isinstance(distribution, DiscreteDistribution) else distribution.action_dim
+
+
+def with_parameters(policy: Any, parameters: Tensor, latent: Tensor, masks: Tensor | None) -> sb3.Distribution:
+    """The policy's distribution for these logits or means. Only gSDE reads ``latent``."""
+    distribution = policy.action_dist
+    if isinstance(distribution, DiscreteDistribution):
+        return distribution.proba_distribution(parameters, masks)
+    if isinstance(distribution, SDEDistribution):
+        return distribution.proba_distribution(parameters, policy.log_std, latent)
+    return distribution.proba_distribution(parameters, policy.log_std)
+
+
 class GaussianDistribution(sb3.DiagGaussianDistribution):
     def proba_distribution(self, mean_actions: Tensor, log_std: Tensor) -> Self:
         new = _twin(self)

@@ -42,7 +42,8 @@ def log_firing_rates(logger: Logger, rates: dict[str, float], warned: set[str]) 
 class FiringRateCallback(BaseCallback):
     """Logs a spiking actor's firing rates under a stock algorithm, and warns of a silent or saturated layer.
 
-    :class:`StatefulPPO` does this itself. The callback runs the actor once more on each observation.
+    :class:`StatefulPPO` and :class:`MADDPG` do this themselves. The callback runs the actor once more on each
+    observation.
 
     :param window: The number of observations, over all envs, that each measurement averages.
     """

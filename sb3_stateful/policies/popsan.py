@@ -3,9 +3,9 @@
 Each has ``actor_features(obs)`` and ``actor_core``, as :class:`SpikingPolicy` does.
 """
 
-from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel, BasePolicy
@@ -21,15 +21,17 @@ from sb3_stateful._saving import stamp_format_version
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.policies.distributions import (
     DiscreteDistribution,
-    SDEDistribution,
     check_action_space,
     make_distribution,
+    n_parameters,
+    with_parameters,
 )
 from sb3_stateful.policies.features import extractor_options
 from sb3_stateful.policies.named_cores import activation_class
 from sb3_stateful.policies.picklable import CloudPickled
 from sb3_stateful.policies.popsan_networks import QNetwork, SACActor, TD3Actor, run_from_rest
 from sb3_stateful.policies.range_watch import RangeWatch
+from sb3_stateful.policies.set_up import init_orthogonally, make_optimizer
 from sb3_stateful.policies.spiking_recipe import POPSAN, SPIKING_OPTIONS
 
 
@@ -48,6 +50,13 @@ class _StatelessSpikingPolicy(CloudPickled, BasePolicy):
                 f"{name} has no option 'carry_state', because SB3's own algorithms carry no state. For membranes "
                 "that last through the episode, use SpikingPolicy with StatefulPPO."
             )
+        parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
+        for space in (action_space, *parts):
+            if np.any(getattr(space, "start", 0)):
+                raise ValueError(
+                    f"SB3's own algorithms count a discrete space from 0, so {name} cannot use {space}. Shift it with "
+                    "gymnasium.wrappers.TransformAction or TransformObservation, or use SpikingPolicy with StatefulPPO."
+                )
         reject_unknown(name, options, [*SPIKING_OPTIONS, *option_names(self._stock)[3:]])
         options = self._defaults | {key: value for key, value in options.items() if value is not None}
         self._saved_options, self._range_watch = options, RangeWatch()
@@ -84,9 +93,8 @@ class PopSANPolicy(_StatelessSpikingPolicy, ActorCriticPolicy):
     def _build(self, lr_schedule: Schedule) -> None:
         check_action_space(self.action_space)
         self.action_dist = distribution = make_distribution(self.action_space, self.dist_kwargs)
-        n_outputs = getattr(distribution, "n_logits", None) or distribution.action_dim  # type: ignore[attr-defined]
         arch = self.net_arch if isinstance(self.net_arch, dict) else dict.fromkeys(["pi", "vf"], self.net_arch)
-        recipe = POPSAN.with_options(self._spiking)
+        recipe, n_outputs = POPSAN.with_options(self._spiking), n_parameters(distribution)
         self.actor_core = recipe.build(self.features_dim, n_outputs, self.observation_space, arch.get("pi", ()))
         if not isinstance(distribution, DiscreteDistribution):
             head = distribution.proba_distribution_net(self.actor_core.core.output_size, log_std_init=self.log_std_init)
@@ -96,25 +104,14 @@ class PopSANPolicy(_StatelessSpikingPolicy, ActorCriticPolicy):
         self.mlp_extractor = MlpExtractor(self.features_dim, {"vf": arch.get("vf", [])}, self.activation_fn, "cpu")
         self.value_net = nn.Linear(self.mlp_extractor.latent_dim_vf, 1)
         if self.ortho_init:
-            hidden = [self.pi_features_extractor, self.vf_features_extractor, self.mlp_extractor]
-            for module, gain in (dict.fromkeys(hidden, 2**0.5) | {self.value_net: 1.0}).items():
-                module.apply(partial(self.init_weights, gain=gain))
-        options: dict[str, Any] = {"lr": lr_schedule(1)} | self.optimizer_kwargs
-        self.optimizer = self.optimizer_class(self.parameters(), **options)
+            init_orthogonally(self, None)
+        self.optimizer = make_optimizer(self.optimizer_class, self.parameters(), lr_schedule(1), self.optimizer_kwargs)
 
     def _get_action_dist_from_latent(self, latent_pi: Tensor) -> Distribution:
         if not self.training:
             self._range_watch.observe(self.actor_core.encoder, latent_pi)
         output, spikes = run_from_rest(self.actor_core, latent_pi)
-        if isinstance(self.action_dist, DiscreteDistribution):
-            return self.action_dist.proba_distribution(output)
-        if isinstance(self.action_dist, SDEDistribution):
-            return self.action_dist.proba_distribution(output, self.log_std, spikes.mean(1))
-        return self.action_dist.proba_distribution(output, self.log_std)
-
-
-class _RefusedFileError(RuntimeError, ValueError):
-    """``TD3.load`` and ``SAC.load`` turn a plain ``ValueError`` into a ``KeyError``, but let this one through."""
+        return with_parameters(self, output, spikes.mean(1) if self.use_sde else output, None)
 
 
 class _OffPolicy(_StatelessSpikingPolicy):
@@ -130,12 +127,6 @@ class _OffPolicy(_StatelessSpikingPolicy):
     def actor_features(self, obs: PyTorchObs) -> Tensor:
         """What ``actor_core`` is fed, ``[N, F]``."""
         return self.extract_features(obs, getattr(self, self._acting_network).features_extractor)
-
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super().load_state_dict(*args, **kwargs)
-        except ValueError as error:
-            raise _RefusedFileError(*error.args) from None
 
     def _make(self, network_class: Any, options: dict[str, Any], extractor: BaseFeaturesExtractor | None) -> Any:
         network = network_class(spiking=self._spiking, **self._update_features_extractor(options, extractor))

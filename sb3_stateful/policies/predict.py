@@ -10,6 +10,11 @@ from torch import Tensor
 from sb3_stateful.cores import State
 
 
+def refuse_reset_pair(observation: Any) -> None:
+    if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+        raise ValueError("predict got the (obs, info) pair that a Gymnasium reset() returns. Pass obs alone.")
+
+
 def state_to_arrays(state: State) -> tuple[np.ndarray, ...]:
     """Put the env on axis 1, as sb3-contrib does: ``[B, L, H]`` is ``[L, B, H]`` and ``[B, H]`` is ``[1, B, H]``."""
     return tuple((part.transpose(0, 1) if part.ndim > 2 else part[None]).numpy(force=True).copy() for part in state)

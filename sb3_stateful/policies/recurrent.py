@@ -20,7 +20,13 @@ from sb3_stateful.policies.distributions import DiscreteDistribution
 from sb3_stateful.policies.features import Observation
 from sb3_stateful.policies.named_cores import CORES, build_core, merged_core_kwargs
 from sb3_stateful.policies.picklable import CloudPickled
-from sb3_stateful.policies.predict import DroppedStateWatch, start_flags, state_from_arrays, state_to_arrays
+from sb3_stateful.policies.predict import (
+    DroppedStateWatch,
+    refuse_reset_pair,
+    start_flags,
+    state_from_arrays,
+    state_to_arrays,
+)
 from sb3_stateful.policies.stock import StockInterface
 
 # Values of the `masking` buffer. A stock algorithm leaves it at the first.
@@ -130,8 +136,7 @@ class RecurrentPolicy(CloudPickled, StockInterface):
         return actions if is_batch else actions.squeeze(0), state_to_arrays(output.state)
 
     def _actor_input(self, observation: Any) -> tuple[Any, bool]:
-        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
-            raise ValueError("predict got the (obs, info) pair that a Gymnasium reset() returns. Pass obs alone.")
+        refuse_reset_pair(observation)
         if isinstance(self.actor_space, spaces.Dict):
             needed, given = (list(self.actor_space.spaces), list(observation) if isinstance(observation, dict) else [])
             if not set(needed) <= set(given):

@@ -156,15 +156,26 @@ def test_predict_resets_only_the_envs_whose_episode_starts():
 @pytest.mark.parametrize("policy", SMALL)
 def test_one_agents_actor_is_a_plain_core_that_acts_the_same(policy):
     model, game = trained(policy, VecNormalize(vectorised(Mixed, 2))), Mixed()
-    actor = model.policy.agent_actor("mover_1")
+    actor = model.agent_actor("mover_1")
     check_core(actor)
     own_state, state = actor.initial_state(1), None
     for _ in range(3):
         observations, infos = game.reset()
         actions, state = model.predict_agents(observations, infos, state)
-        features = model.normalizer.of(actor.columns)(observations["mover_1"])
-        output, own_state = actor.step(torch.tensor(features[None]), own_state)
-        np.testing.assert_allclose(1 + 4 * output[0].tanh().detach(), actions["mover_1"], atol=1e-5)
+        output, own_state = actor.step(torch.tensor(observations["mover_1"][None], device=model.device), own_state)
+        np.testing.assert_allclose(1 + 4 * output[0].tanh().numpy(force=True), actions["mover_1"], atol=1e-5)
+
+
+@pytest.mark.parametrize(("bias", "fault", "rate"), [(-100, "silent", 0), (100, "saturated", 1)])
+def test_a_layer_that_never_or_always_fires_is_named_once_with_its_agent(bias, fault, rate):
+    options = {"buffer_size": 100, "learning_starts": 10, "batch_size": 32, "bptt_steps": 4, "burn_in": 1}
+    model = MADDPG("SpikingPolicy", Mixed(lives={"mover_1": (1, 3)}), policy_kwargs=SMALL["SpikingPolicy"], **options)
+    model.policy.actor[0].cores.by_agent[1].core.layers[0].linear.bias.data.fill_(bias)
+    with pytest.warns(UserWarning, match=f"'layer_0/mover_1' is {fault}") as caught:
+        model.learn(30, log_interval=1)
+    assert sum("'layer_0/" in str(warning.message) for warning in caught) == 1
+    rates = model.policy.firing_rates(model._last_batch)
+    assert rates["layer_0/mover_1"] == pytest.approx(rate) and 0.01 < rates["layer_0/mover_0"] < 0.9
 
 
 class Doors(gym.Env):

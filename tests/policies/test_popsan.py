@@ -129,6 +129,16 @@ def test_the_acting_network_can_be_saved_alone(name, network, tmp_path):
     np.testing.assert_equal(act(type(original).load(tmp_path / "network", "cpu")), act(original))
 
 
+@pytest.mark.parametrize("name", ["a2c", "dqn"])
+@pytest.mark.parametrize(
+    "spaces_",
+    [(None, spaces.Discrete(3, start=1)), (spaces.Dict(cell=spaces.MultiDiscrete([2, 2], start=[0, -1])), None)],
+)
+def test_a_space_that_sb3_would_count_from_0_is_refused(name, spaces_):
+    with pytest.raises(ValueError, match=r"count a discrete space from 0.*start="):
+        make_model(name, *spaces_)
+
+
 @every_policy
 def test_a_newer_format_is_refused(name, tmp_path):
     model = make_model(name)

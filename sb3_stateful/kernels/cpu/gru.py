@@ -134,15 +134,7 @@ class _Scan(torch.autograd.Function):
         _, batch_size, n = d_outputs.shape
         panels = pack(weight_hh)
         d_h, d_gates = zeros(batch_size, n), (empty(*gates.shape), empty(*gates.shape))
-        arrays = (
-            product_space(batch_size, panels),
-            gates,
-            h_before,
-            recalled,
-            view(d_outputs),
-            d_h,
-            *d_gates,
-        )
+        arrays = (product_space(batch_size, panels), gates, h_before, recalled, view(d_outputs), d_h, *d_gates)
         launch(_backward, batch_size, gates.size * n, view(starts), panels, *arrays)
 
         d_input_rows, d_state_rows = (torch.from_numpy(part.reshape(-1, 3 * n)) for part in d_gates)
