@@ -3,11 +3,14 @@
 The `meta` device stands in for CUDA, but alone it lets a CPU tensor through many ops, such as `@` and `gather`.
 """
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 _COPIES = {aten.copy_, aten.copy, aten._to_copy, aten.to, aten._foreach_copy_}
 # Their second argument is the list of index tensors.

@@ -11,14 +11,16 @@ import pytest
 from stable_baselines3.common.logger import Logger
 
 from sb3_stateful import MATD3
+from tests.devices import DEVICES
 from tests.episodes import predicted
 from tests.fixtures.models import CASES, FOLDER, REPLAY
 
 
 @pytest.mark.filterwarnings("error:Could not deserialize")
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CASES)
-def test_a_released_model_gives_its_recorded_actions_and_trains_on(name):
-    model = CASES[name].algorithm.load(FOLDER / name, CASES[name].make_env())
+def test_a_released_model_gives_its_recorded_actions_and_trains_on(name, device):
+    model = CASES[name].algorithm.load(FOLDER / name, CASES[name].make_env(), device=device)
     recorded = dict(np.load(FOLDER / f"{name}.npz"))
     keys = {key.removeprefix("obs/"): part for key, part in recorded.items() if key.startswith("obs/")}
     actions = predicted(model, keys or recorded["obs"], recorded["starts"])

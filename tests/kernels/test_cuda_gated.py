@@ -12,11 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sb3_stateful.kernels import reference
 from sb3_stateful.kernels.cuda import gated
 from sb3_stateful.kernels.cuda.self_check import results_and_gradients
-from tests.devices import OneDevice
+from tests.devices import DEVICES, OneDevice
 from tests.kernels import cuda_cases as cases
 
 NAMES = ["lstm", "gru"]
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def check(name, inputs, starts, device):
