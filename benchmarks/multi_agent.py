@@ -32,8 +32,17 @@ def mean_return(env: Any, model: MADDPG | None, seed: int) -> float:
 
 
 def evaluate(model: MADDPG, settings: Settings, episodes: int, random_team: bool = False) -> dict[str, float]:
-    """Deterministic play in the stock ``parallel_env``, from reset seeds 0, 1, 2 and so on."""
+    """Deterministic play in the stock ``parallel_env``, from reset seeds 0, 1, 2 and so on.
+
+    :param random_team: Whether to score a random team on the same seeds too, with the standard error of the lead.
+    """
+    if not all(weight.isfinite().all() for weight in model.policy.parameters()):
+        raise FloatingPointError("Training left weights that are not finite.")
     options = {name: value for name, value in settings["env_kwargs"].items() if name != "use_state"}
     env = importlib.import_module(options.pop("module")).parallel_env(**options)
-    teams = {"score": model} | ({"random_team": None} if random_team else {})
-    return {name: float(np.mean([mean_return(env, team, s) for s in range(episodes)])) for name, team in teams.items()}
+    ours = np.array([mean_return(env, model, seed) for seed in range(episodes)])
+    if not random_team:
+        return {"score": ours.mean()}
+    theirs = np.array([mean_return(env, None, seed) for seed in range(episodes)])
+    error = (ours - theirs).std(ddof=1) / np.sqrt(episodes)
+    return {"score": ours.mean(), "random_team": theirs.mean(), "error_of_the_lead": error}
