@@ -25,7 +25,7 @@ def mean_return(env: Any, model: MADDPG | None, seed: int) -> float:
         if model is None:
             actions = {agent: env.action_space(agent).sample() for agent in env.agents}
         else:
-            actions, state = model.predict_agents(observations, infos, state, deterministic=True)
+            actions, state = model.predict_agents(observations, infos, state, deterministic=True, agents=env.agents)
         observations, rewards, _, _, infos = env.step(actions)
         total += sum(rewards.values())
     return total / len(env.possible_agents)

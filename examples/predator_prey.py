@@ -35,7 +35,7 @@ def chase(game, seed):
     state, catches, positions = None, 0, []
     while game.agents:
         positions.append([observations[agent][2:4] for agent in game.possible_agents])
-        actions, state = model.predict_agents(observations, infos, state, deterministic=True)
+        actions, state = model.predict_agents(observations, infos, state, deterministic=True, agents=game.agents)
         observations, rewards, _, _, infos = game.step(actions)
         catches += rewards["adversary_0"] / 10
     return catches, np.array(positions)

@@ -39,7 +39,7 @@ for seed in range(int(np.clip(steps // 10_000, 1, 5))):
     observations, infos = game.reset(seed=seed)
     state = None
     while game.agents:
-        actions, state = model.predict_agents(observations, infos, state, deterministic=True)
+        actions, state = model.predict_agents(observations, infos, state, deterministic=True, agents=game.agents)
         observations, rewards, terminations, truncations, infos = game.step(actions)
         frames.append(Image.fromarray(game.render()).reduce(2))
 frames[0].save("speaker_listener.gif", save_all=True, append_images=frames[1:], duration=100, loop=0)

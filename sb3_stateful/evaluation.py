@@ -4,21 +4,22 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import callbacks, evaluation
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_stateful._options import option_names
 from sb3_stateful._process import rank_and_size
+from sb3_stateful.maddpg.env import MultiAgentEnv, is_game
 from sb3_stateful.masking.layout import MaskLayout
 from sb3_stateful.masking.reader import MaskReader
 
 
 def evaluate_policy(
     model: Any,
-    env: gym.Env | VecEnv,
+    env: Any,
     n_eval_episodes: int = 10,
     deterministic: bool = True,
     render: bool = False,
@@ -30,9 +31,12 @@ def evaluate_policy(
 ) -> tuple[float, float] | tuple[list[float], list[int]]:
     """SB3's ``evaluate_policy``, with its arguments and results, which also passes on the env's action masks.
 
+    :param env: A Gymnasium env, a VecEnv or a PettingZoo game. If it is the model's own, the next ``learn`` resets it.
     :param use_masking: Whether to find and apply masks, as ``learn`` does.
     """
-    vec_env = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
+    vec_env = as_vec_env(env)
+    if is_training_env(model, vec_env):  # so its next learn() must not act on an old observation, mask and state
+        model._out_of_step = True
     player = _Player(model, vec_env, use_masking)
 
     def after_step(locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
@@ -52,9 +56,18 @@ class EvalCallback(callbacks.EvalCallback):
     :param use_masking: Whether to find and apply masks, as ``learn`` does.
     """
 
-    def __init__(self, *args: Any, use_masking: bool = True, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, eval_env: Any, *args: Any, use_masking: bool = True, **kwargs: Any) -> None:
+        super().__init__(as_vec_env(eval_env), *args, **kwargs)
         self.use_masking = use_masking
+
+    def _init_callback(self) -> None:
+        super()._init_callback()
+        if is_training_env(self.model, self.eval_env):
+            warnings.warn(
+                "EvalCallback got the training env. After each evaluation, training will act on an observation, a "
+                "mask and a state that no longer fit it. Give it an env of its own.",
+                stacklevel=2,
+            )
 
     def _on_step(self) -> bool:
         if self.eval_freq <= 0 or self.n_calls % self.eval_freq or rank_and_size()[0]:
@@ -70,6 +83,24 @@ class EvalCallback(callbacks.EvalCallback):
     def _log_success_callback(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
         self._player.observe(locals_)
         super()._log_success_callback(locals_, globals_)
+
+
+def as_vec_env(env: Any) -> VecEnv:
+    if isinstance(env, VecEnv):
+        return env
+    return DummyVecEnv([lambda: Monitor(MultiAgentEnv(env)) if is_game(env) else env])
+
+
+def is_training_env(model: Any, env: VecEnv) -> bool:
+    """Whether playing ``env`` would move any of the envs that ``model`` learns from."""
+    own = getattr(model, "env", None)
+    return isinstance(own, VecEnv) and not _identities(own).isdisjoint(_identities(env))
+
+
+def _identities(env: VecEnv) -> set[int]:
+    innermost = env.unwrapped
+    parts = [part.unwrapped for part in vars(innermost).get("envs", ())]
+    return {id(getattr(part, "parallel_env", part)) for part in parts} | {id(innermost)}
 
 
 class _Player:

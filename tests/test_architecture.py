@@ -10,8 +10,9 @@ ROOT = Path(sb3_stateful.__file__).parent
 LEVELS = [
     ["kernels"],
     ["cores", "masking"],
-    ["policies", "wrappers", "evaluation"],
+    ["policies", "wrappers"],
     ["ppo", "maddpg"],
+    ["evaluation"],
     ["diagnostics", "export", "zoo"],
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}

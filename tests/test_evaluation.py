@@ -47,3 +47,21 @@ def test_the_callback_syncs_normalisation_and_can_stop_training():
     model = small_model(env).learn(1000, callback := EvalCallback(eval_env, stop, eval_freq=10, verbose=0))
     assert model.num_timesteps == 20 and callback.model is model
     assert (eval_env.obs_rms.mean == env.obs_rms.mean).all()
+
+
+@pytest.mark.parametrize("masks", ["method", "info", "observation"])
+def test_training_goes_on_legally_after_an_evaluation_on_its_own_env(masks):
+    """The env asserts that each action is legal."""
+    model = small_model(partial(Recall, masks), n_steps=2, n_epochs=1).learn(4)
+    for _ in range(10):
+        evaluate_policy(model, model.get_env(), 2)
+        model.learn(4, reset_num_timesteps=False)
+        assert model.rollout_buffer.episode_starts[0].all()
+    evaluate_policy(model, make_vec_env(partial(Recall, masks)), 2)
+    assert not model.learn(4, reset_num_timesteps=False).rollout_buffer.episode_starts[0].any()
+
+
+def test_the_callback_warns_of_the_training_env():
+    model = small_model()
+    with pytest.warns(UserWarning, match="got the training env"):
+        model.learn(1, EvalCallback(model.get_env()))

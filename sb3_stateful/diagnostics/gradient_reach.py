@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces, obs_as_tensor
-from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from sb3_stateful._options import import_extra
 from sb3_stateful.cores import Core, State
 from sb3_stateful.diagnostics.normalization import normalized
+from sb3_stateful.evaluation import is_training_env
 from sb3_stateful.masking.reader import MaskReader
 from sb3_stateful.ppo.algorithm import StatefulPPO
 
@@ -73,7 +73,7 @@ def _last_rollout(model: StatefulPPO) -> _Rollout:
 
 def _play(model: StatefulPPO, env: GymEnv) -> _Rollout:
     with normalized(model, env) as vec_env:
-        if model.env is not None and _identities(vec_env) & _identities(model.env):
+        if is_training_env(model, vec_env):
             raise ValueError(
                 "gradient_reach got the training env, and playing it would disturb the episodes in progress. "
                 "Pass a new env, or leave env out to measure the last rollout."
@@ -89,11 +89,6 @@ def _play(model: StatefulPPO, env: GymEnv) -> _Rollout:
             obs, _, starts, infos = vec_env.step(actions)
     observations, starts = tree_map(lambda *parts: np.stack(parts), *steps)
     return _Rollout(observations, starts, model.policy.initial_state(vec_env.num_envs).actor, _episode_lengths(starts))
-
-
-def _identities(env: VecEnv) -> set[int]:
-    innermost = env.unwrapped
-    return {id(innermost), *(id(part.unwrapped) for part in vars(innermost).get("envs", ()))}
 
 
 def _episode_lengths(starts: np.ndarray) -> list[int]:

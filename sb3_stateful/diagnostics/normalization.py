@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from sb3_stateful.evaluation import as_vec_env
 
 
 @contextlib.contextmanager
 def normalized(model: Any, env: gym.Env | VecEnv) -> Iterator[VecEnv]:
     """The env as the model expects to see it, with frozen statistics and raw rewards."""
-    vec_env = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
+    vec_env = as_vec_env(env)
     normalize = unwrap_vec_normalize(vec_env)
     if normalize is None and (trained_under := getattr(model, "_vec_normalize_env", None)) is not None:
         normalize = copy.deepcopy(trained_under)  # which leaves its env behind

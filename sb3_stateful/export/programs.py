@@ -9,7 +9,9 @@ from typing import Literal
 
 import numpy as np
 import torch
+from gymnasium.spaces import flatdim
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_stateful._options import import_extra
@@ -17,7 +19,8 @@ from sb3_stateful._saving import PathOrFile, atomic_write
 from sb3_stateful.export.actors import Model, actor_of, policy_of
 from sb3_stateful.export.check import Run, check_against_predict, random_inputs
 from sb3_stateful.export.step import OUTPUT_NAMES, Step
-from sb3_stateful.maddpg.normalize import normalizer_of
+from sb3_stateful.maddpg import MADDPG
+from sb3_stateful.maddpg.normalize import Normalizer, normalizer_of
 from sb3_stateful.maddpg.policy import TeamPolicy
 
 Normalization = VecNormalize | Literal[False] | None
@@ -68,11 +71,8 @@ def _export(
             "Pass model.get_vec_normalize_env(), or VecNormalize.load(path, env)."
         )
     wrapper, normalizer = vec_normalize or None, None
-    if isinstance(policy := policy_of(model), TeamPolicy):  # its statistics are over the joint observation
-        normalizer = (
-            getattr(model, "normalizer", None) if vec_normalize is None else normalizer_of(wrapper, policy.team)
-        )
-        wrapper = None
+    if isinstance(policy_of(model), TeamPolicy):  # its statistics are over the joint observation
+        wrapper, normalizer = None, _team_normalizer(model, vec_normalize)
     elif vec_normalize is None:
         _warn_if_trained_normalized(model)
 
@@ -83,11 +83,30 @@ def _export(
         file.write(content)
 
 
+def _team_normalizer(model: Model, vec_normalize: Normalization) -> Normalizer | None:
+    if vec_normalize is None:
+        if not isinstance(model, MADDPG):
+            raise ValueError(
+                "A team's policy does not know how its observations were normalised. Export the model itself, or give "
+                "vec_normalize=<the wrapper it was trained under> or vec_normalize=False."
+            )
+        return model.normalizer
+    policy = policy_of(model)
+    if vec_normalize and flatdim(vec_normalize.observation_space) != flatdim(policy.observation_space):
+        raise ValueError(
+            f"vec_normalize has statistics for {vec_normalize.observation_space}, but the team observes "
+            f"{policy.observation_space}. Give the VecNormalize that the model was trained with."
+        )
+    return normalizer_of(vec_normalize or None, policy.team)
+
+
 def _warn_if_trained_normalized(model: Model) -> None:
     if not isinstance(model, BaseAlgorithm):
         return
-    wrapper = model.get_vec_normalize_env()  # a loaded model has none, but still has what it left behind
-    if model._last_original_obs is not None if wrapper is None else wrapper.norm_obs:
+    wrapper = model.get_vec_normalize_env()
+    # A loaded model has no wrapper. Only an on-policy one shows, by what it saved, that it had one.
+    had_one = isinstance(model, OnPolicyAlgorithm) and model._last_original_obs is not None
+    if had_one if wrapper is None else wrapper.norm_obs:
         warnings.warn(
             "This model was trained under VecNormalize, whose statistics the file will not hold. Pass "
             "vec_normalize=<that wrapper> to include them, or vec_normalize=False to do without.",
@@ -103,6 +122,10 @@ def _as_onnx(program: torch.export.ExportedProgram, step: Step) -> tuple[bytes, 
             program, input_names=step.input_names, output_names=OUTPUT_NAMES, opset_version=18, verbose=False
         )
     assert converted is not None
+    graph = converted.model.graph
+    for value in [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]:
+        if value.name in step.input_names:  # values are named for their operations, and a Dict's key may be "view"
+            value.name = f"{value.name}/result"
     proto = converted.model_proto
     del proto.graph.value_info[:]  # runtimes infer these shapes, which use the exporter's name for the batch
     for value in (*proto.graph.input, *proto.graph.output):

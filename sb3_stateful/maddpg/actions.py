@@ -104,7 +104,7 @@ def actions_for(agent: Any, space: spaces.Space) -> Actions:
             f"Agent {agent!r} has the action space {space}, which is not supported. Use a Box of floats, Discrete, "
             "MultiDiscrete or MultiBinary."
         )
-    if not space.is_bounded():
+    if not (np.abs([space.low, space.high]) < 1e30).all():  # the largest float often stands for infinity
         raise ValueError(
             f"Agent {agent!r} has the unbounded action space {space}, but an actor's output is squashed into a "
             "range. Give the Box finite bounds."

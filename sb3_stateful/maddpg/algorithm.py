@@ -1,6 +1,6 @@
 """MADDPG and MATD3."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -17,11 +17,10 @@ from sb3_stateful.maddpg.batch import Batch, Sampling, Window
 from sb3_stateful.maddpg.games import describe, game_of
 from sb3_stateful.maddpg.losses import actor_losses, critic_losses, td_targets
 from sb3_stateful.maddpg.policy import TeamPolicy
-from sb3_stateful.maddpg.replay import TeamReplayBuffer
 from sb3_stateful.maddpg.saving import TeamSaving
 from sb3_stateful.maddpg.step import Learner
 from sb3_stateful.maddpg.team import Agent, given_mask
-from sb3_stateful.policies.firing import log_firing_rates
+from sb3_stateful.policies.firing import warn_of_firing_rate
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 from sb3_stateful.policies.spiking import SpikingPolicy
 
@@ -30,7 +29,7 @@ class MADDPG(TeamSaving):
     """Multi-agent DDPG: each agent has an actor that sees its own observation, and a critic that sees everything.
 
     Each has its own reward too, so games may be cooperative, competitive or mixed. The arguments that are not
-    listed here mean what they do in SB3's ``TD3``. A timestep is one step of one world.
+    described here mean what they do in SB3's ``TD3``. A timestep is one step of one world.
 
     :param policy: ``"MlpPolicy"``, or :class:`RecurrentPolicy` or :class:`SpikingPolicy` as a class or a name.
     :param env: A PettingZoo ``ParallelEnv``, a :class:`MultiAgentEnv`, or a VecEnv of those. Any other Gymnasium
@@ -38,7 +37,7 @@ class MADDPG(TeamSaving):
     :param buffer_size: The number of observations that replay holds. An episode has one more than its length.
     :param batch_size: The number of transitions in an update. With memory, it is rounded to whole windows.
     :param action_noise: Exploration for Box actions, on their scale of [-1, 1]: the standard deviation of Gaussian
-        noise, or an SB3 ``ActionNoise`` as wide as all those actions together. Discrete actions are sampled.
+        noise, or an array or an SB3 ``ActionNoise`` as wide as all those actions together. Discrete ones are sampled.
     :param n_steps: The number of rewards in a target before it bootstraps. More carry a reward back faster, but
         count the exploration of older policies in.
     :param share_parameters: Groups of agents that have one actor and one critic between them, as a list of lists.
@@ -77,7 +76,7 @@ class MADDPG(TeamSaving):
         action_noise: ActionNoise | float | None = 0.2,
         *,
         n_steps: int = 1,
-        share_parameters: bool | Sequence[Sequence[Agent]] = False,
+        share_parameters: bool | Sequence[Collection[Agent]] = False,
         max_grad_norm: float = 0.5,
         logit_penalty: float = 2e-3,
         bptt_steps: int = 16,
@@ -132,7 +131,7 @@ class MADDPG(TeamSaving):
         self._check_settings()
         if self._game_description is None:
             raise ValueError(f"{type(self).__name__} needs an env, or a file from {type(self).__name__}.save().")
-        if vars(self).get("_saved_n_critics", self._n_critics) != self._n_critics:
+        if self._saved_n_critics not in (None, self._n_critics):
             other = "MATD3" if self._n_critics == 1 else "MADDPG"
             raise ValueError(f"This file holds a {other} model. Open it with {other}.load().")
         self._setup_lr_schedule()
@@ -148,13 +147,13 @@ class MADDPG(TeamSaving):
             self.share_parameters,
             self._n_critics,
         ).to(self.device)
+        if not isinstance(self.share_parameters, bool | None):  # SB3 would save lists as JSON, which has no tuples
+            self.share_parameters = [set(group) for group in self.share_parameters]
         if self.env is not None:
             self._check_same_game(self.env)
         self._actors = Learner(self.policy.actor, self.policy.actor_target, self.policy.actor_optimizer)
         self._critics = Learner(self.policy.critic, self.policy.critic_target, self.policy.critic_optimizer)
-        self.replay_buffer = TeamReplayBuffer(self.buffer_size, self._game.team, self.n_envs)
-        if self._saved_state is not None:
-            self._last_state = tuple(torch.tensor(part, device=self.device) for part in self._saved_state)
+        self._restore_experience()
         self._setup_collection()
         self._last_batch: Batch | None = None
         self._warned_layers: set[str] = set()
@@ -225,7 +224,9 @@ class MADDPG(TeamSaving):
     def dump_logs(self) -> None:
         """Write SB3's log, with each agent's mean return, and its firing rates if it spikes."""
         if self._last_batch is not None:
-            log_firing_rates(self.logger, self.policy.firing_rates(self._last_batch), self._warned_layers)
+            for (agent, layer), rate in self.policy.firing_rates(self._last_batch).items():
+                self._record(f"firing_rate/{layer}", agent, rate)
+                warn_of_firing_rate(f"{layer}/{agent}", rate, self._warned_layers)
         super().dump_logs()
 
     def _smoothing(self) -> tuple[float, float] | None:
@@ -260,14 +261,17 @@ class MADDPG(TeamSaving):
         infos: Mapping[Agent, Any] | None = None,
         state: tuple[np.ndarray, ...] | None = None,
         deterministic: bool = False,
+        *,
+        agents: Iterable[Agent] | None = None,
     ) -> tuple[dict[Agent, Any], tuple[np.ndarray, ...]]:
         """Act in one world of the PettingZoo env itself. Return each agent's action, and the state to pass next time.
 
-        :param observations: As the env gives them. They are normalised here, if they were in training. After an
-            episode's first step, an agent whose mask allows nothing is taken to have ended, and gets no action.
+        :param observations: As the env gives them. They are normalised here, if they were in training.
         :param infos: As the env gives them. They are needed if they hold the masks.
         :param state: What the last call returned, or ``None`` at the start of an episode.
         :param deterministic: See :meth:`predict`.
+        :param agents: Who is to act: the env's ``agents``. Give it if agents can leave, since an env still observes
+            one that has just ended. Without it, all that are observed act, except any whose mask allows nothing.
         """
         team = self._game.team
         if not isinstance(observations, Mapping):
@@ -276,7 +280,7 @@ class MADDPG(TeamSaving):
                 "Unpack what reset() returns: observations, infos = env.reset()."
             )
         infos = infos or {}
-        acting = [a for a in observations if team.can_act(a, observations[a], infos.get(a)) or state is None]
+        acting = team.who_acts(observations, infos, agents, is_first_step=state is None)
         seen = team.unpack(team.pack(observations, infos, acting)[None])
         self.policy.warn_of_missing_masks(
             (agent for agent in acting if given_mask(observations[agent], infos.get(agent)) is None), "Pass the infos."

@@ -18,12 +18,15 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from sb3_stateful._finite import statistics_kept_finite
 from sb3_stateful.cores import State
 from sb3_stateful.maddpg.actions import BoxActions
-from sb3_stateful.maddpg.env import MultiAgentEnv, is_pettingzoo
+from sb3_stateful.maddpg.env import MultiAgentEnv, is_game
 from sb3_stateful.maddpg.games import Game, SoloGame, game_of
 from sb3_stateful.maddpg.policy import TeamPolicy
 from sb3_stateful.maddpg.replay import TeamReplayBuffer
-from sb3_stateful.maddpg.team import Seen
+from sb3_stateful.maddpg.team import Agent, Seen
 from sb3_stateful.masking.reader import MaskReader
+from sb3_stateful.policies.features import check_observation_space
+
+_LONGEST_KEY_IN_TABLE = 33
 
 
 class TeamCollector(OffPolicyAlgorithm):
@@ -34,7 +37,7 @@ class TeamCollector(OffPolicyAlgorithm):
     _last_state: State
     _last_masks: np.ndarray | None = None
     """Those of a plain Gymnasium env. A joint observation holds its own."""
-    _mid_step = False
+    _out_of_step = False
     """Whether the env has moved on from the last stored transition, as when a callback stops training."""
 
     @property
@@ -43,13 +46,13 @@ class TeamCollector(OffPolicyAlgorithm):
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        """Unlike SB3's, this neither transposes images nor refuses nested spaces: all are flattened."""
-        if is_pettingzoo(env, "ParallelEnv") or is_pettingzoo(env, "AECEnv"):
-            env = MultiAgentEnv(env)
+        """Unlike SB3's, this does not transpose images."""
+        env = MultiAgentEnv(env) if is_game(env) else env
+        if not isinstance(env, gym.Env | VecEnv):
+            raise TypeError(f"env must be a PettingZoo ParallelEnv, a Gymnasium env or a VecEnv, but got {env!r}.")
+        check_observation_space(env.observation_space)
         if isinstance(env, VecEnv):
             return env
-        if not isinstance(env, gym.Env):
-            raise TypeError(f"env must be a PettingZoo ParallelEnv, a Gymnasium env or a VecEnv, but got {env!r}.")
         monitored = Monitor(env) if monitor_wrapper and not is_wrapped(env, Monitor) else env
         return DummyVecEnv([lambda: monitored])
 
@@ -75,7 +78,7 @@ class TeamCollector(OffPolicyAlgorithm):
             self._forget_episodes()
 
     def _forget_episodes(self) -> None:
-        self._last_state, self._mid_step = self.policy.initial_state(self.n_envs), False
+        self._last_state, self._out_of_step = self.policy.initial_state(self.n_envs), False
         self._episode_returns, self._discounted_returns = np.zeros((2, self.n_envs, self._game.team.n_agents))
         self.replay_buffer.end_episodes()
 
@@ -89,9 +92,11 @@ class TeamCollector(OffPolicyAlgorithm):
     ) -> tuple[int, BaseCallback]:
         if self.env is None:
             raise ValueError("This model has no env to learn from. Pass env=... to load(), or call set_env().")
-        if resets := reset_num_timesteps or self._mid_step or self._last_obs is None:
+        if resets := reset_num_timesteps or self._out_of_step or self._last_obs is None:
             self._last_obs = None
             self._forget_episodes()
+        if not isinstance(self.action_noise, ActionNoise):  # it may have been set since
+            self.action_noise = _noise_for(self.action_noise, int(self._continuous.sum()))
         if reset_num_timesteps:
             self._recent_returns.clear()
         with statistics_kept_finite(self._vec_normalize_env):
@@ -116,7 +121,7 @@ class TeamCollector(OffPolicyAlgorithm):
         """Return the env's actions and the encoded ones."""
         seen = self._last_seen if self._vec_normalize_env is None else self._game.see(self._last_obs, self._last_masks)
         starts, warming_up = torch.tensor(self._last_episode_starts)[None], self.num_timesteps < learning_starts
-        self._mid_step = True
+        self._out_of_step = True
         self.policy.note_masks(seen.masks)
         encoded, self._last_state = self.policy.act(seen, self._last_state, starts, False, at_random=warming_up)
         if action_noise is not None and not warming_up:
@@ -150,7 +155,7 @@ class TeamCollector(OffPolicyAlgorithm):
         replay_buffer.add(self._last_seen, buffer_action, rewards, after, after.acting | truncated, dones)
         self._track_returns(rewards, dones)
         self._last_obs, self._last_original_obs, self._last_seen = new_obs, original_obs, seen
-        self._last_episode_starts, self._mid_step = dones, False
+        self._last_episode_starts, self._out_of_step = dones, False
 
     def _track_returns(self, rewards: np.ndarray, dones: np.ndarray) -> None:
         self._episode_returns += rewards
@@ -177,7 +182,16 @@ class TeamCollector(OffPolicyAlgorithm):
 
     def _record_by_agent(self, key: str, values: list[float]) -> None:
         for agent, value in zip(self._game.team.agents, values, strict=True):
-            self.logger.record(f"{key}/{agent}", value)
+            self._record(key, agent, value)
+
+    def _record(self, key: str, agent: Agent, value: float) -> None:
+        """SB3's table cuts long keys short, and raises if two are then alike. There such an agent goes by number."""
+        name = f"{key}/{agent}"
+        if len(name.partition("/")[2]) <= _LONGEST_KEY_IN_TABLE:
+            self.logger.record(name, value)
+        else:
+            self.logger.record(name, value, exclude=("stdout", "log"))
+            self.logger.record(f"{key}/#{self._game.team.index(agent)}", value, exclude=("csv", "json", "tensorboard"))
 
 
 def _noise_for(noise: Any, size: int) -> ActionNoise | None:
@@ -185,9 +199,13 @@ def _noise_for(noise: Any, size: int) -> ActionNoise | None:
     if noise is None or (not size and not isinstance(noise, ActionNoise)):
         return None
     if not isinstance(noise, ActionNoise):
-        if not 0 <= noise < np.inf:
-            raise ValueError(f"action_noise must be an ActionNoise or a standard deviation, but got {noise!r}.")
-        return NormalActionNoise(np.zeros(size), np.full(size, noise))
+        std = np.asarray(noise)
+        if std.dtype.kind not in "fiu" or std.shape not in ((), (size,)) or not np.all((std >= 0) & (std < np.inf)):
+            raise ValueError(
+                f"action_noise must be an ActionNoise or a standard deviation, or one for each of the team's {size} "
+                f"continuous actions, but got {noise!r}."
+            )
+        return NormalActionNoise(np.zeros(size), np.full(size, std))
     noise = noise.base_noise if isinstance(noise, VectorizedActionNoise) else noise
     if (shape := np.shape(noise())) != (size,):
         raise ValueError(

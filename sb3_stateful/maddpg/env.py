@@ -1,6 +1,7 @@
 """A PettingZoo game as one Gymnasium env."""
 
 import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,10 +11,16 @@ from gymnasium import spaces
 
 from sb3_stateful.maddpg.team import Agent, Team, not_finite
 
+_WITHOUT_STATE = "let critics read all observations instead, with MultiAgentEnv(env, use_state=False)."
 
-def is_pettingzoo(env: Any, kind: str) -> bool:
-    """Whether ``env`` is a ``"ParallelEnv"`` or an ``"AECEnv"``. It can be neither if PettingZoo is not imported."""
-    return isinstance(env, getattr(sys.modules.get("pettingzoo"), kind, ()))
+
+def is_game(env: Any) -> bool:
+    """Whether ``env`` is a PettingZoo env, of either kind."""
+    return _is_pettingzoo(env, "ParallelEnv") or _is_pettingzoo(env, "AECEnv")
+
+
+def _is_pettingzoo(env: Any, kind: str) -> bool:
+    return isinstance(env, getattr(sys.modules.get("pettingzoo"), kind, ()))  # nothing is, until that is imported
 
 
 class MultiAgentEnv(gym.Env):
@@ -52,7 +59,7 @@ class MultiAgentEnv(gym.Env):
         self._acting = set(self.parallel_env.agents)
         if not self._acting:
             raise ValueError("env.agents is empty after reset(). Start each episode with at least one agent.")
-        return self._observe(observations, infos), _own_infos(infos)
+        return self._observe(observations, infos, with_state=True), _own_infos(infos)
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         action = np.asarray(action)
@@ -67,7 +74,14 @@ class MultiAgentEnv(gym.Env):
             raise not_finite(f"Agent {self.agents[index]!r}'s reward", reward[index])
         # Some envs drop an agent from env.agents only at the next step.
         self._acting = {a for a in self.parallel_env.agents if not (terminations.get(a) or truncations.get(a))}
-        cut = {a: truncations.get(a) and not terminations.get(a) and a in observations for a in actions}
+        cut = {a: truncations.get(a) and not terminations.get(a) for a in actions}
+        for agent in [a for a in actions if cut[a] and a not in observations]:
+            cut[agent] = False
+            warnings.warn(
+                f"Agent {agent!r} was truncated without a final observation, so it cannot bootstrap and counts as "
+                "terminated. Return its observation from that step too.",
+                stacklevel=2,
+            )
         info = {
             "rewards": reward,
             "terminations": self._by_agent({a: a not in self._acting and not cut[a] for a in actions}, bool),
@@ -75,8 +89,8 @@ class MultiAgentEnv(gym.Env):
             **_own_infos(infos),
         }
         over, truncated = not self._acting, any(cut.values())
-        mean_reward = float(reward.sum()) / len(reward)
-        return self._observe(observations, infos), mean_reward, over and not truncated, over and truncated, info
+        observation = self._observe(observations, infos, with_state=truncated or not over)
+        return observation, float(reward.sum()) / len(reward), over and not truncated, over and truncated, info
 
     def render(self) -> Any:
         return self.parallel_env.render()
@@ -87,14 +101,15 @@ class MultiAgentEnv(gym.Env):
     def _by_agent(self, values: Mapping[Agent, Any], dtype: type) -> np.ndarray:
         return np.array([values.get(agent, 0) for agent in self.agents], dtype).reshape(len(self.agents))
 
-    def _observe(self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any]) -> np.ndarray:
+    def _observe(self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any], with_state: bool) -> np.ndarray:
+        """:param with_state: False once all have terminated, when nothing reads a state and a game may have none."""
         team = self.team_layout
         if strangers := self._acting - team.spaces.keys():
             raise ValueError(
                 f"Agent {strangers.pop()!r} has joined, but is not in possible_agents, {self.agents}. "
                 "List every agent that can ever play there."
             )
-        state = None if team.state_space is None else self.parallel_env.state()
+        state = _state_of(self.parallel_env) if with_state and team.state_space is not None else None
         return team.pack(observations, infos, self._acting, state)
 
 
@@ -104,12 +119,12 @@ def _own_infos(infos: Mapping[Agent, Any]) -> dict[str, Any]:
 
 
 def _check_game(env: Any) -> None:
-    if is_pettingzoo(env, "AECEnv"):
+    if _is_pettingzoo(env, "AECEnv"):
         raise ValueError(
             f"{env} is a turn-based (AEC) env, but MADDPG's agents all act at once. Make it with parallel_env(), "
             "or convert it with pettingzoo.utils.aec_to_parallel if its agents' moves take effect together."
         )
-    if not is_pettingzoo(env, "ParallelEnv"):
+    if not _is_pettingzoo(env, "ParallelEnv"):
         raise TypeError(
             f"MultiAgentEnv takes a PettingZoo ParallelEnv, but got {env!r}. Give MADDPG a Gymnasium env as it is."
         )
@@ -124,12 +139,26 @@ def _state_space(env: Any) -> spaces.Space | None:
     """Both ``state()`` and ``state_space`` are optional, and wrappers define the first anyway, so this tries it."""
     if type(env).state is sys.modules["pettingzoo"].ParallelEnv.state:
         return None
+    env.reset()
+    if not callable(env.unwrapped.state):  # some of PettingZoo's own games keep their data under that name
+        return None
     try:
-        env.reset()
-        state = env.state()
+        state = _state_of(env)
     except NotImplementedError:
         return None
     if state is None:
         return None
-    declared = getattr(env, "state_space", None)
-    return spaces.Box(-np.inf, np.inf, np.shape(state), np.float32) if declared is None else declared
+    if (declared := getattr(env, "state_space", None)) is not None:
+        return declared
+    if isinstance(state, Mapping):
+        raise ValueError(f"The env's state() is a dict, but it has no state_space. Give it one, or {_WITHOUT_STATE}")
+    return spaces.Box(-np.inf, np.inf, np.shape(state), np.float32)
+
+
+def _state_of(env: Any) -> Any:
+    try:
+        return env.state()
+    except NotImplementedError:
+        raise
+    except Exception as error:
+        raise ValueError(f"The env's state() raised {error!r}. Mend it, or {_WITHOUT_STATE}") from error

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,7 @@ class TeamPolicy(BasePolicy):
         game: dict[str, Any],
         name: str,
         options: dict[str, Any],
-        share_parameters: bool | Sequence[Sequence[Agent]],
+        share_parameters: bool | Sequence[Collection[Agent]],
         n_critics: int,
     ) -> None:
         super().__init__(observation_space, action_space)
@@ -177,12 +177,12 @@ class TeamPolicy(BasePolicy):
         return actors.copy_of(index - actors.block.agents.start, own).to(self.device).eval()
 
     @torch.no_grad()
-    def firing_rates(self, batch: Batch) -> dict[str, float]:
-        """Spikes per neuron and tick, by ``"layer/agent"``, over the rows in which that agent acted."""
+    def firing_rates(self, batch: Batch) -> dict[tuple[Agent, str], float]:
+        """Spikes per neuron and tick, by agent and layer, over the rows in which that agent acted."""
         rates = {}
         by_agent = (spikes for actors in self.actor for spikes in actors.spikes(batch.now))
         for agent, spikes, weights in zip(self.team.agents, by_agent, batch.weights, strict=True):
             for name, layer in spikes.items():
                 if weights.any():
-                    rates[f"{name}/{agent}"] = float((layer[batch.now.burn_in :].flatten(2).mean(2) * weights).sum())
+                    rates[agent, name] = float((layer[batch.now.burn_in :].flatten(2).mean(2) * weights).sum())
         return rates

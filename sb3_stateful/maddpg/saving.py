@@ -1,9 +1,13 @@
 """Saving and loading a team and its replay buffer."""
 
+import copy
+import io
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
+from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_stateful._saving import PathOrFile, atomic_write, check_model_archive
 from sb3_stateful.maddpg.collector import TeamCollector
@@ -19,12 +23,31 @@ class TeamSaving(TeamCollector):
     _game_description: dict[str, Any] | None = None
     _saved_normalizer: tuple[np.ndarray, ...] | None = None
     _saved_state: Sequence[np.ndarray] | None = None
+    _saved_n_critics: int | None = None
+    _saved_replay: bytes | None = None
 
     @property
     def normalizer(self) -> Normalizer | None:
-        """What ``VecNormalize`` does to the features, if anything. A saved model keeps it for ``predict_agents``."""
-        saved = None if self._saved_normalizer is None else Normalizer(*self._saved_normalizer)
-        return normalizer_of(self._vec_normalize_env, self._game.team) or saved
+        """What ``VecNormalize`` did to the features in training, if anything. It outlasts that env."""
+        if self._saved_normalizer is not None:
+            return Normalizer(*self._saved_normalizer)
+        return normalizer_of(self._vec_normalize_env, self._game.team)
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        """As in SB3. The env must have the agents that the model has."""
+        trained_under = tuple(self.normalizer or ()) or None
+        super().set_env(env, force_reset)
+        self._saved_normalizer = trained_under
+
+    def _restore_experience(self) -> None:
+        """Make the replay buffer, and take it and the state of the episodes from the file, if they were in it."""
+        if self._saved_replay is None:
+            self.replay_buffer = TeamReplayBuffer(self.buffer_size, self._game.team, self.n_envs)
+        else:
+            self.load_replay_buffer(io.BytesIO(self._saved_replay), truncate_last_traj=False)
+        if self._saved_state is not None:
+            self._last_state = tuple(torch.tensor(part, device=self.device) for part in self._saved_state)
+        self._saved_replay = self._saved_state = None
 
     def _excluded_save_params(self) -> list[str]:
         rebuilt = ["_actors", "_critics", "_last_state", "_last_seen", "_mask_reader", "_continuous"]
@@ -36,14 +59,21 @@ class TeamSaving(TeamCollector):
 
     def save(self, path: PathOrFile, exclude: Any = None, include: Any = None) -> None:
         """Save as SB3 does, with the state of the episodes in progress. A failed save leaves the old file whole."""
-        self._saved_state = [part.numpy(force=True) for part in self._last_state]
-        self._saved_normalizer, self._saved_n_critics = tuple(self.normalizer or ()) or None, self._n_critics
+        include, plain = set(include or ()), copy.copy(self)
+        plain._saved_state = [part.numpy(force=True) for part in self._last_state]
+        plain._saved_normalizer, plain._saved_n_critics = tuple(self.normalizer or ()) or None, self._n_critics
+        if "replay_buffer" in include:
+            self.replay_buffer.save(replay := io.BytesIO())
+            plain._saved_replay = replay.getvalue()
         with atomic_write(path, "zip") as file:
-            super().save(file, exclude, include)
+            TeamCollector.save(plain, file, exclude, include - {"replay_buffer"})
 
     @classmethod
     def load(cls, path: PathOrFile, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
-        """Load a saved model, with SB3's arguments. With ``force_reset=False``, its episodes go on."""
+        """Load a saved model, with SB3's arguments.
+
+        With ``force_reset=False`` its episodes go on, unless a callback saved it: the envs were then a step ahead.
+        """
         check_model_archive(path, cls.__name__, "logit_penalty")
         return super().load(path, *args, **kwargs)
 

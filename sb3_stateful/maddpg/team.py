@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ from sb3_stateful.masking.layout import MASK_KEY
 
 Agent = Any
 """A name from the env's ``possible_agents``."""
+
+_SHARED_KEY = "common"  # PettingZoo lets an env put what belongs to no agent there
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,11 +126,28 @@ class Team:
             raise not_finite(subject, row[column])
         return row
 
-    def can_act(self, agent: Agent, observation: Any, info: Any) -> bool:
-        """Whether the agent's mask, if it has one, allows an action."""
-        member = self.members[self.index(agent)]
-        mask = _mask_of(agent, member.actions, observation, info, may_be_empty=True)
-        return mask is None or _allows_an_action(member.actions, mask)
+    def who_acts(
+        self,
+        observations: Mapping[Agent, Any],
+        infos: Mapping[Agent, Any],
+        agents: Iterable[Agent] | None,
+        is_first_step: bool,
+    ) -> list[Agent]:
+        """``agents``, or else the observed agents that have a legal action. At a first step, all must have one."""
+        if agents is not None:
+            return [self.agents[self.index(agent)] for agent in agents]
+        acting = []
+        for agent in (name for name in observations if name != _SHARED_KEY or name in self.spaces):
+            actions = self.members[self.index(agent)].actions
+            mask = _mask_of(agent, actions, observations[agent], infos.get(agent), may_be_empty=True)
+            if mask is None or _allows_an_action(actions, mask):
+                acting.append(agent)
+            elif is_first_step:
+                raise ValueError(
+                    f"Agent {agent!r} has no legal action: its mask is all False. Allow at least one action, or if it "
+                    "has ended, say who acts with agents=env.agents."
+                )
+        return acting
 
     def unpack(self, rows: np.ndarray) -> Seen:
         flags = rows[..., self.n_features :] > 0
@@ -155,7 +174,7 @@ class Team:
             raise ValueError(f"There is no agent {agent!r} in this game. Its possible_agents are {self.agents}.")
         return self.agents.index(agent)
 
-    def leaders(self, share_parameters: bool | Sequence[Sequence[Agent]]) -> list[int]:
+    def leaders(self, share_parameters: bool | Sequence[Collection[Agent]]) -> list[int]:
         """For each agent, the index of the first agent that has the same networks."""
         if share_parameters is True:
             roles = [(str(agent).rstrip("0123456789"), self.spaces[agent]) for agent in self.agents]

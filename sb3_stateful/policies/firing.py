@@ -22,21 +22,23 @@ def spikes_in(stats: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def log_firing_rates(logger: Logger, rates: dict[str, float], warned: set[str]) -> None:
-    """Record spikes per neuron and tick as ``firing_rate/<layer>``.
-
-    :param warned: The layers that have had their one warning. It is added to.
-    """
+    """Record spikes per neuron and tick as ``firing_rate/<layer>``."""
     for layer, rate in rates.items():
         logger.record(f"firing_rate/{layer}", rate)
-        if layer not in warned and not _SILENT <= rate <= _SATURATED:
-            warned.add(layer)
-            fault, remedy = ("silent", "lower") if rate < _SILENT else ("saturated", "raise")
-            warnings.warn(
-                f"The spiking layer {layer!r} is {fault}: its firing rate is {rate:.4f}, so it passes on almost "
-                f"nothing. Normalise the input, {remedy} the threshold, or lower the learning rate or any "
-                "firing-rate penalty.",
-                stacklevel=2,
-            )
+        warn_of_firing_rate(layer, rate, warned)
+
+
+def warn_of_firing_rate(layer: str, rate: float, warned: set[str]) -> None:
+    """:param warned: The layers that have had their one warning. It is added to."""
+    if layer not in warned and not _SILENT <= rate <= _SATURATED:
+        warned.add(layer)
+        fault, remedy = ("silent", "lower") if rate < _SILENT else ("saturated", "raise")
+        warnings.warn(
+            f"The spiking layer {layer!r} is {fault}: its firing rate is {rate:.4f}, so it passes on almost "
+            f"nothing. Normalise the input, {remedy} the threshold, or lower the learning rate or any "
+            "firing-rate penalty.",
+            stacklevel=2,
+        )
 
 
 class FiringRateCallback(BaseCallback):

@@ -30,12 +30,16 @@ class Collector(RecurrentPPO):
     _last_masks: np.ndarray | None = None
     _mask_reader: MaskReader | None = None
     _use_masking = True
+    _out_of_step = False
+    """Whether the envs have moved on from ``_last_obs``, as when they have been used to evaluate."""
 
     def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
     ) -> tuple[int, BaseCallback]:
         if self.env is None:
             raise ValueError("This model has no env to learn from. Call set_env(env), or pass env= to load.")
+        if self._out_of_step:
+            self._last_obs, self._out_of_step = None, False
         resumes = not reset_num_timesteps and self._last_obs is not None
         with self._nothing_kept_on_error():
             result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)

@@ -11,7 +11,7 @@ from sb3_stateful.export import export_nir, export_onnx, export_torch
 from tests.envs import Noise
 from tests.episodes import predicted, random_episode
 from tests.export.run_alone import onnx_step, play, torch_step
-from tests.maddpg.games import Mixed, vectorised
+from tests.maddpg.games import Game, Mixed, vectorised
 
 SMALL = {"buffer_size": 200, "learning_starts": 16, "batch_size": 16, "seed": 0}
 GRU = {"core": "gru", "core_kwargs": {"hidden_size": 8}}
@@ -76,3 +76,11 @@ def test_a_spiking_agents_own_layers_go_to_nir(tmp_path):
 def test_a_missing_or_unknown_agent_gets_the_list(agent, tmp_path):
     with pytest.raises(ValueError, match="'mover_0', 'mover_1', 'chooser', 'dialler'"):
         export_torch(MADDPG("MlpPolicy", Mixed(), **SMALL), tmp_path / "actor", agent=agent)
+
+
+def test_a_teams_statistics_are_neither_dropped_nor_taken_from_another_game(tmp_path):
+    model = MADDPG("MlpPolicy", VecNormalize(vectorised(Game, 1)), **SMALL)
+    with pytest.raises(ValueError, match="Export the model itself"):
+        export_torch(model.policy, tmp_path / "actor", agent="a")
+    with pytest.raises(ValueError, match="Give the VecNormalize that the model was trained with"):
+        export_torch(model, tmp_path / "actor", agent="a", vec_normalize=VecNormalize(vectorised(Mixed, 1)))

@@ -259,3 +259,15 @@ def test_what_cannot_be_exported_is_named(tmp_path):
     normalized = VecNormalize(DummyVecEnv([Noise]))
     with pytest.raises(ValueError, match="VecFrameStack"):
         export_torch(ppo(VecFrameStack(normalized, 2)), tmp_path / "actor", vec_normalize=normalized)
+
+
+def test_a_key_may_have_the_name_of_an_operation(tmp_path):
+    keys = ["linear", "view", "val_0"]
+    assert_exports(ppo(Noise(spaces.Dict(dict.fromkeys(keys, WIDE)), WIDE)), tmp_path)
+    assert set(keys) < onnx_inputs(tmp_path).keys()
+
+
+@pytest.mark.filterwarnings("error:This model was trained under VecNormalize")
+def test_an_off_policy_model_is_not_taken_for_a_normalised_one(tmp_path):
+    model = TD3(PopSANTD3Policy, Noise(action_space=WIDE), buffer_size=10, policy_kwargs=TINY_POPSAN).learn(3)
+    assert_exports(model, tmp_path, suffix="pt2")

@@ -64,7 +64,7 @@ class Game(ParallelEnv):
         return self._show([])
 
     def step(self, actions):
-        actions = {agent: actions[agent] for agent in self.agents}
+        assert set(actions) == set(self.agents), f"{list(actions)} acted, but the agents are {self.agents}"
         for agent, action in actions.items():
             space = self.action_spaces[agent]
             assert space.contains(action), f"{agent} played {action!r}"
@@ -161,7 +161,7 @@ def play(model, game, episodes=100):
     for seed in range(episodes):
         (observations, infos), state = game.reset(seed=seed), None
         while game.agents:
-            actions, state = model.predict_agents(observations, infos, state, deterministic=True)
+            actions, state = model.predict_agents(observations, infos, state, deterministic=True, agents=game.agents)
             observations, rewards, _, _, infos = game.step(actions)
             for agent, reward in rewards.items():
                 totals[agent] += reward

@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_stateful import MADDPG, MATD3, EvalCallback, MaskInObservation, MultiAgentEnv, RecurrentPolicy, evaluate_policy
 from sb3_stateful.cores import check_core
+from tests.envs import Noise
 from tests.maddpg.games import Clock, Game, Match, Mixed, box, vectorised
 from tests.maddpg.test_update import SMALL
 
@@ -30,7 +31,7 @@ def trained(policy="MlpPolicy", env=None, algorithm=MATD3, steps=22, **options):
 def episode(model, game):
     (observations, infos), state = game.reset(seed=5), None
     while game.agents:
-        actions, state = model.predict_agents(observations, infos, state, deterministic=True)
+        actions, state = model.predict_agents(observations, infos, state, deterministic=True, agents=game.agents)
         observations, *_, infos = game.step(actions)
     return game.played
 
@@ -175,7 +176,7 @@ def test_a_layer_that_never_or_always_fires_is_named_once_with_its_agent(bias, f
         model.learn(30, log_interval=1)
     assert sum("'layer_0/" in str(warning.message) for warning in caught) == 1
     rates = model.policy.firing_rates(model._last_batch)
-    assert rates["layer_0/mover_1"] == pytest.approx(rate) and 0.01 < rates["layer_0/mover_0"] < 0.9
+    assert rates["mover_1", "layer_0"] == pytest.approx(rate) and 0.01 < rates["mover_0", "layer_0"] < 0.9
 
 
 class Doors(gym.Env):
@@ -289,3 +290,85 @@ def test_predict_agents_warns_if_the_masks_that_training_used_are_left_out():
     assert model.policy.masked.tolist() == [False, False, True, True]
     with pytest.warns(UserWarning, match="'chooser' was trained with action masks"):
         model.predict_agents({"chooser": np.zeros(2)})
+
+
+def test_without_agents_all_act_but_those_whose_masks_are_empty():
+    model, game = trained(), Mixed(lives={"chooser": (0, 1), "mover_1": (0, 1)})
+    observations, infos = game.reset()
+    actions, state = model.predict_agents(observations | {"common": 7}, infos)
+    observations, *_, infos = game.step(actions)
+    assert list(model.predict_agents(observations, infos, state)[0]) == ["mover_0", "mover_1", "dialler"]
+    assert list(model.predict_agents(observations, infos, agents=game.agents)[0]) == ["mover_0", "dialler"]
+    with pytest.raises(ValueError, match=r"'chooser' has no legal action.*agents=env\.agents"):
+        model.predict_agents(observations, infos)
+
+
+def test_long_names_go_by_number_in_the_table_and_in_full_elsewhere(tmp_path, capsys):
+    names = ["a" * 23, *(f"the_traffic_light_at_junction_number_{index}" for index in range(2))]
+    model = trained("SpikingPolicy", Game(dict.fromkeys(names, box(1))), steps=0)
+    model.set_logger(configure(str(tmp_path), ["stdout", "csv"]))
+    model.learn(25, log_interval=1)
+    table, header = capsys.readouterr().out, (tmp_path / "progress.csv").read_text().partition("\n")[0].split(",")
+    assert f"return/{names[0]}" in table and "critic_loss/#2" in table and "layer_0/#1" in table
+    assert {f"train/critic_loss/{names[2]}", f"firing_rate/layer_0/{names[1]}"} <= set(header)
+    assert "#" not in "".join(header)
+
+
+def test_a_bare_game_can_be_evaluated():
+    callback = EvalCallback(Clock(length=2), eval_freq=5, verbose=0)
+    model = trained(env=Clock(length=2), steps=0).learn(5, callback)
+    assert evaluate_policy(model, Clock(length=2), 2) == (11, 0) and callback.last_mean_reward == 11
+
+
+def test_training_goes_on_legally_after_an_evaluation_on_its_own_env():
+    """The game asserts that each action is legal."""
+    model = trained(env=vectorised(Mixed, 2), steps=4, train_freq=2)
+    for _ in range(10):
+        evaluate_policy(model, model.get_env(), 2)
+        model.learn(4, reset_num_timesteps=False)
+    assert model.replay_buffer.size() == 44
+
+
+def test_a_team_keeps_the_statistics_it_was_trained_under_until_it_learns_again(tmp_path):
+    def raw():
+        return vectorised(Match, 2, actions={"a": box(1)}, scale=10.0, offset=100.0)
+
+    def action(model):
+        return model.predict_agents({"a": np.array([110.0, 100.0])})[0]["a"].item()
+
+    model = trained(env=VecNormalize(raw()))
+    expected = action(model)
+    model.save(tmp_path / "team")
+    assert action(MATD3.load(tmp_path / "team", VecNormalize(raw()))) == expected
+    model.learn(4, reset_num_timesteps=False)
+    assert (model.normalizer.mean == model.get_env().obs_rms.mean[:2].astype(np.float32)).all()
+    expected = action(model)
+    model.set_env(raw())
+    assert action(model) == expected and model.learn(2).normalizer is None
+
+
+def test_names_of_any_type_and_an_included_replay_buffer_survive_a_save(tmp_path):
+    names = [("red", 0), ("red", 1)]
+    model = trained(env=Game(dict.fromkeys(names, box(1))), share_parameters=[names])
+    model.save(tmp_path / "team", include=["replay_buffer"])
+    loaded = MATD3.load(tmp_path / "team")
+    assert loaded.agents == names and loaded.policy.shares.tolist() == [0.5, 0.5]
+    assert loaded.replay_buffer.size() == 25 and (loaded.replay_buffer.features == model.replay_buffer.features).all()
+    loaded.save(tmp_path / "team")
+    assert MATD3.load(tmp_path / "team").replay_buffer.size() == 0
+
+
+def test_noise_may_be_an_array_and_may_be_changed_between_calls():
+    game = Game(length=10**6)
+    game.observe = lambda agent: np.zeros(3)
+    model = trained(env=game, steps=200, learning_starts=0, gradient_steps=0, action_noise=[0.0, 0.2])
+    model.action_noise = 0.05
+    model.learn(200, reset_num_timesteps=False)
+    played = np.array([[step["a"], step["b"]] for step in game.played]).reshape(2, 200, 2)
+    np.testing.assert_allclose(played.std(1), [[0, 0.2], [0.05, 0.05]], rtol=0.2, atol=1e-6)
+
+
+@pytest.mark.parametrize("space", [spaces.Tuple([box(1)]), spaces.Dict(inner=spaces.Dict(x=box(1)))])
+def test_a_plain_env_with_a_nested_observation_is_told_to_flatten_it(space):
+    with pytest.raises(ValueError, match="FlattenObservation"):
+        MADDPG("MlpPolicy", Noise(space))

@@ -6,6 +6,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 from mpe2 import simple_speaker_listener_v4, simple_spread_v4
+from pettingzoo.classic import rps_v2
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 
@@ -130,3 +131,43 @@ def test_a_plain_env_trains_without_pettingzoo():
         "MADDPG('MlpPolicy', 'CartPole-v1', learning_starts=4, batch_size=4).learn(8)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_an_attribute_named_state_is_no_state():
+    assert MultiAgentEnv(rps_v2.parallel_env()).team_layout.state_space is None
+
+
+def test_state_is_not_asked_for_once_all_have_terminated():
+    class OfTheLiving(Game):
+        def state(self):
+            return np.concatenate([self.seen[agent] for agent in self.agents])
+
+    env = MultiAgentEnv(OfTheLiving(length=1))
+    env.reset()
+    assert env.step(env.action_space.sample())[2]
+    env = MultiAgentEnv(OfTheLiving(length=1, truncated="ab"))
+    env.reset()
+    with pytest.raises(ValueError, match=r"state\(\) raised.*use_state=False"):
+        env.step(env.action_space.sample())
+
+
+def test_a_dict_state_needs_a_space():
+    with pytest.raises(ValueError, match=r"no state_space.*use_state=False"):
+        MultiAgentEnv(type("Keyed", (Game,), {"state": lambda _: {"x": np.zeros(2)}})())
+
+
+def test_a_truncation_without_a_final_observation_is_warned_of():
+    class Silent(Game):
+        def step(self, actions):
+            return {}, *super().step(actions)[1:]
+
+    env = MultiAgentEnv(Silent(length=1, truncated="a"))
+    env.reset()
+    with pytest.warns(UserWarning, match="'a' was truncated without a final observation"):
+        assert env.step(env.action_space.sample())[2:4] == (True, False)
+
+
+def test_the_largest_float_counts_as_no_bound():
+    largest = np.finfo(np.float32).max
+    with pytest.raises(ValueError, match="'a' has the unbounded action space"):
+        MultiAgentEnv(Game({"a": box(1, -largest, largest)}))
