@@ -22,15 +22,15 @@ from sb3_stateful import (
     SpikingDQNPolicy,
     SpikingPolicy,
     StatefulPPO,
-    evaluate_policy,
 )
 from sb3_stateful.cores import Core, SnnTorchCore, check_core
 from sb3_stateful.kernels import backend
 from sb3_stateful.masking.layout import MaskLayout
 from sb3_stateful.policies.named_cores import CORES, build_core
-from tests.devices import OneDevice
+from tests.devices import DEVICES, OneDevice
 from tests.envs import Noise, Recall
 from tests.kernels.cuda_cases import cuda_scan
+from tests.training import assert_close, collect, small_model, weights
 
 aten = torch.ops.aten
 no_fallback = pytest.mark.filterwarnings("error:The fused .* scan")
@@ -157,7 +157,7 @@ def pretend_gpu(monkeypatch):
     monkeypatch.setattr(torch, "as_tensor", as_tensor)
     monkeypatch.setattr(backend, "backend_for", lambda x: "cuda" if x.is_meta else "reference")
     monkeypatch.setattr(backend, "_on_cuda", lambda scan, *_: cuda_scan(scan.__name__))
-    for module in ("spiking", "affine"):
+    for module in ("gated", "spiking", "affine"):
         monkeypatch.setattr(f"sb3_stateful.kernels.cuda.{module}.launch", launch)
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_: None)
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", False)  # zeros would fail it
@@ -257,6 +257,26 @@ def test_an_update_on_a_gpu_replays_its_rollout_and_loads_on_the_cpu(run, tmp_pa
 
 
 @no_fallback
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("policy", [RecurrentPolicy, SpikingPolicy])
+def test_an_update_equals_the_cpus_reference_loop_on_the_same_rollout(policy, device, monkeypatch):
+    options = {"optimizer_class": torch.optim.SGD, "lstm_hidden_size": 32}
+    settings = {"n_epochs": 1, "batch_size": None, "bptt_steps": 8, "learning_rate": 0.1, "ent_coef": 0.01}
+    model, twin = (
+        small_model(Recall, 16, policy, policy_kwargs=options, device=d, **settings) for d in (device, "cpu")
+    )
+    twin.policy.load_state_dict(model.policy.state_dict())
+    before, rollout = weights(twin), copy.copy(collect(model))
+    rollout.device, rollout.states = twin.device, [state.map(torch.Tensor.cpu) for state in rollout.states]
+    twin.rollout_buffer = rollout
+    twin.set_logger(model.logger)
+    model.train()
+    monkeypatch.setattr(backend, "backend_for", lambda x: "reference")
+    twin.train()
+    assert_close(weights(model).cpu() - before, weights(twin) - before, 1e-3)
+
+
+@no_fallback
 @pytest.mark.gpu
 @pytest.mark.parametrize(("algorithm", "policy", "actions", "options"), STOCK)
 def test_a_stock_algorithm_trains_on_a_gpu(algorithm, policy, actions, options):
@@ -264,12 +284,3 @@ def test_a_stock_algorithm_trains_on_a_gpu(algorithm, policy, actions, options):
     before = copy.deepcopy(list(model.policy.actor_core.parameters()))
     after = list(model.learn(12).policy.actor_core.parameters())
     assert all(weight.isfinite().all() for weight in after) and not all(map(torch.equal, before, after))
-
-
-@no_fallback
-@pytest.mark.gpu
-@pytest.mark.parametrize("policy", [RecurrentPolicy, SpikingPolicy])
-def test_a_task_that_needs_memory_and_masks_is_learned_on_a_gpu(policy):
-    options = {"n_steps": 16, "batch_size": 128, "n_epochs": 4, "learning_rate": 3e-3, "seed": 0, "device": "cuda"}
-    model = StatefulPPO(policy, DummyVecEnv([Recall] * 16), policy_kwargs={"lstm_hidden_size": 32}, **options)
-    assert evaluate_policy(model.learn(20_000), Recall(), 100, warn=False)[0] > 0.7  # guessing earns 0.25

@@ -38,7 +38,8 @@ def saved(kind, path):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_kill_or_a_full_disk_leaves_a_file_that_loads(tmp_path):
-    subprocess.run([sys.executable, "-m", "tests.killed_saves", tmp_path], cwd=Path(__file__).parents[1], check=True)
+    command, root = [sys.executable, "-m", "tests.killed_saves", tmp_path], Path(__file__).parents[1]
+    subprocess.run(command, cwd=root, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)  # CUDA cannot fork
     for kind, steps_in in STEPS_IN.items():
         steps = [steps_in(tmp_path / f"{kind}-{kill}.file") for kill in range(N_KILLS)]
         assert steps == sorted(steps) and set(steps) == {8, 16}  # the old file, until the new one is whole

@@ -8,6 +8,7 @@ from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_stateful import StatefulPPO
+from sb3_stateful.kernels.cuda.cudnn import full_float32
 from tests.envs import Noise, Recall
 from tests.episodes import predicted, random_episode
 
@@ -28,6 +29,13 @@ CASES = {
     ),
     "rmsprop": ("MlpLstmPolicy", VECTOR, {"optimizer_class": torch.optim.RMSprop}),
 }
+
+
+@pytest.fixture(autouse=True)
+def _without_tf32():
+    """On a GPU, sb3-contrib's LSTM would round to it, and ours does not."""
+    with full_float32():
+        yield
 
 
 def trained(policy, env, options, **kwargs):
@@ -61,7 +69,10 @@ def test_a_checkpoint_acts_the_same_and_trains_on(policy, space, options, tmp_pa
     assert_acts_alike(ours, theirs)
 
     obs = theirs.policy.obs_to_tensor(theirs.observation_space.sample())[0]
-    state, start = tuple(torch.randn(2, *theirs.policy.lstm_hidden_state_shape)), torch.zeros(1)
+    state, start = (
+        tuple(torch.randn(2, *theirs.policy.lstm_hidden_state_shape).to(ours.device)),
+        torch.zeros(1).to(ours.device),
+    )
     torch.testing.assert_close(*(model.policy.predict_values(obs, state, start) for model in (ours, theirs)))
 
     for model in (ours, theirs):

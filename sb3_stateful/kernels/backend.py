@@ -9,12 +9,12 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from sb3_stateful.kernels import cuda, reference
+from sb3_stateful.kernels import cuda, one_step, reference
 from sb3_stateful.kernels.cuda.self_check import self_check
 
 Scan = TypeVar("Scan", bound=Callable[..., Any])
 
-_checked_on_cuda: dict[Hashable, Callable[..., Any]] = {}
+_checked_on_cuda: dict[Hashable, Callable[..., Any] | None] = {}
 
 
 def backend_for(x: Tensor) -> str:
@@ -43,33 +43,46 @@ def _kind(argument: Any) -> Hashable:
 
 
 def _on_cuda(scan: Callable[..., Any], x: Tensor, rest: tuple[Any, ...]) -> Callable[..., Any]:
-    """The CUDA version of the reference ``scan`` if it passes its check for this kind of input, or else ``scan``."""
-    name = scan.__name__
-    key = name, x.device, _kind((x, *rest))
-    if key not in _checked_on_cuda:
-        try:
-            fused = _load(f"cuda.{cuda.MODULES[name]}", name)
-            self_check(fused, scan, x, rest)
-        except torch.OutOfMemoryError:
-            raise  # which says nothing of the kernel
-        except Exception as error:  # a missing Triton, a failed build and a wrong result all have this remedy
-            fused = scan
-            warnings.warn(
-                f"The fused {name} scan cannot be used on {x.device}, so the reference loop runs instead, which is "
-                f"correct but slow. The cause: {type(error).__name__}: {error}",
-                stacklevel=3,
-            )
-        _checked_on_cuda[key] = fused
-    return _checked_on_cuda[key]
+    """The quickest CUDA version of the reference ``scan`` that passes its check on such input, or else ``scan``."""
+    modules, kind = cuda.modules_for(scan.__name__, rest[0]), _kind((x, *rest))
+    for module in modules:
+        key = module, scan, x.device, kind
+        if key not in _checked_on_cuda:
+            instead = "the reference loop" if module == modules[-1] else "cuDNN"
+            _checked_on_cuda[key] = _checked(module, scan, x, rest, instead)
+        if (fused := _checked_on_cuda[key]) is not None:
+            return fused
+    return scan
 
 
-def _dispatched(scan: Scan) -> Scan:
+def _checked(
+    module: str, scan: Callable[..., Any], x: Tensor, rest: tuple[Any, ...], instead: str
+) -> Callable[..., Any] | None:
+    try:
+        fused = _load(f"cuda.{module}", scan.__name__)
+        self_check(fused, scan, x, rest)
+    except torch.OutOfMemoryError:
+        raise  # which says nothing of the kernel
+    except Exception as error:  # a missing Triton, a failed build and a wrong result all have this remedy
+        warnings.warn(
+            f"The fused {scan.__name__} scan cannot be used on {x.device}, so {instead} runs instead, which is "
+            f"correct but slower. The cause: {type(error).__name__}: {error}",
+            stacklevel=4,
+        )
+        return None
+    return fused
+
+
+def _dispatched(scan: Scan, for_one_step: Scan | None = None) -> Scan:
     @functools.wraps(scan)
     def run(x: Tensor, starts: Tensor, *rest: Any) -> Any:
         backend = backend_for(x)
-        if backend == "cuda":
-            return _on_cuda(scan, x, rest)(x, starts, *rest)
-        return (scan if backend == "reference" else _load(backend, scan.__name__))(x, starts, *rest)
+        if backend == "reference":
+            return scan(x, starts, *rest)
+        if for_one_step is not None and len(x) == 1:
+            return for_one_step(x, starts, *rest)
+        fused = _on_cuda(scan, x, rest) if backend == "cuda" else _load(backend, scan.__name__)
+        return fused(x, starts, *rest)
 
     return cast(Scan, run)
 
@@ -85,7 +98,7 @@ class Linear(torch.nn.Linear):
         return linear(x, self.weight, self.bias)
 
 
-lstm = _dispatched(reference.lstm)
-gru = _dispatched(reference.gru)
+lstm = _dispatched(reference.lstm, one_step.lstm)
+gru = _dispatched(reference.gru, one_step.gru)
 spiking = _dispatched(reference.spiking)
 affine = _dispatched(reference.affine)

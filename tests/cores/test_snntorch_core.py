@@ -347,7 +347,7 @@ def test_a_policy_starts_from_the_users_weights_replays_exactly_and_logs_each_la
         n_steps=16,
         policy_kwargs={"core": SnnTorchCore, "core_kwargs": {"net": net}, "encoder": "direct"},
     )
-    torch.testing.assert_close(model.policy.actor_core.core.net.state_dict(), net.state_dict())
+    torch.testing.assert_close(model.policy.actor_core.core.net.state_dict(), net.state_dict(), check_device=False)
     logged = model.learn(16).logger.name_to_value
     assert logged["train/replay_error"] < 1e-6
     assert 0 < logged["firing_rate/layer_0"] < 1 and 0 < logged["firing_rate/layer_1"] < 1

@@ -69,7 +69,7 @@ def test_a_spiking_agents_own_layers_go_to_nir(tmp_path):
     model = MADDPG("SpikingPolicy", Mixed(), policy_kwargs=options, **SMALL)
     export_nir(model, tmp_path / "actor", agent="mover_1")
     layer = model.policy.actor[0].cores.by_agent[1].core.layers[0]
-    assert (nir.read(tmp_path / "actor.nir").nodes["affine"].weight == layer.linear.weight.detach().numpy()).all()
+    assert (nir.read(tmp_path / "actor.nir").nodes["affine"].weight == layer.linear.weight.numpy(force=True)).all()
 
 
 @pytest.mark.parametrize("agent", [None, "nobody"])

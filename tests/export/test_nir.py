@@ -22,7 +22,7 @@ def spiking(core_kwargs=None, **options):
 
 def assert_snntorch_gives_the_same_spikes(model, last_layer, n_steps, path):
     export_nir(model, path)
-    actor, x = model.policy.actor_core, torch.randn(n_steps, 4, 3)
+    actor, x = model.policy.actor_core.cpu(), torch.randn(n_steps, 4, 3)
     stats = actor.unroll(x, actor.initial_state(4), torch.zeros(n_steps, 4)).stats
     encoded, expected = (stats[f"spikes/{name}"].transpose(1, 2).flatten(0, 1) for name in ("encoder", last_layer))
     network = import_from_nir(nir.read(path))

@@ -6,14 +6,20 @@ import types
 import pytest
 import torch
 
-from sb3_stateful.kernels import backend, reference
-from sb3_stateful.kernels.cuda import gated
+from sb3_stateful.kernels import backend, cuda, reference
+from sb3_stateful.kernels.cuda import cudnn
 from sb3_stateful.kernels.cuda.self_check import results_and_gradients, self_check
 from tests.kernels import cuda_cases as cases
 
 
 @pytest.fixture
-def as_cuda(monkeypatch):
+def as_cuda(every_route, monkeypatch):
+    """Of the routes, only cuDNN's also runs on CPU tensors."""
+    monkeypatch.setattr(cuda, "_WIDEST", 0)
+
+
+@pytest.fixture
+def every_route(monkeypatch):
     monkeypatch.setattr(backend, "backend_for", lambda x: "cuda")
     monkeypatch.setattr(backend, "_checked_on_cuda", {})
     monkeypatch.setattr(backend, "_load", backend._load.__wrapped__)
@@ -30,8 +36,8 @@ def test_float32_on_cuda_chooses_the_cuda_back_end(dtype, expected):
 
 @pytest.mark.filterwarnings("error")
 def test_a_sound_scan_is_checked_once_for_each_width_and_then_used(as_cuda, monkeypatch):
-    lengths, gru = [], gated.gru
-    monkeypatch.setattr(gated, "gru", lambda x, *rest: lengths.append(len(x)) or gru(x, *rest))
+    lengths, gru = [], cudnn.gru
+    monkeypatch.setattr(cudnn, "gru", lambda x, *rest: lengths.append(len(x)) or gru(x, *rest))
     for steps, n_envs, width in [(7, 2, 5), (8, 4, 5), (9, 2, 6)]:
         inputs = cases.gated_inputs("gru", steps, n_envs, width)
         cases.assert_equals_reference("gru", inputs, run("gru", inputs))
@@ -41,11 +47,11 @@ def test_a_sound_scan_is_checked_once_for_each_width_and_then_used(as_cuda, monk
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_the_check_passes_while_acting_and_draws_no_random_number(as_cuda, mode):
-    x, *rest = cases.gated_inputs("lstm", 1, 2, width=256)
+    x, *rest = cases.gated_inputs("lstm", 2, 2, width=256)
     before = torch.get_rng_state()
     with mode():
         backend.lstm(x, cases.some_starts(x), *rest)
-    assert list(backend._checked_on_cuda.values()) == [gated.lstm] and torch.equal(torch.get_rng_state(), before)
+    assert list(backend._checked_on_cuda.values()) == [cudnn.lstm] and torch.equal(torch.get_rng_state(), before)
 
 
 def ignores_inner_resets(x, starts, *rest):
@@ -75,7 +81,7 @@ def fails_to_build(*_):
     ],
 )
 def test_a_faulty_scan_gets_one_warning_and_the_reference_loop_runs(as_cuda, monkeypatch, faulty, cause):
-    monkeypatch.setattr(gated, "gru", faulty)
+    monkeypatch.setattr(cudnn, "gru", faulty)
     inputs = cases.gated_inputs("gru", 6, 3)
     with pytest.warns(UserWarning, match=f"fused gru scan.*reference loop.*{cause}") as caught:
         results = [run("gru", inputs) for _ in range(2)]
@@ -85,21 +91,33 @@ def test_a_faulty_scan_gets_one_warning_and_the_reference_loop_runs(as_cuda, mon
 
 
 @pytest.mark.parametrize(("name", "make_inputs"), [("spiking", cases.spiking_inputs), ("affine", cases.affine_inputs)])
-def test_without_triton_its_scans_warn_and_cudnn_still_runs(as_cuda, monkeypatch, name, make_inputs):
+def test_without_triton_its_scans_warn_and_the_reference_loop_runs(as_cuda, monkeypatch, name, make_inputs):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.delitem(sys.modules, f"sb3_stateful.kernels.cuda.{name}", raising=False)
     inputs = make_inputs()
     with pytest.warns(UserWarning, match="ModuleNotFoundError.*triton"):
         cases.assert_equals_reference(name, inputs, run(name, inputs))
-    run("gru", cases.gated_inputs("gru", 6, 3))
-    assert gated.gru in backend._checked_on_cuda.values()
+
+
+def test_without_triton_a_small_gru_warns_and_takes_cudnn(every_route, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, "sb3_stateful.kernels.cuda.gated", raising=False)
+    inputs = cases.gated_inputs("gru")
+    with pytest.warns(UserWarning, match="so cuDNN runs instead.*ModuleNotFoundError.*triton"):
+        cases.assert_equals_reference("gru", inputs, run("gru", inputs))
+    assert list(backend._checked_on_cuda.values()) == [None, cudnn.gru]
+
+
+@pytest.mark.parametrize(("shape", "first"), [((8, 64), "gated"), ((1, 1024), "cudnn"), ((4096, 256), "cudnn")])
+def test_wide_layers_and_large_batches_go_to_cudnn(shape, first):
+    assert cuda.modules_for("lstm", torch.empty(shape))[0] == first
 
 
 def test_running_out_of_memory_is_not_blamed_on_the_kernel(as_cuda, monkeypatch):
     def out_of_memory(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(gated, "gru", out_of_memory)
+    monkeypatch.setattr(cudnn, "gru", out_of_memory)
     with pytest.raises(torch.OutOfMemoryError):
         run("gru", cases.gated_inputs("gru", 6, 3))
     assert not backend._checked_on_cuda

@@ -1,7 +1,9 @@
 """The Triton kernels: interpreted on CPU tensors, built for real GPUs, and run on one if there is one."""
 
 import itertools
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,11 +19,15 @@ NEURONS = [
         itertools.product(RESET_MECHANISMS, *[BOTH] * 4)
     )
 ]
+INPUTS = {"spiking": cases.spiking_inputs, "affine": cases.affine_inputs}
+INPUTS |= {name: partial(cases.gated_inputs, name) for name in ("lstm", "gru")}
 SIZES = [{"steps": 1, "n_envs": 1, "width": 2}, {"steps": 4, "n_envs": 3, "width": 130}]
 
 
 @pytest.fixture(scope="module")
 def interpreter():
+    if np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        pytest.importorskip("triton", "3.7", "older interpreters turn arrays into scalars, which this NumPy refuses")
     with cases.triton_process(TRITON_INTERPRET="1") as call:
         yield call
 
@@ -74,9 +80,26 @@ def test_the_affine_kernels_take_an_odd_width(run, width):
     cases.assert_equals_reference("affine", inputs, run("affine", inputs))
 
 
-@pytest.mark.parametrize(("name", "make_inputs"), [("spiking", cases.spiking_inputs), ("affine", cases.affine_inputs)])
-def test_the_kernels_pass_their_self_check(interpreter, name, make_inputs):
-    inputs = make_inputs()
+@pytest.mark.parametrize("sizes", [{"bias": False}, {"width": 1}, {"width": 64}, {"steps": 3, "width": 200}])
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_the_gated_kernels_equal_the_reference_loop(run, name, sizes):
+    inputs = cases.gated_inputs(name, **sizes)
+    cases.assert_equals_reference(name, inputs, run(name, inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [24, 100, 256])
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_the_threads_of_a_gated_kernel_do_not_race(name, width):
+    inputs = cases.gated_inputs(name, steps=40, n_envs=300, width=width)
+    first, *others = (cases.run_cuda_scan(name, inputs, torch.device("cuda")) for _ in range(5))
+    cases.assert_equals_reference(name, inputs, first)
+    torch.testing.assert_close(others, [first] * 4, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_the_kernels_pass_their_self_check(interpreter, name):
+    inputs = INPUTS[name]()
     cases.assert_equals_reference(name, inputs, interpreter(cases.run_dispatched, name, inputs))
 
 
@@ -88,10 +111,12 @@ def test_the_kernels_pass_their_self_check(interpreter, name, make_inputs):
         ("spiking", {"synaptic": True, "recurrent": True, "width": 300}),
         ("affine", {"turn": False, "fixed_decay": False, "width": 1}),
         ("affine", {"turn": True, "width": 256}),
+        ("lstm", {"width": 256}),
+        ("gru", {"width": 1, "bias": False}),
     ],
 )
 def test_the_kernels_compile_ahead_of_time(compiler, name, options, capability):
-    built = compiler(cases.compile_scan, name, getattr(cases, f"{name}_inputs")(**options), capability)
+    built = compiler(cases.compile_scan, name, INPUTS[name](**options), capability)
     assert list(built) == ["_forward", "_backward"]
     for ptx, cubin in built.values():
         assert f".target sm_{capability}" in ptx and cubin.startswith(b"\x7fELF")

@@ -238,7 +238,7 @@ def test_a_large_image_goes_through_a_cnn_as_it_does_in_sb3():
     given, picture = [], Pictures().reset()[0]
     model.policy.actor[0].cores.networks[0].before.net.cnn.register_forward_pre_hook(lambda _, x: given.extend(x))
     model.predict(picture, action_masks=[1, 1, 0])
-    np.testing.assert_allclose(given[0][0], picture.transpose(2, 0, 1) / 255, rtol=1e-6)
+    np.testing.assert_allclose(given[0][0].cpu(), picture.transpose(2, 0, 1) / 255, rtol=1e-6)
 
 
 def test_observations_outside_the_spike_encoders_range_get_a_warning():

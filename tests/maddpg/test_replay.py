@@ -100,7 +100,7 @@ def test_replay_holds_raw_observations_and_normalises_them_as_vec_normalize_woul
     raw[:, :6] = [[1, step, 1] * 2 for step in range(4)]
     batch = model.replay_buffer.batch_at(np.zeros(4, int), np.arange(4), model._sampling())
     np.testing.assert_array_equal(model.replay_buffer.features[0, :4], raw[:, :6])
-    np.testing.assert_allclose(batch.now.features[0], env.normalize_obs(raw)[:, :6], atol=1e-3)
+    np.testing.assert_allclose(batch.now.features[0].cpu(), env.normalize_obs(raw)[:, :6], atol=1e-3)
     np.testing.assert_allclose(model.replay_buffer.features[0, 29, :2], [5, 5], atol=1e-4)
 
 

@@ -66,7 +66,7 @@ class FixedNoise(paper.Noise):
 
     @staticmethod
     def like(x):
-        return 2 * torch.randn(x.shape[-2:], generator=torch.Generator().manual_seed(x.shape[-1])).expand_as(x)
+        return 2 * torch.randn(x.shape[-2:], generator=torch.Generator().manual_seed(x.shape[-1])).to(x).expand_as(x)
 
     def smoothing(self, agent, like):
         return self.like(like)

@@ -5,18 +5,21 @@ import pytest
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_stateful import EvalCallback, StatefulPPO, evaluate_policy
+from tests.devices import DEVICES
 from tests.envs import Recall
 
 
-def train(policy, options, callback=None):
+def train(policy, options, callback=None, device="cpu"):
     # Without the entropy bonus, a run now and then settles on three of the four cues.
     settings = {"n_steps": 16, "batch_size": 256, "n_epochs": 6, "learning_rate": 2e-3, "ent_coef": 0.05}
-    model = StatefulPPO(policy, make_vec_env(Recall, 32), policy_kwargs=options, seed=0, device="cpu", **settings)
+    model = StatefulPPO(policy, make_vec_env(Recall, 32), policy_kwargs=options, seed=0, device=device, **settings)
     return model.learn(31 * 512, callback)
 
 
+@pytest.mark.filterwarnings("error:The fused .* scan")
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("core", ["lstm", "gru", "spiking"])
-def test_memory_solves_recall_within_16k_steps_and_survives_saving(core, tmp_path):
+def test_memory_solves_recall_within_16k_steps_and_survives_saving(core, device, tmp_path):
     options = {"lstm_hidden_size": 64} | ({} if core == "spiking" else {"core": core})
     callback = EvalCallback(
         make_vec_env(Recall, 4, env_kwargs={"masks": "info"}),
@@ -26,7 +29,7 @@ def test_memory_solves_recall_within_16k_steps_and_survives_saving(core, tmp_pat
         log_path=tmp_path,
         verbose=0,
     )
-    model = train("SpikingPolicy" if core == "spiking" else "RecurrentPolicy", options, callback)
+    model = train("SpikingPolicy" if core == "spiking" else "RecurrentPolicy", options, callback, device)
     assert callback.last_mean_reward >= 0.95
     assert np.load(tmp_path / "evaluations.npz")["results"].shape == (2, 100)
     model.save(tmp_path / "last")

@@ -21,7 +21,8 @@ def test_refreshed_states_are_those_of_stepping_through_with_the_new_weights(cor
         model = trained(core)
     buffer, chunks = model.rollout_buffer, Chunks(model.rollout_buffer)
     stepped = [buffer.states[0]]
-    for obs, starts in zip(torch.tensor(buffer.observations), torch.tensor(buffer.episode_starts), strict=True):
+    observations = torch.tensor(buffer.observations, device=model.device)
+    for obs, starts in zip(observations, torch.tensor(buffer.episode_starts), strict=True):
         stepped.append(model.policy.unroll(obs, stepped[-1], starts[None].bool(), None).state)
 
     assert not torch.allclose(buffer.states[1].actor[0], stepped[4].actor[0], atol=1e-3)

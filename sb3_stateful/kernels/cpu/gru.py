@@ -27,12 +27,7 @@ from sb3_stateful.kernels.reference import GateWeights
 
 
 def gru(x: Tensor, starts: Tensor, h: Tensor, weights: GateWeights) -> Tensor:
-    if len(x) > 1:
-        return _Scan.apply(x, starts, h, *weights)
-    # A single step has no loop to fuse, and would not repay the packing of the weights.
-    if True in starts.tolist()[0]:
-        h = h.masked_fill(starts.T, 0)
-    return torch.gru_cell(x[0], h, *weights).unsqueeze(0)
+    return _Scan.apply(x, starts, h, *weights)
 
 
 @kernel

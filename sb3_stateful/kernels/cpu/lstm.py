@@ -26,14 +26,7 @@ from sb3_stateful.kernels.reference import GateWeights
 
 
 def lstm(x: Tensor, starts: Tensor, h: Tensor, c: Tensor, weights: GateWeights) -> tuple[Tensor, ...]:
-    if len(x) > 1:
-        return _Scan.apply(x, starts, h, c, *weights)
-    # A single step has no loop to fuse, and would not repay the packing of the weights.
-    if True in starts.tolist()[0]:
-        reset = starts.T
-        h, c = h.masked_fill(reset, 0), c.masked_fill(reset, 0)
-    h, c = torch.lstm_cell(x[0], (h, c), *weights)
-    return h.unsqueeze(0), c
+    return _Scan.apply(x, starts, h, c, *weights)
 
 
 @kernel

@@ -1,153 +1,184 @@
-"""LSTM and GRU as one cuDNN call each.
+# mypy: allow-untyped-defs
+"""The LSTM and GRU scans in Triton, with gates in torch's order. A GRU is the case in which ``c`` is ``None``.
 
-cuDNN cannot reset a state inside a sequence, so each stretch between two resets becomes a sequence of its
-own in a packed batch. The packing is planned on the CPU, from ``starts``, so the device is never waited for.
+A program takes one env through the whole sequence, so none ever waits for another, and a reset costs nothing.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from sb3_stateful.kernels.cuda.launch import launch
 from sb3_stateful.kernels.reference import GateWeights
+
+_TILE = 16384  # how many recurrent weights a program holds at once
 
 
 def lstm(x: Tensor, starts: Tensor, h: Tensor, c: Tensor, weights: GateWeights) -> tuple[Tensor, ...]:
-    outputs, (_, c) = _scan(_lstm, x, starts, (h, c), weights)
-    return outputs, c
+    return _Scan.apply(x, starts.to(x.device, non_blocking=True), h, c, *weights)
 
 
 def gru(x: Tensor, starts: Tensor, h: Tensor, weights: GateWeights) -> Tensor:
-    return _scan(_gru, x, starts, (h,), weights)[0]
+    return _Scan.apply(x, starts.to(x.device, non_blocking=True), h, None, *weights)[0]
 
 
-class Packing(NamedTuple):
-    """Sequences are numbered from the longest down. A row is a position in ``[T, B]`` flattened."""
-
-    batch_sizes: Tensor
-    """How many sequences have a first step, a second, and so on. cuDNN reads it on the CPU."""
-    rows: Tensor
-    """The row at each packed position."""
-    positions: Tensor
-    """The packed position of each row."""
-    sources: Tensor
-    """The env whose state each sequence starts from, or ``B`` for zeros."""
-    last: Tensor
-    """Each env's last sequence."""
+@triton.jit
+def _times(vector, matrix, depth, width, COLUMNS: tl.constexpr, TILE: tl.constexpr):
+    """``vector @ matrix``, a few rows at a time. The program's threads have just stored ``vector`` between them."""
+    tl.debug_barrier()
+    columns = tl.arange(0, COLUMNS)[None, :]
+    total = tl.zeros([TILE // COLUMNS, COLUMNS], tl.float32)
+    for first in range(0, depth, TILE // COLUMNS):
+        rows = first + tl.arange(0, TILE // COLUMNS)[:, None]
+        weights = tl.load(matrix + rows * width + columns, (rows < depth) & (columns < width), other=0.0)
+        total += tl.load(vector + rows, rows < depth, other=0.0) * weights
+    return tl.sum(total, 0)
 
 
-def plan(starts: np.ndarray, device: torch.device) -> Packing:
-    """Pack the stretches between the resets in ``starts``, bool ``[T, B]``, and send the indices in one copy."""
-    steps, n_envs = starts.shape
-    begins = starts.T.copy()  # env first, so that a sequence is a run of neighbours
-    begins[:, 0] = True
-    firsts = np.flatnonzero(begins)
-    lengths = np.diff(firsts, append=begins.size)
-    order = np.argsort(-lengths, kind="stable")
-    batch_sizes = np.cumsum(np.bincount(lengths)[:0:-1])[::-1].copy()
-
-    run = np.cumsum(begins) - 1
-    sequence, age = np.argsort(order)[run], np.arange(begins.size) - firsts[run]
-    positions = ((np.cumsum(batch_sizes) - batch_sizes)[age] + sequence).reshape(n_envs, steps).T.ravel()
-    rows = np.empty_like(positions)
-    rows[positions] = np.arange(len(rows))
-    env, first_step = np.divmod(firsts[order], steps)
-    parts = (rows, positions, np.where(starts[first_step, env], n_envs, env), sequence[steps - 1 :: steps])
-
-    indices = torch.from_numpy(np.concatenate(parts, dtype=np.int64))
-    if device.type == "cuda":  # a copy from pageable memory may wait for the device
-        indices = indices.pin_memory()
-    on_device = indices.to(device, non_blocking=True).split([len(part) for part in parts])
-    return Packing(torch.from_numpy(batch_sizes).long(), *on_device)
+@triton.jit
+def _tanh(x):
+    return 2 * tl.sigmoid(2 * x) - 1
 
 
-def _scan(
-    network: Callable[..., Any], x: Tensor, starts: Tensor, state: Sequence[Tensor], weights: GateWeights
-) -> tuple[Tensor, list[Tensor]]:
-    if len(x) == 1 or not (starts := starts.cpu())[1:].any():  # nothing to cut
-        reset = starts[0].to(x.device, non_blocking=True).unsqueeze(1)
-        outputs, *last = _run(network, (x.contiguous(),), [part.masked_fill(reset, 0) for part in state], weights)
-        return outputs, last
-    packing = plan(starts.numpy(), x.device)
-    packed = x.flatten(0, 1).index_select(0, packing.rows), packing.batch_sizes
-    first = [torch.nn.functional.pad(part, (0, 0, 0, 1)).index_select(0, packing.sources) for part in state]
-    outputs, *last = _run(network, packed, first, weights)
-    outputs = outputs.index_select(0, packing.positions).unflatten(0, x.shape[:2])
-    return outputs, [part.index_select(0, packing.last) for part in last]
+@triton.jit
+def _both(drive, feedback, at, real):
+    return tl.load(drive + at, real, other=0.0) + tl.load(feedback + at, real, other=0.0)
 
 
-def _run(network: Callable[..., Any], batch: Sequence[Tensor], state: list[Tensor], weights: GateWeights) -> Any:
-    """:param batch: A dense batch alone, or a packed one and its batch sizes."""
-    # cuDNN wants the weights and both biases side by side in one buffer, and warns at each call if they are not.
-    parts = [weights.weight_hh.new_zeros(len(weights.weight_hh)) if part is None else part for part in weights]
-    buffer = torch.cat([part.flatten() for part in parts])
-    x, *batch_sizes = batch
-
-    def call(x: Tensor, buffer: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
-        pieces = buffer.split([part.numel() for part in parts])
-        views = [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
-        # has_biases, num_layers, dropout, train, bidirectional, and for a dense batch, batch_first
-        options = (True, 1, 0.0, torch.is_grad_enabled(), False, *([] if batch_sizes else [False]))
-        outputs, *last = network((x, *batch_sizes), [part.contiguous()[None] for part in state], views, *options)
-        return outputs, *(part[0] for part in last)
-
-    if torch.is_grad_enabled():
-        return _InFullFloat32.apply(call, x, buffer, *state)
-    with full_float32():
-        return call(x, buffer, *state)
+@triton.jit
+def _lstm_gates(drive, feedback, at, width, real):
+    write, keep = tl.sigmoid(_both(drive, feedback, at, real)), tl.sigmoid(_both(drive, feedback, at + width, real))
+    proposed = _tanh(_both(drive, feedback, at + 2 * width, real))
+    return write, keep, proposed, tl.sigmoid(_both(drive, feedback, at + 3 * width, real))
 
 
-def _lstm(batch: Sequence[Tensor], state: list[Tensor], *rest: Any) -> Any:
-    return torch.lstm(*batch, state, *rest)  # type: ignore[call-overload]
+@triton.jit
+def _gru_gates(drive, feedback, at, width, real):
+    read, keep = tl.sigmoid(_both(drive, feedback, at, real)), tl.sigmoid(_both(drive, feedback, at + width, real))
+    recalled = tl.load(feedback + at + 2 * width, real, other=0.0)
+    return read, keep, recalled, _tanh(tl.load(drive + at + 2 * width, real, other=0.0) + read * recalled)
 
 
-def _gru(batch: Sequence[Tensor], state: list[Tensor], *rest: Any) -> Any:
-    return torch.gru(*batch, *state, *rest)  # type: ignore[call-overload]
+@triton.jit(do_not_specialize=["steps", "n_envs"])
+def _forward(
+    outputs, starts, drive, weight_transposed, bias, first_h, first_c,
+    feedback, h_before, c_before, last_c,  # results, as are the outputs
+    gates_width, steps, n_envs, width, BLOCK: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    env = tl.program_id(0).to(tl.int64)
+    units, columns = tl.arange(0, BLOCK), tl.arange(0, 4 * BLOCK)
+    real, own = units < width, env * width + units
+    h = tl.load(first_h + own, real, other=0.0)
+    c = h if first_c is None else tl.load(first_c + own, real, other=0.0)
+    for t in range(steps):
+        row = t * n_envs + env
+        at, gate, start = row * width + units, row * gates_width + units, tl.load(starts + row)
+        h = tl.where(start, 0.0, h)
+        tl.store(h_before + at, h, real)
+        fed = _times(h_before + row * width, weight_transposed, width, gates_width, 4 * BLOCK, TILE)
+        if bias is not None:
+            fed += tl.load(bias + columns, columns < gates_width, other=0.0)
+        tl.store(feedback + row * gates_width + columns, fed, columns < gates_width)
+        tl.debug_barrier()  # a unit's gates were summed by other threads than its own
+        if first_c is None:
+            read, keep, _, proposed = _gru_gates(drive, feedback, gate, width, real)
+            h = proposed + keep * (h - proposed)
+        else:
+            write, keep, proposed, read = _lstm_gates(drive, feedback, gate, width, real)
+            c = tl.where(start, 0.0, c)
+            tl.store(c_before + at, c, real)
+            c = keep * c + write * proposed
+            h = read * _tanh(c)
+        tl.store(outputs + at, h, real)
+    if first_c is not None:
+        tl.store(last_c + own, c, real)
 
 
-@contextlib.contextmanager
-def full_float32() -> Iterator[None]:
-    """Keep cuDNN's RNNs from rounding to TF32, which they do by default, and then put the settings back."""
-    cudnn: Any = torch.backends.cudnn
-    with contextlib.ExitStack() as undo:
-        # The RNNs' own setting comes last, because once it is written it no longer follows the wider ones.
-        for level in (cudnn, cudnn.rnn):
-            if cudnn.rnn.fp32_precision == "tf32":
-                undo.callback(_restore, level, level.fp32_precision)
-                level.fp32_precision = "ieee"
-        yield
+@triton.jit(do_not_specialize=["steps", "n_envs"])
+def _backward(
+    d_outputs, starts, drive, weight, feedback, h_before, c_before, d_last_c,
+    d_drive, d_feedback, d_first_h, d_first_c,  # results; an LSTM's first two are one array
+    gates_width, steps, n_envs, width, BLOCK: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    env = tl.program_id(0).to(tl.int64)
+    units = tl.arange(0, BLOCK)
+    real, own = units < width, env * width + units
+    d_h = tl.zeros([BLOCK], tl.float32)
+    d_c = d_h if c_before is None else tl.load(d_last_c + own, real, other=0.0)
+    for back in range(steps):
+        row = (steps - 1 - back) * n_envs + env
+        at, gate, start = row * width + units, row * gates_width + units, tl.load(starts + row)
+        d_h += tl.load(d_outputs + at, real, other=0.0)
+        if c_before is None:
+            read, keep, recalled, proposed = _gru_gates(drive, feedback, gate, width, real)
+            d_keep = d_h * (tl.load(h_before + at, real, other=0.0) - proposed) * keep * (1 - keep)
+            d_candidate = d_h * (1 - keep) * (1 - proposed * proposed)
+            d_read = d_candidate * recalled * read * (1 - read)
+            tl.store(d_drive + gate, d_read, real)
+            tl.store(d_drive + gate + width, d_keep, real)
+            tl.store(d_drive + gate + 2 * width, d_candidate, real)
+            tl.store(d_feedback + gate, d_read, real)
+            tl.store(d_feedback + gate + width, d_keep, real)
+            tl.store(d_feedback + gate + 2 * width, d_candidate * read, real)
+            d_kept = d_h * keep
+        else:
+            write, keep, proposed, read = _lstm_gates(drive, feedback, gate, width, real)
+            c = tl.load(c_before + at, real, other=0.0)
+            squashed = _tanh(keep * c + write * proposed)
+            d_c += d_h * read * (1 - squashed * squashed)
+            tl.store(d_feedback + gate, d_c * proposed * write * (1 - write), real)
+            tl.store(d_feedback + gate + width, d_c * c * keep * (1 - keep), real)
+            tl.store(d_feedback + gate + 2 * width, d_c * write * (1 - proposed * proposed), real)
+            tl.store(d_feedback + gate + 3 * width, d_h * squashed * read * (1 - read), real)
+            d_c, d_kept = tl.where(start, 0.0, d_c * keep), tl.zeros_like(d_h)
+        d_fed = _times(d_feedback + row * gates_width, weight, gates_width, width, BLOCK, TILE)
+        d_h = tl.where(start, 0.0, d_kept + d_fed)
+    tl.store(d_first_h + own, d_h, real)
+    if c_before is not None:
+        tl.store(d_first_c + own, d_c, real)
 
 
-def _restore(level: Any, precision: str) -> None:
-    level.fp32_precision = "none"  # which inherits; torch shows only the value that results
-    if level.fp32_precision != precision:
-        level.fp32_precision = precision
+def _launch(kernel: Any, outputs: Tensor, starts: Tensor, drive: Tensor, *rest: Tensor | None) -> None:
+    block = max(32, triton.next_power_of_2(outputs.shape[2]))
+    tile = min(_TILE, 4 * block * block)
+    sizes = {"BLOCK": block, "TILE": tile, "num_warps": tile // 1024}
+    launch(kernel, outputs, starts, drive, *rest, drive.shape[2], n_blocks=1, **sizes)
 
 
-class _InFullFloat32(torch.autograd.Function):
-    """cuDNN reads the precision again in the backward pass, so that pass has to run from here too."""
-
+class _Scan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Callable[..., Any], *tensors: Tensor) -> Any:
-        ctx.save_for_backward(*tensors)
-        ctx.call, ctx.graph = call, _graph(call, tensors)
-        return tuple(output.detach() for output in ctx.graph[1])
+    def forward(ctx: Any, x: Tensor, starts: Tensor, h: Tensor, c: Tensor | None, *weights: Any) -> Any:
+        weight_ih, weight_hh, bias_ih, bias_hh = weights
+        drive, shape = torch.nn.functional.linear(x, weight_ih, bias_ih), (len(x), *h.shape)
+        feedback, h_before, outputs = drive.new_empty(drive.shape), x.new_empty(shape), x.new_empty(shape)
+        c_before, last_c = (None, None) if c is None else (x.new_empty(shape), x.new_empty(h.shape))
+        _launch(_forward, outputs, starts, drive, weight_hh.T, bias_hh, h, c, feedback, h_before, c_before, last_c)
+        ctx.save_for_backward(x, weight_ih, starts, drive, weight_hh, feedback, h_before, c_before)
+        return outputs, last_c
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *d_outputs: Tensor) -> Any:
-        # The first backward pass uses the graph up. Any later one builds it again.
-        leaves, outputs = ctx.graph or _graph(ctx.call, ctx.saved_tensors)
-        ctx.graph = None
-        with full_float32():
-            return None, *torch.autograd.grad(outputs, leaves, d_outputs)
+    def backward(ctx: Any, d_outputs: Tensor, d_last_c: Tensor | None) -> Any:
+        x, weight_ih, *saved = ctx.saved_tensors
+        _, drive, _, _, h_before, c_before = saved
+        d_feedback, d_h = drive.new_empty(drive.shape), x.new_empty(d_outputs.shape[1:])
+        d_drive, d_c = (
+            (drive.new_empty(drive.shape), None) if c_before is None else (d_feedback, x.new_empty(d_h.shape))
+        )
+        _launch(_backward, d_outputs, *saved, d_last_c, d_drive, d_feedback, d_h, d_c)
 
-
-def _graph(call: Callable[..., Any], tensors: Sequence[Tensor]) -> tuple[list[Tensor], tuple[Tensor, ...]]:
-    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-    with torch.enable_grad(), full_float32():
-        return leaves, call(*leaves)
+        needs_x, *_, needs_bias_ih, needs_bias_hh = ctx.needs_input_grad
+        return (
+            d_drive @ weight_ih if needs_x else None,
+            None,
+            d_h,
+            d_c,
+            d_drive.flatten(0, 1).T @ x.flatten(0, 1),
+            d_feedback.flatten(0, 1).T @ h_before.flatten(0, 1),
+            d_drive.sum((0, 1)) if needs_bias_ih else None,
+            d_feedback.sum((0, 1)) if needs_bias_hh else None,
+        )

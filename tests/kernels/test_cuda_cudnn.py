@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sb3_stateful.kernels import reference
-from sb3_stateful.kernels.cuda import gated
+from sb3_stateful.kernels.cuda import cudnn
 from sb3_stateful.kernels.cuda.self_check import results_and_gradients
 from tests.devices import DEVICES, OneDevice
 from tests.kernels import cuda_cases as cases
@@ -19,13 +19,13 @@ NAMES = ["lstm", "gru"]
 
 
 def check(name, inputs, starts, device):
-    actual = results_and_gradients(getattr(gated, name), inputs, starts, torch.device(device))
+    actual = results_and_gradients(getattr(cudnn, name), inputs, starts, torch.device(device))
     cases.assert_equals_reference(name, inputs, actual, starts.cpu())
 
 
 def test_the_plan_for_a_small_batch():
     starts = np.array([[0, 1], [0, 0], [0, 1], [1, 0]], bool)  # lengths 3 and 1 in env 0; 2 and 2 in env 1
-    packing = gated.plan(starts, cases.CPU)
+    packing = cudnn.plan(starts, cases.CPU)
     assert packing.batch_sizes.tolist() == [4, 3, 1]
     assert packing.rows.tolist() == [0, 1, 5, 6, 2, 3, 7, 4]
     assert packing.rows[packing.positions].tolist() == list(range(8))
@@ -49,7 +49,7 @@ def test_other_shapes_equal_the_reference_loop(name, steps, n_envs, bias, device
     check(name, inputs, starts.to(device), device)
     x, *rest = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs)
     with torch.no_grad():
-        actual = getattr(gated, name)(x, starts, *rest)
+        actual = getattr(cudnn, name)(x, starts, *rest)
     expected = getattr(reference, name)(inputs[0], starts, *inputs[1:])
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5, check_device=False)
 
@@ -60,13 +60,13 @@ def test_the_route_reads_nothing_back_and_leaves_no_tensor_on_the_cpu(name):
         torch.Tensor, lambda tensor: tensor.to("meta").requires_grad_(), cases.gated_inputs(name, 6, 3)
     )
     with OneDevice():
-        getattr(gated, name)(x, cases.some_starts(x), *rest)[0].sum().backward()
+        getattr(cudnn, name)(x, cases.some_starts(x), *rest)[0].sum().backward()
     assert x.grad.is_meta
 
 
 def test_a_second_backward_pass_gives_the_same_gradient():
     x, h, weights = cases.gated_inputs("gru", 6, 3)
-    loss = gated.gru(x.requires_grad_(), cases.some_starts(x), h, weights).sum()
+    loss = cudnn.gru(x.requires_grad_(), cases.some_starts(x), h, weights).sum()
     node = loss.grad_fn.next_functions[0][0]
     while "InFullFloat32" not in node.name():
         node = node.next_functions[0][0]
@@ -83,16 +83,16 @@ def test_both_passes_run_without_tf32():
 
     seen, inputs = set(), cases.gated_inputs("gru", 6, 3)
     with Watch():
-        cases.run_cuda_scan("gru", inputs)
+        results_and_gradients(cudnn.gru, inputs, cases.some_starts(inputs[0]), cases.CPU)
         with torch.no_grad():
-            gated.gru(inputs[0], cases.some_starts(inputs[0]), *inputs[1:])
+            cudnn.gru(inputs[0], cases.some_starts(inputs[0]), *inputs[1:])
     assert seen == {(False, "ieee"), (True, "ieee")}
     assert torch.backends.cudnn.rnn.fp32_precision == "tf32"
 
 
 SETTINGS = """
 import contextlib, torch
-from sb3_stateful.kernels.cuda.gated import full_float32
+from sb3_stateful.kernels.cuda.cudnn import full_float32
 backends, cudnn = torch.backends, torch.backends.cudnn
 
 def under_each_global_setting():
