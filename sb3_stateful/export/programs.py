@@ -139,15 +139,12 @@ def _as_onnx(program: torch.export.ExportedProgram, step: Step) -> tuple[bytes, 
 
 @contextlib.contextmanager
 def _without_exporter_chatter() -> Iterator[None]:
-    """The ONNX exporter reports its own deprecations, and each torchvision operator that it has no use for."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            yield
-    finally:
-        logger.setLevel(level)
+    """The ONNX exporter reports its own deprecations, operators that it has no use for, and steps that it skips."""
+    with contextlib.ExitStack() as undo, warnings.catch_warnings(action="ignore", category=FutureWarning):
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript")):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
 
 
 def _as_torch(program: torch.export.ExportedProgram, step: Step) -> tuple[bytes, Run]:

@@ -100,7 +100,7 @@ def onnx_inputs(folder):
     return {each.name: each for each in onnxruntime.InferenceSession(folder / "actor.onnx").get_inputs()}
 
 
-def test_every_core_acts_as_predict_in_a_process_without_this_package(tmp_path):
+def test_every_core_acts_as_predict_in_a_process_without_this_package(tmp_path, caplog):
     depths = {"lstm": 2, "gru": 1, "mingru": 1, "lru": 2, "mlp": 1}
     cases = {core: {"core": core, "core_kwargs": {"hidden_size": 8, "n_layers": n}} for core, n in depths.items()}
     cases["own"] = {"core": OwnCore, "core_kwargs": {}}
@@ -117,6 +117,7 @@ def test_every_core_acts_as_predict_in_a_process_without_this_package(tmp_path):
         np.savez(tmp_path / name, **recording(obs, starts, state_size(model.policy)))
         export_onnx(model, tmp_path / name)
         export_torch(model, tmp_path / name)
+    assert caplog.messages == []
 
     subprocess.run([sys.executable, "-I", run_alone.__file__, tmp_path], check=True)
     for name, actions in expected.items():
