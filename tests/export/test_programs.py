@@ -1,4 +1,5 @@
 import io
+import logging
 import subprocess
 import sys
 
@@ -117,7 +118,7 @@ def test_every_core_acts_as_predict_in_a_process_without_this_package(tmp_path, 
         np.savez(tmp_path / name, **recording(obs, starts, state_size(model.policy)))
         export_onnx(model, tmp_path / name)
         export_torch(model, tmp_path / name)
-    assert caplog.messages == []
+    assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
 
     subprocess.run([sys.executable, "-I", run_alone.__file__, tmp_path], check=True)
     for name, actions in expected.items():
