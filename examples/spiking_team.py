@@ -79,7 +79,7 @@ for axis, side, name in zip(axes, (-1, 1), ("left", "right"), strict=True):
     sights = torch.tensor(np.array([[sight(side, time)] for time in range(LENGTH)]))
     with torch.no_grad():
         output, _, stats = pilot.unroll(sights, pilot.initial_state(1), torch.zeros(LENGTH, 1))
-    axis.imshow(stats["spikes/layer_0"][:, 0].mean(1), cmap="Greys", aspect="auto")
+    axis.imshow(stats["spikes/layer_0"][:, 0].mean(1).numpy(), cmap="Greys", aspect="auto")
     axis.set(title=f"After a flash on the {name}, the pilot steers {output[-1].tanh().item():+.2f}", ylabel="step")
 axes[1].set(xlabel="neuron")
 figure.savefig("spiking_team.png")
