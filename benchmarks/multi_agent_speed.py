@@ -48,14 +48,14 @@ def row(n_agents: int, rounds: int) -> str:
     ours, theirs = np.median(times, 0)
     weights = sum(weight.nbytes for weight in model.policy.parameters()) / 1e6
     replay = sum(array[0, 0].nbytes for array in vars(model.replay_buffer).values() if np.ndim(array) == 3) / 1e3
-    speed = f"{ours:.1f} | {theirs:.1f} | {ratio:.1f}x ({low:.1f}-{high:.1f})"
+    speed = f"{ours:.1f} | {theirs:.1f} | {ratio:.2f}x ({low:.2f}-{high:.2f})"
     return f"| {n_agents} | {speed} | {weights:.1f} | {peak_bytes(updates[0]) / 1e6:.1f} | {replay:.2f} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--agents", type=int, nargs="+", default=[3, 6, 12, 24])
-    parser.add_argument("--rounds", type=int, default=9, help="turns for each version, after one to warm up")
+    parser.add_argument("--rounds", type=int, default=30, help="turns for each version, after one to warm up")
     args = parser.parse_args()
     torch.set_num_threads(1)
     print("| Agents | Update, ms | Per agent, ms | Ratio (quartiles) | Weights, MB | Update, MB | Replay, kB a step |")
