@@ -7,7 +7,7 @@ import numpy as np
 from pettingzoo.utils.conversions import aec_to_parallel_wrapper
 
 from benchmarks.experiments import Settings
-from sb3_stateful.maddpg import MADDPG, MultiAgentEnv
+from sb3_stateful import MADDPG, MultiAgentEnv
 
 
 def game(module: str, use_state: bool = True, **options: Any) -> MultiAgentEnv:

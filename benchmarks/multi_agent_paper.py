@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sb3_stateful import MADDPG
-from sb3_stateful.maddpg.batch import Batch
+from sb3_stateful.data.windows import Batch
 
 
 @dataclass

@@ -27,7 +27,7 @@ def filled_model(n_agents: int) -> MADDPG:
 
 def per_agent_update(model: MADDPG) -> Callable[[], None]:
     agents = paper.agents_like(model)
-    batch = paper.transitions(model, model.replay_buffer.sample(model.batch_size, model._sampling()))
+    batch = paper.transitions(model, model.replay_buffer.sample(model.batch_size, model._sampling(1)))
     settings = (model.gamma, model.tau, model.max_grad_norm, model.logit_penalty)
     return lambda: paper.update(agents, batch, paper.Noise(), False, *settings)
 

@@ -1,23 +1,223 @@
-"""Checks for the options that users give, and for optional dependencies."""
+"""The one place where options are converted and checked, for every algorithm and policy."""
 
 import difflib
 import importlib
 import inspect
-import numbers
+import typing
+import warnings
 from collections.abc import Callable, Collection, Mapping
-from types import ModuleType
+from types import ModuleType, UnionType
 from typing import Any, TypeVar
+
+import torch
+from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.utils import FloatSchedule
+from torch import nn
+
+from sb3_stateful._values import (
+    Rule,
+    flag,
+    is_none,
+    list_of,
+    number,
+    optional,
+    or_schedule,
+    plain_number,
+    positive_int,
+    whole,
+)
 
 T = TypeVar("T")
 
+MOST_REPEATS = 10_000
+"""The limit of layers and of ticks. Each is a turn of a loop, so a check of memory would come too late."""
 
-def positive_int(name: str, value: Any) -> int:
-    """Return ``value`` as an ``int``. Whole floats such as ``1e3`` count, since YAML files hold them."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value).is_integer():
-        raise ValueError(f"{name} must be a whole number of at least 1, but got {value!r}.")
-    if float(value) < 1:
-        raise ValueError(f"{name} must be at least 1, but got {value!r}.")
-    return int(float(value))
+
+def _clip_schedule(rule: Rule) -> Rule:
+    return lambda name, value: FloatSchedule(or_schedule(rule)(name, value))
+
+
+def _train_freq(name: str, value: Any) -> TrainFreq:
+    count, unit = value if isinstance(value, list | tuple) and len(value) == 2 else (value, "step")
+    if unit not in ("step", "episode", *TrainFrequencyUnit):
+        raise ValueError(f"The unit of {name} must be 'step' or 'episode', but got {unit!r}.")
+    return TrainFreq(positive_int(name, count), TrainFrequencyUnit(unit))
+
+
+def _groups(name: str, value: Any) -> bool | list[set[Any]]:
+    """Each group becomes a set, because SB3 would save a list as JSON, which turns a tuple's name into a list."""
+    if isinstance(value, str) or not isinstance(value, Collection) or getattr(value, "ndim", 1) == 0:
+        return flag(name, value)
+    if any(isinstance(group, str) or not isinstance(group, Collection) for group in value):
+        raise ValueError(f"{name} must be True, False or a list of lists of agents, but got {value!r}.")
+    return [set(group) for group in value]
+
+
+def _net_arch(name: str, value: Any) -> list[int] | dict[str, list[int]]:
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], Mapping):  # SB3's form before 1.8
+        value = value[0]
+    widths = list_of(positive_int)
+    if isinstance(value, Mapping):
+        return {network: widths(f"{name}[{network!r}]", layers) for network, layers in value.items()}
+    return widths(name, value)
+
+
+def _named_in(classes: Mapping[str, Any]) -> Rule:
+    """A class, or its name in any case, as a YAML file would give it."""
+    by_name = {name.lower(): cls for name, cls in classes.items() if isinstance(cls, type)}
+
+    def rule(name: str, value: Any) -> Any:
+        if not callable(cls := by_name.get(value.lower()) if isinstance(value, str) else value):
+            raise ValueError(f"{name} must be a class or one of {sorted(by_name)}, but got {value!r}.")
+        return cls
+
+    return rule
+
+
+def _dictionary(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{name} must be a dict, but got {value!r}.")
+    return dict(value)
+
+
+def _step_count(name: str, value: Any) -> float:
+    """It may be infinite, or lie between two steps."""
+    count = number(finite=False)(name, value)
+    return int(count) if count.is_integer() else count
+
+
+_SHARE, _NOT_NEGATIVE, _LIMIT = number(0, 1), number(0), number(0, finite=False)
+
+ALGORITHM_OPTIONS: dict[str, Rule] = {
+    "learning_rate": or_schedule(_NOT_NEGATIVE),
+    "gamma": _SHARE,
+    "max_grad_norm": number(0, above=True, finite=False),
+    "n_steps": positive_int,
+    "batch_size": optional(positive_int),
+    "bptt_steps": optional(positive_int),
+    "stats_window_size": optional(whole(0)),
+    "policy_kwargs": lambda name, value: optional(_dictionary)(name, value) or {},
+    "verbose": whole(),
+    "seed": optional(whole(0, 2**32 - 1)),
+    # On policy.
+    "n_epochs": positive_int,
+    "gae_lambda": _SHARE,
+    "clip_range": _clip_schedule(_LIMIT),
+    "clip_range_vf": optional(_clip_schedule(number(0, above=True, finite=False))),
+    "normalize_advantage": flag,
+    "ent_coef": number(),
+    "vf_coef": _NOT_NEGATIVE,
+    "use_sde": flag,
+    "sde_sample_freq": whole(),
+    "target_kl": optional(_LIMIT),
+    "refresh_states": optional(flag),
+    "firing_rate_coef": lambda name, value: 0.0 if is_none(value) else number()(name, value),
+    # Off policy.
+    "buffer_size": positive_int,
+    "learning_starts": _step_count,
+    "tau": number(0, 1, above=True),
+    "train_freq": _train_freq,
+    "gradient_steps": whole(),
+    "burn_in": whole(0),
+    "share_parameters": _groups,
+    "logit_penalty": _NOT_NEGATIVE,
+    "policy_delay": positive_int,
+    "target_policy_noise": _NOT_NEGATIVE,
+    "target_noise_clip": _LIMIT,
+}
+
+CALL_OPTIONS: dict[str, Rule] = {
+    "total_timesteps": _step_count,
+    "eval_freq": _step_count,
+    "log_interval": optional(whole()),
+    "n_eval_episodes": whole(0),
+    "reward_threshold": optional(number(finite=False)),
+} | dict.fromkeys(
+    (
+        *("reset_num_timesteps", "progress_bar", "use_masking", "force_reset", "exact_match", "truncate_last_traj"),
+        *("deterministic", "render", "return_episode_rewards", "warn"),
+    ),
+    flag,
+)
+
+POLICY_FLAGS = (
+    *("shared_lstm", "enable_critic_lstm", "share_features_extractor", "normalize_images", "ortho_init"),
+    *("use_sde", "full_std", "use_expln", "squash_output"),
+)
+POLICY_OPTIONS: dict[str, Rule] = {
+    "net_arch": optional(_net_arch),
+    "activation_fn": _named_in({name: getattr(nn, name) for name in nn.modules.activation.__all__}),
+    "optimizer_class": _named_in(vars(torch.optim)),
+    "log_std_init": number(),
+    "lstm_hidden_size": optional(positive_int),
+    "n_lstm_layers": optional(whole(1, MOST_REPEATS)),
+    "ticks": optional(whole(1, MOST_REPEATS)),
+    "carry_state": optional(flag),
+    "n_critics": positive_int,
+    "clip_mean": number(finite=False),
+    **dict.fromkeys(POLICY_FLAGS, flag),
+    **{
+        f"{part}_kwargs": optional(_dictionary)
+        for part in ("core", "lstm", "encoder", "decoder", "features_extractor", "optimizer")
+    },
+}
+
+
+def converted(options: Mapping[str, Any], rules: Mapping[str, Rule]) -> dict[str, Any]:
+    """``options``, with each that has a rule put through it."""
+    return {name: rules[name](name, value) if name in rules else value for name, value in options.items()}
+
+
+def call_options(**options: Any) -> list[Any]:
+    """The converted arguments of a call such as ``learn`` or ``evaluate_policy``, in the order given."""
+    return list(converted(options, CALL_OPTIONS).values())
+
+
+def as_declared(cls: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert the arguments for a core, an extractor or an optimiser by the types that its signature declares.
+
+    Ranges are the class's own to check.
+    """
+    parameters = inspect.signature(cls).parameters
+    return {
+        name: _as_types(name, value, _declared_types(parameters[name])) if name in parameters else value
+        for name, value in options.items()
+    }
+
+
+def _declared_types(parameter: inspect.Parameter) -> set[Any]:
+    def leaves(annotation: Any) -> set[Any]:
+        is_compound = isinstance(annotation, UnionType) or typing.get_origin(annotation) not in (None, type)
+        return set().union(*map(leaves, typing.get_args(annotation))) if is_compound else {annotation}
+
+    declared = {kind for kind in leaves(parameter.annotation) if kind in (bool, int, float, str, type(None))}
+    return declared | {type(parameter.default)}
+
+
+def _as_types(name: str, value: Any, types: set[Any]) -> Any:
+    if name in ("n_layers", "activation_fn") and not is_none(value):
+        return POLICY_OPTIONS["n_lstm_layers" if name == "n_layers" else name](name, value)
+    if str in types or not types & {bool, int, float}:
+        return value
+    if is_none(value):
+        return None
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(_as_types(name, part, types) for part in value)
+    if not types & {int, float}:
+        return flag(name, value)
+    if isinstance(value, torch.Tensor):
+        return value
+    if isinstance(real := plain_number(value), str):
+        raise ValueError(f"{name} must be a number, but got {value!r}.")
+    return int(real) if float not in types and isinstance(real, float) and real.is_integer() else real
+
+
+def construct(cls: type[T], *args: Any, **options: Any) -> T:
+    """``cls(*args, **options)`` with the options converted, and an error that lists the valid ones if one is not."""
+    parameters = inspect.signature(cls).parameters.values()
+    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
+        reject_unknown(cls.__name__, options, option_names(cls)[len(args) :])
+    return cls(*args, **as_declared(cls, options))
 
 
 def choose(name: str, value: Any, named: Mapping[str, type[T]], base: type[T]) -> type[T]:
@@ -33,12 +233,20 @@ def choose(name: str, value: Any, named: Mapping[str, type[T]], base: type[T]) -
     )
 
 
+def describe_unknown(owner: str, option: str, known: Collection[str]) -> str:
+    hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(str(option), known, 1))
+    return f"{owner} has no option {option!r}.{hint} Its options are {sorted(known)}."
+
+
 def reject_unknown(owner: str, given: Collection[str], known: Collection[str]) -> None:
     """Raise if any of the options ``given`` is not ``known``, and suggest the nearest one."""
     for option in given:
         if option not in known:
-            hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(option, known, 1))
-            raise ValueError(f"{owner} has no option {option!r}.{hint} Its options are {sorted(known)}.")
+            raise ValueError(describe_unknown(owner, option, known))
+
+
+def warn_of_no_effect(name: str, reason: str) -> None:
+    warnings.warn(f"{name} has no effect, because {reason}.", stacklevel=4)
 
 
 def option_names(function: Callable[..., Any]) -> list[str]:
@@ -48,12 +256,10 @@ def option_names(function: Callable[..., Any]) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.kind in by_name]
 
 
-def construct(cls: type[T], *args: Any, **options: Any) -> T:
-    """``cls(*args, **options)``, with an error that lists the valid options if one is unknown."""
-    parameters = inspect.signature(cls).parameters.values()
-    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
-        reject_unknown(cls.__name__, options, option_names(cls)[len(args) :])
-    return cls(*args, **options)
+def option_defaults(cls: type) -> dict[str, Any]:
+    """The default of each argument of ``cls``, or of a base class to which it may pass arguments on."""
+    signatures = (inspect.signature(vars(base)["__init__"]) for base in cls.mro()[-2::-1] if "__init__" in vars(base))
+    return {name: p.default for each in signatures for name, p in each.parameters.items() if p.default is not p.empty}
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -1,20 +1,23 @@
-"""SB3's evaluation, with action masks carried as well as state."""
+"""SB3's evaluation, with action masks and observation statistics carried as well as state."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import callbacks, evaluation
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_stateful._options import option_names
+from sb3_stateful._options import call_options, option_names
 from sb3_stateful._process import rank_and_size
-from sb3_stateful.maddpg.env import MultiAgentEnv, is_game
+from sb3_stateful.envs.batched import as_vec_env, overlap
+from sb3_stateful.envs.masks import MaskReader
+from sb3_stateful.envs.normalization import FrozenNormalize, trained_statistics
+from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.masking.layout import MaskLayout
-from sb3_stateful.masking.reader import MaskReader
+from sb3_stateful.training.collector import borrow
 
 
 def evaluate_policy(
@@ -31,25 +34,24 @@ def evaluate_policy(
 ) -> tuple[float, float] | tuple[list[float], list[int]]:
     """SB3's ``evaluate_policy``, with its arguments and results, which also passes on the env's action masks.
 
-    :param env: A Gymnasium env, a VecEnv or a PettingZoo game. If it is the model's own, the next ``learn`` resets it.
+    :param env: A Gymnasium env, a VecEnv or a PettingZoo game. Unless it has a ``VecNormalize``, the statistics that
+        the model was trained under are applied to it. A model that learns from it resets it before its next step.
     :param use_masking: Whether to find and apply masks, as ``learn`` does.
     """
-    vec_env = as_vec_env(env)
-    if is_training_env(model, vec_env):  # so its next learn() must not act on an old observation, mask and state
-        model._out_of_step = True
-    player = _Player(model, vec_env, use_masking)
+    player = _Player(model, as_vec_env(env), *call_options(use_masking=use_masking))
 
     def after_step(locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
         player.observe(locals_)
         if callback is not None:
             callback(locals_ | {"model": model}, globals_)
 
-    options = (n_eval_episodes, deterministic, render, after_step, reward_threshold, return_episode_rewards, warn)
-    return evaluation.evaluate_policy(player, vec_env, *options)
+    before = call_options(n_eval_episodes=n_eval_episodes, deterministic=deterministic, render=render)
+    after = call_options(reward_threshold=reward_threshold, return_episode_rewards=return_episode_rewards, warn=warn)
+    return evaluation.evaluate_policy(player, player.played_env, *[*before, after_step, *after])
 
 
 class EvalCallback(callbacks.EvalCallback):
-    """SB3's ``EvalCallback``, with its arguments, which also passes on the env's action masks.
+    """SB3's ``EvalCallback``, with its arguments, which plays as this package's :func:`evaluate_policy` does.
 
     In a distributed run, only rank 0 evaluates.
 
@@ -58,56 +60,70 @@ class EvalCallback(callbacks.EvalCallback):
 
     def __init__(self, eval_env: Any, *args: Any, use_masking: bool = True, **kwargs: Any) -> None:
         super().__init__(as_vec_env(eval_env), *args, **kwargs)
-        self.use_masking = use_masking
+        self.use_masking, self.eval_freq = call_options(use_masking=use_masking, eval_freq=self.eval_freq)
+        self.n_eval_episodes, self.deterministic = call_options(
+            n_eval_episodes=self.n_eval_episodes, deterministic=self.deterministic
+        )
 
     def _init_callback(self) -> None:
         super()._init_callback()
-        if is_training_env(self.model, self.eval_env):
+        if overlap(self.training_env, self.eval_env):  # type: ignore[arg-type]
             warnings.warn(
-                "EvalCallback got the training env. After each evaluation, training will act on an observation, a "
-                "mask and a state that no longer fit it. Give it an env of its own.",
+                "EvalCallback got the training env, so each evaluation ends the episodes in progress. Give it an env "
+                "of its own.",
                 stacklevel=2,
             )
 
     def _on_step(self) -> bool:
         if self.eval_freq <= 0 or self.n_calls % self.eval_freq or rank_and_size()[0]:
             return True
-        # SB3's method evaluates whatever self.model is.
-        model, self._player = self.model, _Player(self.model, self.eval_env, self.use_masking)
-        self.model = self._player  # type: ignore[assignment]
+        # SB3's method plays whatever self.model and self.eval_env are.
+        model, env = self.model, self.eval_env
+        self._player = _Player(model, env, self.use_masking)  # type: ignore[arg-type]
+        self.model, self.eval_env = self._player, self._player.played_env  # type: ignore[assignment]
         try:
             return super()._on_step()
         finally:
-            self.model = model
+            self.model, self.eval_env = model, env
 
     def _log_success_callback(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
         self._player.observe(locals_)
         super()._log_success_callback(locals_, globals_)
 
 
-def as_vec_env(env: Any) -> VecEnv:
-    if isinstance(env, VecEnv):
+def as_in_training(model: Any, env: VecEnv) -> VecEnv:
+    """``env``, with the statistics that ``model`` was trained under, unless it has a ``VecNormalize`` of its own."""
+    statistics = trained_statistics(model)
+    if statistics is None or unwrap_vec_normalize(env) is not None:
         return env
-    return DummyVecEnv([lambda: Monitor(MultiAgentEnv(env)) if is_game(env) else env])
+    shapes = {key: part.shape for key, part in parts_of(env.observation_space).items()}
+    if statistics and all(shapes.get(key) == each.mean.shape for key, each in statistics.items()):
+        return FrozenNormalize(env, statistics)
+    warnings.warn(
+        "This model was trained under VecNormalize, but this env has none, and the model has no statistics that fit "
+        "its observations. If they were normalised, wrap the env as in training, with VecNormalize.load(path, env).",
+        stacklevel=4,
+    )
+    return env
 
 
-def is_training_env(model: Any, env: VecEnv) -> bool:
-    """Whether playing ``env`` would move any of the envs that ``model`` learns from."""
-    own = getattr(model, "env", None)
-    return isinstance(own, VecEnv) and not _identities(own).isdisjoint(_identities(env))
-
-
-def _identities(env: VecEnv) -> set[int]:
-    innermost = env.unwrapped
-    parts = [part.unwrapped for part in vars(innermost).get("envs", ())]
-    return {id(getattr(part, "parallel_env", part)) for part in parts} | {id(innermost)}
+@contextlib.contextmanager
+def frozen(env: VecEnv) -> Iterator[VecEnv]:
+    """Inside ``with``, the env's ``VecNormalize`` updates no statistics and leaves rewards raw."""
+    with contextlib.ExitStack() as undo:
+        if (normalize := unwrap_vec_normalize(env)) is not None:
+            for switch in ("training", "norm_reward"):
+                undo.callback(setattr, normalize, switch, getattr(normalize, switch))
+                setattr(normalize, switch, False)
+        yield env
 
 
 class _Player:
     """Stands in for a model during one run of SB3's evaluation loop, and adds masks to its ``predict``."""
 
     def __init__(self, model: Any, env: VecEnv, use_masking: bool) -> None:
-        self._model, self._env, self._use_masking = model, env, use_masking
+        borrow(env)
+        self._model, self.played_env, self._use_masking = model, as_in_training(model, env), use_masking
         # Stock RecurrentPPO takes no masks, but our policies inside it do.
         owners = (model, getattr(model, "policy", model))
         self._takes_masks = next((o for o in owners if "action_masks" in option_names(o.predict)), None)
@@ -116,6 +132,10 @@ class _Player:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
+
+    def get_vec_normalize_env(self) -> Any:
+        """SB3's callback copies this one's statistics to the env, which only an env with a VecNormalize can take."""
+        return None if unwrap_vec_normalize(self.played_env) is None else self._model.get_vec_normalize_env()
 
     def observe(self, locals_: dict[str, Any]) -> None:
         self._last_step = locals_["dones"], locals_["infos"]
@@ -127,16 +147,17 @@ class _Player:
         return self._takes_masks.predict(observation, *args, **kwargs, action_masks=masks)
 
     def _masks(self, observation: Any) -> np.ndarray | None:
-        if not self._use_masking:  # allow everything, or the policy would use a mask in the observation
-            if isinstance(self._env.action_space, spaces.Box) or self._takes_masks is None:
+        env = self.played_env
+        if not self._use_masking:  # Everything is allowed, or else the policy would use a mask in the observation.
+            if isinstance(env.action_space, spaces.Box) or self._takes_masks is None:
                 return None
-            return np.ones((self._env.num_envs, MaskLayout(self._env.action_space).width), bool)
-        if self._reader is None:  # the env has been reset by now
-            self._reader = MaskReader(self._env)
+            return np.ones((env.num_envs, MaskLayout(env.action_space).width), bool)
+        if self._reader is None:  # It is made here because it needs an env that has been reset.
+            self._reader = MaskReader(env)
             if self._reader.source is not None and self._takes_masks is None:
                 warnings.warn(
                     f"The env has action masks, but {type(self._model).__name__}.predict takes none, so they are "
                     "not applied. Pass use_masking=False to accept that.",
                     stacklevel=2,
                 )
-        return self._reader.read(observation, *self._last_step)
+        return self._reader.read(observation, self._reader.from_infos(*self._last_step))

@@ -1,12 +1,36 @@
 """RL Zoo's commands, with ``--algo stateful_ppo`` added: ``python -m sb3_stateful.zoo train|enjoy ...``"""
 
+import copy
 import sys
+from typing import Any
 
 from sb3_stateful._options import import_extra
-from sb3_stateful.ppo.algorithm import StatefulPPO
+from sb3_stateful.algorithms.ppo import StatefulPPO
 
 _ALGO = "stateful_ppo"
 _COMMANDS = ("train", "enjoy")
+
+
+def _over(configured: dict[str, Any], sampled: dict[str, Any]) -> dict[str, Any]:
+    return sampled | {"policy_kwargs": configured.get("policy_kwargs", {}) | sampled.get("policy_kwargs", {})}
+
+
+def _experiment_manager(tuning: Any) -> type:
+    """The Zoo's own lets a trial's ``policy_kwargs`` replace the file's, which drops the core. This one merges them."""
+
+    class Manager(import_extra("rl_zoo3.exp_manager", "zoo").ExperimentManager):  # type: ignore[misc]
+        def hyperparameters_optimization(self) -> None:
+            sample = tuning.HYPERPARAMS_SAMPLER["ppo_lstm"]
+            tuning.HYPERPARAMS_SAMPLER[_ALGO] = lambda *args: _over(self._hyperparams, sample(*args))
+            super().hyperparameters_optimization()
+
+        def load_trial(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+            without_trial = copy.copy(self)
+            without_trial.trial_id = None
+            configured, *_ = without_trial._preprocess_hyperparams(without_trial.read_hyperparameters()[0])
+            return _over(configured, super().load_trial(*args, **kwargs))
+
+    return Manager
 
 
 def _main() -> None:
@@ -15,9 +39,10 @@ def _main() -> None:
         sys.exit(f"usage: python -m sb3_stateful.zoo {'|'.join(_COMMANDS)} --algo {_ALGO} [RL Zoo's arguments]")
     import_extra("rl_zoo3", "zoo").ALGOS[_ALGO] = StatefulPPO
     tuning = import_extra("rl_zoo3.hyperparams_opt", "zoo")
-    for table in (tuning.HYPERPARAMS_SAMPLER, tuning.HYPERPARAMS_CONVERTER):
-        table[_ALGO] = table["ppo_lstm"]
-    getattr(import_extra(f"rl_zoo3.{command}", "zoo"), command)()
+    tuning.HYPERPARAMS_CONVERTER[_ALGO] = tuning.HYPERPARAMS_CONVERTER["ppo_lstm"]
+    script: Any = import_extra(f"rl_zoo3.{command}", "zoo")
+    script.ExperimentManager = _experiment_manager(tuning)
+    getattr(script, command)()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
 import ast
+import importlib
+import inspect
 from pathlib import Path
 
 import pytest
@@ -10,12 +12,50 @@ ROOT = Path(sb3_stateful.__file__).parent
 LEVELS = [
     ["kernels"],
     ["cores", "masking"],
-    ["policies", "wrappers"],
-    ["ppo", "maddpg"],
+    ["envs", "wrappers"],
+    ["data"],
+    ["networks"],
+    ["compat"],
+    ["policies", "training"],
+    ["algorithms"],
     ["evaluation"],
     ["diagnostics", "export", "zoo"],
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
+
+# Saved files name these classes by these modules, so none of them may ever move.
+PERMANENT_MODULES = {
+    "algorithms.maddpg": "MADDPG MATD3",
+    "algorithms.ppo": "StatefulPPO",
+    "cores.base": "Core Unrolled",
+    "cores.decoders": "Decoder PopulationDecoder MembraneDecoder",
+    "cores.encoders": "Encoder DirectEncoder PopulationEncoder RateEncoder",
+    "cores.gated": "GRUCore LSTMCore",
+    "cores.linear": "LRUCore MinGRUCore",
+    "cores.mlp": "MLPCore",
+    "cores.snntorch_core": "SnnTorchCore",
+    "cores.spiking": "SpikingCore",
+    "envs.multi_agent": "MultiAgentEnv",
+    "envs.team": "Team",
+    "evaluation": "EvalCallback",
+    "masking.categorical": "MaskedCategorical",
+    "networks.features": "DictExtractor",
+    "policies.popsan": "PopSANPolicy PopSANSACPolicy PopSANTD3Policy SpikingDQNPolicy",
+    "policies.recurrent": "RecurrentPolicy",
+    "policies.spiking": "SpikingPolicy",
+    "training.firing": "FiringRateCallback",
+    "wrappers": "MaskInObservation PreviousActionReward",
+}
+
+
+def test_every_public_class_is_where_files_look_for_it_and_shows_its_source():
+    pinned = set()
+    for module, names in PERMANENT_MODULES.items():
+        for name in names.split():
+            pinned.add(cls := getattr(importlib.import_module(f"sb3_stateful.{module}"), name))
+            assert f"class {name}" in inspect.getsource(cls)
+    public = [getattr(module, name) for module in (sb3_stateful, sb3_stateful.cores) for name in module.__all__]
+    assert {each for each in public if inspect.isclass(each)} <= pinned
 
 
 def imported_parts(path):

@@ -26,7 +26,7 @@ from sb3_stateful import (
 from sb3_stateful.cores import Core, SnnTorchCore, check_core
 from sb3_stateful.kernels import backend
 from sb3_stateful.masking.layout import MaskLayout
-from sb3_stateful.policies.named_cores import CORES, build_core
+from sb3_stateful.networks.named_cores import CORES, build_core
 from tests.devices import DEVICES, OneDevice
 from tests.envs import Noise, Recall
 from tests.kernels.cuda_cases import cuda_scan
@@ -211,7 +211,7 @@ def waits_between_steps(events):
 def test_learning_leaves_no_tensor_on_the_cpu_and_no_minibatch_waits(run, pretend_gpu):
     with pretend_gpu:
         model = make_model(run, "meta").learn(5)
-        model.predict(model.observation_space.sample(), action_masks=model._last_masks)
+        model.predict(model.observation_space.sample(), action_masks=model.collector.masks(model.collector.record))
     assert waits_between_steps(pretend_gpu.events) == 0
     assert all(state["exp_avg"].is_meta for state in model.policy.optimizer.state.values())
 

@@ -11,7 +11,7 @@ import torch
 from stable_baselines3 import PPO, TD3
 
 from sb3_stateful import MATD3, StatefulPPO
-from sb3_stateful._saving import FORMAT_VERSION, atomic_write
+from sb3_stateful._files import FORMAT_VERSION, atomic_write
 from tests.envs import Noise
 from tests.episodes import predicted, random_episode
 from tests.killed_saves import N_KILLS, matd3, ppo

@@ -1,6 +1,5 @@
 """Networks that are pure functions of their input and state."""
 
-from sb3_stateful._saving import pickle_by_public_name as _pickle_by_public_name
 from sb3_stateful.cores.base import Core, State, Unrolled
 from sb3_stateful.cores.check import check_core
 from sb3_stateful.cores.decoders import Decoder
@@ -26,5 +25,3 @@ __all__ = [
     "Unrolled",
     "check_core",
 ]
-
-_pickle_by_public_name(__name__)

@@ -12,14 +12,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from sb3_stateful._options import import_extra
+from sb3_stateful.algorithms.ppo import StatefulPPO
 from sb3_stateful.cores import Core, State
-from sb3_stateful.diagnostics.normalization import normalized
-from sb3_stateful.evaluation import is_training_env
-from sb3_stateful.masking.reader import MaskReader
-from sb3_stateful.ppo.algorithm import StatefulPPO
+from sb3_stateful.envs.batched import as_vec_env, for_one_agent, overlap
+from sb3_stateful.evaluation import as_in_training, frozen
+from sb3_stateful.networks.actor import actor_of
+from sb3_stateful.training.collector import Collector
 
 _FEWEST_ENV_STEPS = 512
-_MOST_TARGETS = 64  # per chunk, since each costs a forward and a backward pass
+_MOST_TARGETS = 64  # In one chunk. Each costs a forward and a backward pass.
 
 
 class _Rollout(NamedTuple):
@@ -72,21 +73,22 @@ def _last_rollout(model: StatefulPPO) -> _Rollout:
 
 
 def _play(model: StatefulPPO, env: GymEnv) -> _Rollout:
-    with normalized(model, env) as vec_env:
-        if is_training_env(model, vec_env):
-            raise ValueError(
-                "gradient_reach got the training env, and playing it would disturb the episodes in progress. "
-                "Pass a new env, or leave env out to measure the last rollout."
-            )
-        vec_env = model._wrap_env(vec_env)
-        check_for_correct_spaces(vec_env, model.observation_space, model.action_space)
-        obs: Any = vec_env.reset()
-        reader = MaskReader(vec_env) if model._use_masking else None
-        steps, state, starts, infos = [], None, np.ones(vec_env.num_envs, bool), None
+    vec_env = as_vec_env(env)
+    if model.env is not None and overlap(model.env, vec_env):
+        raise ValueError(
+            "gradient_reach got the training env, and playing it would disturb the episodes in progress. "
+            "Pass a new env, or leave env out to measure the last rollout."
+        )
+    vec_env = for_one_agent(as_in_training(model, vec_env))
+    check_for_correct_spaces(vec_env, model.observation_space, model.action_space)
+    collector, steps = Collector(), []
+    collector.attach(vec_env, lambda _: None)
+    collector.begin(model.use_masking)
+    with frozen(vec_env):
         for _ in range(max(model.n_steps, _FEWEST_ENV_STEPS)):
-            steps.append((obs, starts))
-            actions, state = model.predict(obs, state, starts, action_masks=reader and reader.read(obs, starts, infos))
-            obs, _, starts, infos = vec_env.step(actions)
+            now = collector.current()
+            steps.append((now.observations, now.starts))
+            collector.step(*model.predict(now.observations, now.state, now.starts, action_masks=collector.masks(now)))
     observations, starts = tree_map(lambda *parts: np.stack(parts), *steps)
     return _Rollout(observations, starts, model.policy.initial_state(vec_env.num_envs).actor, _episode_lengths(starts))
 
@@ -96,17 +98,17 @@ def _episode_lengths(starts: np.ndarray) -> list[int]:
 
 
 def _measure(model: StatefulPPO, rollout: _Rollout) -> np.ndarray:
-    core, state = model.policy.actor_core, rollout.state
+    actor, state = actor_of(model), rollout.state
     totals, probes = np.zeros((2, model.n_steps + 1)), torch.Generator().manual_seed(0)
     for first in range(0, len(rollout.starts), model.bptt_steps):
         chunk = slice(first, first + model.bptt_steps)
         starts = torch.from_numpy(rollout.starts[chunk])
         obs = tree_map(lambda part, chunk=chunk: np.concatenate(part[chunk]), rollout.observations)
         with torch.no_grad():
-            features = model.policy.actor_features(obs_as_tensor(obs, model.device)).unflatten(0, starts.shape)
-            next_state = core.unroll(features, state, starts).state
+            features = actor.features(obs_as_tensor(obs, model.device)).unflatten(0, starts.shape)
+            next_state = actor.core.unroll(features, state, starts).state
         for length in range(len(starts), 0, -math.ceil(len(starts) / _MOST_TARGETS)):
-            totals[:, :length] += _sent_back(core, features[:length], state, starts[:length], probes)
+            totals[:, :length] += _sent_back(actor.core, features[:length], state, starts[:length], probes)
         state = next_state
     norms, n_pairs = totals
     return norms / np.maximum(n_pairs, 1)

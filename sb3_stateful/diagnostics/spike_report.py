@@ -14,16 +14,17 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils._pytree import tree_map
 
-from sb3_stateful._options import positive_int
+from sb3_stateful._values import positive_int
 from sb3_stateful.cores.base import start_state
 from sb3_stateful.cores.decoders import PopulationDecoder
 from sb3_stateful.cores.encoders import PopulationEncoder, RangedEncoder
 from sb3_stateful.cores.spiking_actor import SpikingActor
-from sb3_stateful.diagnostics.normalization import normalized
 from sb3_stateful.diagnostics.operations import OperationCounter, Operations
 from sb3_stateful.diagnostics.report import SpikeReport
-from sb3_stateful.evaluation import evaluate_policy
-from sb3_stateful.policies.firing import spikes_in
+from sb3_stateful.envs.batched import as_vec_env
+from sb3_stateful.evaluation import evaluate_policy, frozen
+from sb3_stateful.networks.actor import not_spiking, policy_of, spiking_actor_of
+from sb3_stateful.networks.spiking import spikes_in
 
 _RASTER_STEPS = 200
 
@@ -48,14 +49,10 @@ def spike_report(
     """
     n_eval_episodes = positive_int("n_eval_episodes", n_eval_episodes)
     widths = None if mlp_layers is None else [positive_int("mlp_layers", width) for width in mlp_layers]
-    policy = getattr(model, "policy", model)
-    actor = getattr(policy, "actor_core", None)
+    actor = spiking_actor_of(model, "spike_report").core
     if not isinstance(actor, SpikingActor):
-        raise ValueError(
-            f"spike_report needs one spiking actor, which this {type(policy).__name__} does not have. Give it a "
-            "single-agent model with SpikingPolicy, PopSANPolicy, PopSANTD3Policy, PopSANSACPolicy or SpikingDQNPolicy."
-        )
-    with _Recorder(policy, actor) as played, normalized(model, env) as vec_env:
+        raise not_spiking(model, "spike_report")
+    with _Recorder(policy_of(model), actor) as played, frozen(as_vec_env(env)) as vec_env:
         mean_return, _ = evaluate_policy(
             model, vec_env, n_eval_episodes, deterministic, callback=played.keep, warn=False, use_masking=use_masking
         )
@@ -104,7 +101,7 @@ class _Recorder(contextlib.ExitStack):
         self._features = args[0].flatten(0, 1)
 
     def _on_extractor(self, extractor: nn.Module, args: Any, _: Any) -> None:
-        self._extractor = extractor, args[0]  # of nested extractors, the outermost ends last
+        self._extractor = extractor, args[0]  # Of nested extractors, the outermost is the last to end.
 
     @torch.no_grad()
     def keep(self, locals_: dict[str, Any], _: Any) -> None:
@@ -118,7 +115,7 @@ class _Recorder(contextlib.ExitStack):
             self._counter = self._counter or OperationCounter(extractor)
             with self._counter:
                 extractor(tree_map(lambda part: part[env : env + 1], obs))
-            self._extractor = extractor, obs  # the hook has just put one row in its place
+            self._extractor = extractor, obs  # The hook has just put one row in its place.
 
     def extractor_operations(self, n_actions: int) -> dict[str, Operations]:
         return {} if self._counter is None else self._counter.per_action(n_actions)
@@ -141,16 +138,16 @@ def _count_spikes(actor: SpikingActor, episodes: list[Tensor]) -> tuple[dict[str
 def _count_operations(actor: SpikingActor, episodes: list[Tensor]) -> OperationCounter:
     """Replay with ``step``, since the products inside a fused scan cannot be seen."""
     counter, encoder = OperationCounter(actor), actor.encoder
-    if isinstance(encoder, RangedEncoder):  # one for each receptive field, or for each feature's rate
+    if isinstance(encoder, RangedEncoder):  # It multiplies once per receptive field, or per feature's rate.
         per_action = encoder.output_size if isinstance(encoder, PopulationEncoder) else encoder.input_size
         counter.add("encoder", per_action * sum(map(len, episodes)), None)
 
     def count_readout(decoder: Any, args: Any, _: Any) -> None:
-        if isinstance(decoder, PopulationDecoder):  # its weights are applied one by one, not in a product
+        if isinstance(decoder, PopulationDecoder):  # Its weights are applied one by one, not in a product.
             rates = args[0].mean(1)
             counter.add("decoder", int(((rates != 0) & (decoder.weight.flatten() != 0)).sum()), rates)
 
-    packed = pack_sequence(episodes, enforce_sorted=False)  # side by side, with the longest first
+    packed = pack_sequence(episodes, enforce_sorted=False)  # The episodes run side by side, the longest first.
     state = start_state(actor, len(episodes), packed.data.device)
     with actor.decoder.register_forward_hook(count_readout), counter:
         for x in packed.data.split(packed.batch_sizes.tolist() if actor.carry_state else 1024):

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_stateful.export.actors import Actor
 from sb3_stateful.export.step import Step
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout
+from sb3_stateful.networks.actor import Actor
 
 Run = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
@@ -40,12 +40,10 @@ def check_against_predict(run: Run, step: Step, reference: Actor) -> None:
             if state is None:
                 inputs[n_parts][:] = True
             else:
-                inputs[n_parts + 1] = _flat(reference.own_state(state), batch_size)
+                inputs[n_parts + 1] = _flat(state, batch_size)
             actual_action, actual_state = run(inputs)
             action, state = _predicted(step, reference, inputs, state)
-            wrong.append(
-                _differs(actual_action, action) | _differs(actual_state, _flat(reference.own_state(state), batch_size))
-            )
+            wrong.append(_differs(actual_action, action) | _differs(actual_state, _flat(state, batch_size)))
         if np.mean(wrong) > _TOLERATED_SHARE:
             raise RuntimeError(
                 f"The exported actor differs from predict in {np.mean(wrong):.0%} of the steps with a batch of "
@@ -56,15 +54,11 @@ def check_against_predict(run: Run, step: Step, reference: Actor) -> None:
 
 def _predicted(step: Step, reference: Actor, inputs: list[np.ndarray], state: Any) -> tuple[np.ndarray, Any]:
     named = dict(zip(step.input_names, inputs, strict=True))
-    parts = [
-        step.vec_normalize._normalize_obs(part, step.statistics[key]).astype(np.float32)
-        if step.vec_normalize is not None and key in step.statistics
-        else part
-        for key, part in zip(step.parts, inputs, strict=False)
-    ]
-    mask = named[MASK_KEY] if reference.uses_masks else None
-    with warnings.catch_warnings(action="ignore"):  # they would be about these made-up observations
-        return reference.predict(step.observation(parts), state, named["episode_start"], mask)
+    pairs = zip(step.parts, inputs, strict=False)
+    parts = [step.statistics[key](part) if key in step.statistics else part for key, part in pairs]
+    masks = MaskLayout(reference.action_space).newest(named[MASK_KEY]) if reference.uses_masks else None
+    with warnings.catch_warnings(action="ignore"):  # Any would be about these made-up observations.
+        return reference.predict(step.observation(parts), named["episode_start"], masks, state)
 
 
 def _flat(state: Sequence[np.ndarray], batch_size: int) -> np.ndarray:
@@ -88,10 +82,11 @@ def _random_part(step: Step, key: str, batch_size: int, rng: np.random.Generator
     space = step.parts[key]
     shape = (batch_size, *(space.shape or ()))
     if key == MASK_KEY and step.actor.uses_masks:
-        values = _random_masks(step.actor.action_space, batch_size, rng).reshape(shape)
+        masks = _random_masks(step.actor.action_space, batch_size, rng)
+        values = np.tile(masks, np.prod(shape) // masks.size).reshape(shape)  # Stacked frames all get the same.
     elif key in step.statistics:
-        values = rng.normal(step.statistics[key].mean, np.sqrt(step.statistics[key].var), shape)
-    elif isinstance(space, spaces.Box):  # bounds such as 3e38 stand for none
+        values = rng.normal(step.statistics[key].mean, step.statistics[key].std, shape)
+    elif isinstance(space, spaces.Box):  # A bound such as 3e38 stands for infinity.
         middle = np.clip(0.0, space.low, space.high)
         is_bounded = space.high.astype(float) / 2 - space.low / 2 < 1e3
         values = rng.uniform(

@@ -9,16 +9,16 @@ import snntorch as snn
 import torch
 from torch import Tensor, nn
 
+from sb3_stateful._files import PathOrFile, atomic_write
 from sb3_stateful._options import import_extra
-from sb3_stateful._saving import PathOrFile, atomic_write
 from sb3_stateful.cores import Core, SnnTorchCore, SpikingCore
 from sb3_stateful.cores.chain import Chain
 from sb3_stateful.cores.decoders import MembraneDecoder
 from sb3_stateful.cores.snntorch_stack import chain
 from sb3_stateful.cores.spiking_actor import SpikingActor
-from sb3_stateful.export.actors import Model, actor_of
+from sb3_stateful.networks.actor import Model, actor_of, frozen_copy
 
-_TICK = 1e-4  # seconds: NIR is in continuous time, and this is the step that snntorch's importer assumes
+_TICK = 1e-4  # In seconds. NIR is in continuous time, and this is the step that snntorch's importer assumes.
 
 
 class _Neurons(NamedTuple):
@@ -43,7 +43,7 @@ def export_nir(model: Model, path: PathOrFile, *, agent: str | None = None) -> N
     :param agent: For :class:`MADDPG` and :class:`MATD3`, whose actor to write.
     """
     nir = import_extra("nir", "nir")
-    actor = actor_of(model, agent).core
+    actor = actor_of(frozen_copy(model), agent).core
     while isinstance(actor, Chain) and actor.core is not None:
         actor = actor.core
     cores = {"core_kwargs": actor.core if isinstance(actor, SpikingActor) else actor}
@@ -128,7 +128,7 @@ def _check_spikes(nodes: list[Any], cores: list[Core]) -> None:
     for node in nodes:
         x = x @ node.weight.T + getattr(node, "bias", 0) if hasattr(node, "weight") else _simulated(node, x)
     differs = ~np.isclose(x, expected.numpy(), atol=1e-3)
-    if differs.any((0, 2)).mean() > 0.25:  # rounding flips a spike in a few rows at most
+    if differs.any((0, 2)).mean() > 0.25:  # Rounding flips a spike in a few rows at most.
         raise RuntimeError(
             f"NIR's neurons do not give the spikes of {type(cores[0]).__name__}, so nothing was written. "
             "Use export_onnx or export_torch for a core with equations of its own."

@@ -5,23 +5,19 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from gymnasium.spaces import flatdim
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_stateful._files import PathOrFile, atomic_write
 from sb3_stateful._options import import_extra
-from sb3_stateful._saving import PathOrFile, atomic_write
-from sb3_stateful.export.actors import Model, actor_of, policy_of
+from sb3_stateful.envs.normalization import Normalizer, flat_normalizer, statistics_of, trained_statistics
 from sb3_stateful.export.check import Run, check_against_predict, random_inputs
 from sb3_stateful.export.step import OUTPUT_NAMES, Step
-from sb3_stateful.maddpg import MADDPG
-from sb3_stateful.maddpg.normalize import Normalizer, normalizer_of
-from sb3_stateful.maddpg.policy import TeamPolicy
+from sb3_stateful.networks.actor import Actor, Model, actor_of, frozen_copy, policy_of
 
 Normalization = VecNormalize | Literal[False] | None
 
@@ -70,43 +66,45 @@ def _export(
             f"vec_normalize must be a VecNormalize or False, but got {vec_normalize!r}. "
             "Pass model.get_vec_normalize_env(), or VecNormalize.load(path, env)."
         )
-    wrapper, normalizer = vec_normalize or None, None
-    if isinstance(policy_of(model), TeamPolicy):  # its statistics are over the joint observation
-        wrapper, normalizer = None, _team_normalizer(model, vec_normalize)
-    elif vec_normalize is None:
+    step = Step(*_copy_of_actor(model, agent, vec_normalize))
+    if vec_normalize is None and not _is_team(model):
         _warn_if_trained_normalized(model)
-
-    step = Step(actor_of(model, agent, normalizer), wrapper)
     content, run = serialize(step.traced(random_inputs(step, 7, np.random.default_rng(0))), step)
-    check_against_predict(run, step, actor_of(model, agent, normalizer))  # a copy that tracing has not touched
+    untouched_by_tracing, _ = _copy_of_actor(model, agent, vec_normalize)
+    check_against_predict(run, step, untouched_by_tracing)
     with atomic_write(path, suffix) as file:
         file.write(content)
 
 
+def _is_team(model: Model) -> bool:
+    return hasattr(policy_of(model), "team")
+
+
+def _copy_of_actor(model: Model, agent: Any, vec_normalize: Normalization) -> tuple[Actor, VecNormalize | None]:
+    """The actor, and the wrapper whose statistics are still to be applied to its observations."""
+    if _is_team(model):  # A team's statistics are over the joint observation, so only its policy can share them out.
+        return frozen_copy(model).as_actor(agent, _team_normalizer(model, vec_normalize)), None
+    return actor_of(frozen_copy(model), agent), vec_normalize or None
+
+
 def _team_normalizer(model: Model, vec_normalize: Normalization) -> Normalizer | None:
-    if vec_normalize is None:
-        if not isinstance(model, MADDPG):
-            raise ValueError(
-                "A team's policy does not know how its observations were normalised. Export the model itself, or give "
-                "vec_normalize=<the wrapper it was trained under> or vec_normalize=False."
-            )
-        return model.normalizer
     policy = policy_of(model)
+    if vec_normalize is None and policy is model:
+        raise ValueError(
+            "A team's policy does not know how its observations were normalised. Export the model itself, or give "
+            "vec_normalize=<the wrapper it was trained under> or vec_normalize=False."
+        )
     if vec_normalize and flatdim(vec_normalize.observation_space) != flatdim(policy.observation_space):
         raise ValueError(
             f"vec_normalize has statistics for {vec_normalize.observation_space}, but the team observes "
             f"{policy.observation_space}. Give the VecNormalize that the model was trained with."
         )
-    return normalizer_of(vec_normalize or None, policy.team)
+    statistics = trained_statistics(model) if vec_normalize is None else statistics_of(vec_normalize or None)
+    return flat_normalizer(statistics, policy.observation_space, policy.team.n_features)
 
 
 def _warn_if_trained_normalized(model: Model) -> None:
-    if not isinstance(model, BaseAlgorithm):
-        return
-    wrapper = model.get_vec_normalize_env()
-    # A loaded model has no wrapper. Only an on-policy one shows, by what it saved, that it had one.
-    had_one = isinstance(model, OnPolicyAlgorithm) and model._last_original_obs is not None
-    if had_one if wrapper is None else wrapper.norm_obs:
+    if trained_statistics(model) is not None:
         warnings.warn(
             "This model was trained under VecNormalize, whose statistics the file will not hold. Pass "
             "vec_normalize=<that wrapper> to include them, or vec_normalize=False to do without.",
@@ -124,14 +122,14 @@ def _as_onnx(program: torch.export.ExportedProgram, step: Step) -> tuple[bytes, 
     assert converted is not None
     graph = converted.model.graph
     for value in [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]:
-        if value.name in step.input_names:  # values are named for their operations, and a Dict's key may be "view"
+        if value.name in step.input_names:  # A value is named for its operation, and a Dict's key may be "view".
             value.name = f"{value.name}/result"
     proto = converted.model_proto
-    del proto.graph.value_info[:]  # runtimes infer these shapes, which use the exporter's name for the batch
+    del proto.graph.value_info[:]  # Runtimes infer these shapes, which use the exporter's name for the batch.
     for value in (*proto.graph.input, *proto.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
     for part in (proto.graph, *proto.graph.node):
-        del part.metadata_props[:]  # notes for debugging the exporter, often larger than the weights
+        del part.metadata_props[:]  # These notes for debugging the exporter often outweigh the weights.
     content = proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     return content, lambda inputs: session.run(OUTPUT_NAMES, dict(zip(step.input_names, inputs, strict=True)))
@@ -149,7 +147,7 @@ def _without_exporter_chatter() -> Iterator[None]:
 
 def _as_torch(program: torch.export.ExportedProgram, step: Step) -> tuple[bytes, Run]:
     for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it holds this machine's paths and source code
+        node.meta.pop("stack_trace", None)  # It holds local paths and source code.
     file = io.BytesIO()
     torch.export.save(program, file)
     module = torch.export.load(io.BytesIO(file.getvalue())).module()

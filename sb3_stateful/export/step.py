@@ -1,19 +1,18 @@
 """The module that is exported: one step of an actor, with flat state and everything around the network."""
 
-import builtins
 from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor, nn
 
-from sb3_stateful.export.actors import Actor
-from sb3_stateful.masking.layout import MASK_KEY, has_mask_key
+from sb3_stateful.cores.states import state_from_rows, state_to_rows
+from sb3_stateful.envs.normalization import Normalizer, statistics_of
+from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, has_mask_key
+from sb3_stateful.networks.actor import Actor
 
 OUTPUT_NAMES = ("action", "next_state")
 _RESERVED_NAMES = ("episode_start", "state", *OUTPUT_NAMES)
@@ -27,7 +26,7 @@ class Step(nn.Module):
 
     def __init__(self, actor: Actor, vec_normalize: VecNormalize | None) -> None:
         super().__init__()
-        self.actor, self.vec_normalize = actor, vec_normalize
+        self.actor = actor
         space = actor.observation_space
         self.parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {"obs": space}
         self.statistics = _statistics(vec_normalize, self.parts)
@@ -52,30 +51,25 @@ class Step(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         named = dict(zip(self.input_names, inputs, strict=True))
         obs = self.observation([self._normalized(key, part) for key, part in zip(self.parts, inputs, strict=False)])
-        mask = named[MASK_KEY].flatten(1).bool() if self.actor.uses_masks else None
-        flat = named["state"]
-        parts = flat.split([shape.numel() for shape in self.state_shapes], 1) if self.state_shapes else ()
-        state = tuple(part.reshape(-1, *shape) for part, shape in zip(parts, self.state_shapes, strict=True))
-        action, state = self.actor.act(obs, state, named["episode_start"].unsqueeze(0), mask)
-        return action, torch.cat([part.reshape(flat.shape[0], -1) for part in state], 1) if state else flat.clone()
+        masks = MaskLayout(self.actor.action_space).newest(named[MASK_KEY]).bool() if self.actor.uses_masks else None
+        action, state = self.actor(
+            obs, named["episode_start"], masks, state_from_rows(named["state"], self.state_shapes)
+        )
+        return action, state_to_rows(state, named["state"])
 
     def _normalized(self, key: str, obs: Tensor) -> Tensor:
-        if self.vec_normalize is None or key not in self.statistics:
+        if key not in self.statistics:
             return obs
-        running, limit = self.statistics[key], float(self.vec_normalize.clip_obs)
         dtype = torch.promote_types(obs.dtype, torch.float32)
-        mean = torch.tensor(running.mean, dtype=dtype)
-        std = torch.tensor(np.sqrt(running.var + self.vec_normalize.epsilon), dtype=dtype)
-        return ((obs.to(dtype) - mean) / std).float().clamp(-limit, limit)
+        mean, std, limit = (torch.tensor(part, dtype=dtype) for part in self.statistics[key])
+        return ((obs.to(dtype) - mean) / std).maximum(-limit).minimum(limit).float()
 
     def traced(self, example: Sequence[np.ndarray]) -> torch.export.ExportedProgram:
         """Trace this module for any batch size. ``example`` must have at least two rows."""
         batch = torch.export.Dim("batch")
         inputs = tuple(torch.tensor(part) for part in example)
         try:
-            # len(x) must return a plain int, which would fix the batch size of any core that calls it.
-            with mock.patch.object(builtins, "len", _symbolic_len):
-                return torch.export.export(self, inputs, dynamic_shapes=(({0: batch},) * len(inputs),), strict=False)
+            return torch.export.export(self, inputs, dynamic_shapes=(({0: batch},) * len(inputs),), strict=False)
         except Exception as error:
             raise ValueError(
                 f"torch.export could not trace this actor, whose core is {type(self.actor.core).__name__}. A core or "
@@ -84,15 +78,11 @@ class Step(nn.Module):
             ) from error
 
 
-def _symbolic_len(value: Any, len: Any = len) -> Any:
-    return value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)
-
-
-def _statistics(vec_normalize: VecNormalize | None, parts: dict[str, spaces.Space]) -> dict[str, RunningMeanStd]:
+def _statistics(vec_normalize: VecNormalize | None, parts: dict[str, spaces.Space]) -> dict[str, Normalizer]:
     """The statistics of each part of the observation that ``vec_normalize`` normalises."""
-    if vec_normalize is None or not vec_normalize.norm_obs:
+    if vec_normalize is None or (by_key := statistics_of(vec_normalize)) is None:
         return {}
-    running = vec_normalize.obs_rms if isinstance(vec_normalize.obs_rms, dict) else {"obs": vec_normalize.obs_rms}
+    running = {"obs" if key is None else key: normalizer for key, normalizer in by_key.items()}
     theirs = vec_normalize.observation_space
     shapes = {key: part.shape for key, part in (theirs if isinstance(theirs, spaces.Dict) else {"obs": theirs}).items()}
     if any(shapes.get(key) != part.shape for key, part in parts.items() if key in running or key not in shapes):

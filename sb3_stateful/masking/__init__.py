@@ -1,1 +1,1 @@
-"""Action masks: the distribution, reading and validating masks, and the wrapper."""
+"""Action masks: their layouts, and the distribution that obeys them."""

@@ -1,5 +1,6 @@
 """What a mask looks like for an action space, and the check of masks that come from outside."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,17 @@ class MaskLayout:
             )
         return legal
 
+    def newest(self, observed: Any) -> Any:
+        """``[N, width]`` from a batch of the masks in observations, an array or a tensor, whose frames may be stacked.
+
+        Gymnasium stacks frames on a new first axis, and SB3 joins them along the last. Either puts the newest last.
+        """
+        n_frames, rest = divmod(math.prod(observed.shape[1:]), self.width)
+        if n_frames > 1 and not rest:
+            size = observed.shape[-1]
+            observed = observed[:, -1] if size == self.width else observed[..., size - size // n_frames :]
+        return observed.reshape(observed.shape[0], -1)
+
     def _as_rows(self, masks: Any, n_envs: int, owner: str) -> np.ndarray:
         array = _numeric(masks)
         if array is not None and array.shape == (n_envs, self.width):
@@ -92,7 +104,7 @@ class MaskLayout:
 def _numeric(value: Any) -> np.ndarray | None:
     try:
         array = np.asarray(value)
-    except ValueError:  # ragged
+    except ValueError:  # Its rows differ in length.
         return None
     return array if array.dtype.kind in "biuf" else None
 

@@ -1,1 +1,1 @@
-"""The classes that users hand to SB3, and the parts that they share."""
+"""The policies that users hand to an algorithm."""

@@ -1,41 +1,35 @@
-"""Spiking policies for SB3's own algorithms. Those carry no state, so membranes are cleared at every env step.
+"""Spiking policies for SB3's own algorithms. Those carry no state, so membranes are cleared at every env step."""
 
-Each has ``actor_features(obs)`` and ``actor_core``, as :class:`SpikingPolicy` does.
-"""
-
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel, BasePolicy
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, MlpExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.sac.policies import SACPolicy
 from stable_baselines3.td3.policies import TD3Policy
 from torch import Tensor, nn
 
-from sb3_stateful._options import option_names, reject_unknown
-from sb3_stateful._saving import stamp_format_version
+from sb3_stateful._memory import WeightBudget
+from sb3_stateful._options import option_names
+from sb3_stateful.compat.versions import stamp_format_version
+from sb3_stateful.cores import State
 from sb3_stateful.cores.spiking_actor import SpikingActor
-from sb3_stateful.policies.distributions import (
-    DiscreteDistribution,
-    check_action_space,
-    make_distribution,
-    n_parameters,
-    with_parameters,
-)
-from sb3_stateful.policies.features import extractor_options
-from sb3_stateful.policies.named_cores import activation_class
-from sb3_stateful.policies.picklable import CloudPickled
-from sb3_stateful.policies.popsan_networks import QNetwork, SACActor, TD3Actor, run_from_rest
-from sb3_stateful.policies.range_watch import RangeWatch
-from sb3_stateful.policies.set_up import init_orthogonally, make_optimizer
-from sb3_stateful.policies.spiking_recipe import POPSAN, SPIKING_OPTIONS
+from sb3_stateful.envs.spaces import check_action_space, parts_of
+from sb3_stateful.networks.actor import Actor
+from sb3_stateful.networks.distributions import make_distribution, n_parameters, with_parameters
+from sb3_stateful.networks.heads import action_head, hidden_layers, init_orthogonally
+from sb3_stateful.networks.picklable import Picklable
+from sb3_stateful.networks.popsan import QNetwork, SACActor, TD3Actor, run_from_rest
+from sb3_stateful.networks.range_watch import RangeWatch
+from sb3_stateful.networks.spec import NetworkSpec
+from sb3_stateful.networks.spiking import POPSAN, SPIKING_OPTIONS
 
 
-class _StatelessSpikingPolicy(CloudPickled, BasePolicy):
+class _StatelessSpikingPolicy(Picklable, BasePolicy):
     """Goes before one of SB3's policies among the bases, and adds the spiking options to that policy's."""
 
     _stock: ClassVar[type[BasePolicy]]
@@ -50,26 +44,45 @@ class _StatelessSpikingPolicy(CloudPickled, BasePolicy):
                 f"{name} has no option 'carry_state', because SB3's own algorithms carry no state. For membranes "
                 "that last through the episode, use SpikingPolicy with StatefulPPO."
             )
-        parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
-        for space in (action_space, *parts):
+        for space in (action_space, *parts_of(observation_space).values()):
             if np.any(getattr(space, "start", 0)):
                 raise ValueError(
                     f"SB3's own algorithms count a discrete space from 0, so {name} cannot use {space}. Shift it with "
                     "gymnasium.wrappers.TransformAction or TransformObservation, or use SpikingPolicy with StatefulPPO."
                 )
-        reject_unknown(name, options, [*SPIKING_OPTIONS, *option_names(self._stock)[3:]])
         options = self._defaults | {key: value for key, value in options.items() if value is not None}
-        self._saved_options, self._range_watch = options, RangeWatch()
-        self._spiking = {key: options[key] for key in SPIKING_OPTIONS if key in options}
-        stock = extractor_options(observation_space, {k: v for k, v in options.items() if k not in SPIKING_OPTIONS})
-        if "activation_fn" in stock:
-            stock["activation_fn"] = activation_class(stock["activation_fn"])
-        super().__init__(observation_space, action_space, lr_schedule, **stock)
+        sb3_options = option_names(self._stock)[3:]
+        self.spec = NetworkSpec(name, options, [*SPIKING_OPTIONS, *sb3_options], POPSAN)
+        self._range_watch = RangeWatch()
+        with WeightBudget(options):
+            for_sb3 = self.spec.for_sb3(observation_space, sb3_options)
+            super().__init__(observation_space, action_space, lr_schedule, **for_sb3)
         stamp_format_version(self)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        base = BaseModel._get_constructor_parameters(self)
-        return base | {"lr_schedule": self._dummy_schedule} | self._saved_options
+        return BaseModel._get_constructor_parameters(self) | {"lr_schedule": self._dummy_schedule} | self.spec.options
+
+    def as_actor(self) -> Actor:
+        return _Actor(self)
+
+    def deterministic_actions(self, obs: PyTorchObs) -> Tensor:
+        """Before they are clipped or rescaled."""
+        return self._predict(obs, deterministic=True)
+
+
+class _Actor(Actor):
+    def __init__(self, policy: Any) -> None:
+        self._policy, self.core = policy, policy.actor_core
+        self.observation_space, self.action_space = policy.observation_space, policy.action_space
+
+    def features(self, obs: Any) -> Tensor:
+        return self._policy.actor_features(obs)
+
+    def __call__(self, obs: Any, starts: Tensor, masks: Tensor | None, state: State) -> tuple[Tensor, State]:
+        return self._env_actions(self._policy.deterministic_actions(obs), self._policy.squash_output), ()
+
+    def predict(self, obs: Any, starts: np.ndarray, masks: np.ndarray | None, state: Any) -> tuple[np.ndarray, Any]:
+        return self._policy.predict(obs, deterministic=True)[0], ()
 
 
 class PopSANPolicy(_StatelessSpikingPolicy, ActorCriticPolicy):
@@ -92,20 +105,20 @@ class PopSANPolicy(_StatelessSpikingPolicy, ActorCriticPolicy):
 
     def _build(self, lr_schedule: Schedule) -> None:
         check_action_space(self.action_space)
-        self.action_dist = distribution = make_distribution(self.action_space, self.dist_kwargs)
-        arch = self.net_arch if isinstance(self.net_arch, dict) else dict.fromkeys(["pi", "vf"], self.net_arch)
-        recipe, n_outputs = POPSAN.with_options(self._spiking), n_parameters(distribution)
-        self.actor_core = recipe.build(self.features_dim, n_outputs, self.observation_space, arch.get("pi", ()))
-        if not isinstance(distribution, DiscreteDistribution):
-            head = distribution.proba_distribution_net(self.actor_core.core.output_size, log_std_init=self.log_std_init)
-            self.log_std = head[1]  # type: ignore[index]
+        self.spec.check_networks("pi", "vf")
+        self.action_dist = make_distribution(self.action_space, self.dist_kwargs)
+        core = self.spec.actor_core(self.features_dim, n_parameters(self.action_dist), self.observation_space)
+        self.actor_core = cast(SpikingActor, core)
+        if isinstance(self.action_space, spaces.Box):  # Only log_std is kept, since the decoder gives the mean.
+            action_head(self, self.actor_core.core.output_size)
 
         # With no actor layers here, SB3's "latent" for the actor is the features themselves.
-        self.mlp_extractor = MlpExtractor(self.features_dim, {"vf": arch.get("vf", [])}, self.activation_fn, "cpu")
+        size = self.features_dim
+        self.mlp_extractor = hidden_layers(size, [], size, self.spec.layers("vf"), self.activation_fn)
         self.value_net = nn.Linear(self.mlp_extractor.latent_dim_vf, 1)
         if self.ortho_init:
             init_orthogonally(self, None)
-        self.optimizer = make_optimizer(self.optimizer_class, self.parameters(), lr_schedule(1), self.optimizer_kwargs)
+        self.optimizer = self.spec.optimizer(self.parameters(), lr_schedule(1), self.optimizer_kwargs)
 
     def _get_action_dist_from_latent(self, latent_pi: Tensor) -> Distribution:
         if not self.training:
@@ -129,8 +142,9 @@ class _OffPolicy(_StatelessSpikingPolicy):
         return self.extract_features(obs, getattr(self, self._acting_network).features_extractor)
 
     def _make(self, network_class: Any, options: dict[str, Any], extractor: BaseFeaturesExtractor | None) -> Any:
-        network = network_class(spiking=self._spiking, **self._update_features_extractor(options, extractor))
-        network.range_watch = self._range_watch  # so that a target network does not repeat the warning
+        spiking = {name: value for name, value in self.spec.options.items() if name in SPIKING_OPTIONS}
+        network = network_class(spiking=spiking, **self._update_features_extractor(options, extractor))
+        network.range_watch = self._range_watch  # It is shared, so that a target network does not repeat the warning.
         return network.to(self.device)
 
 
@@ -161,6 +175,10 @@ class PopSANSACPolicy(_OffPolicy, SACPolicy):
 
     def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> SACActor:
         return self._make(SACActor, self.actor_kwargs, features_extractor)
+
+    def deterministic_actions(self, obs: PyTorchObs) -> Tensor:
+        """SB3's own route builds a distribution that checks values, which cannot be traced."""
+        return self.actor.get_action_dist_params(obs)[0].tanh()
 
 
 class SpikingDQNPolicy(_OffPolicy, DQNPolicy):

@@ -2,38 +2,40 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
 from sb3_stateful._finite import check_finite
-from sb3_stateful._options import choose, option_names, reject_unknown
-from sb3_stateful.cores import Core
+from sb3_stateful._memory import WeightBudget
+from sb3_stateful._options import option_names
+from sb3_stateful._values import flag
+from sb3_stateful.compat.recurrent_ppo import RecurrentPPOInterface
+from sb3_stateful.compat.versions import stamp_format_version
+from sb3_stateful.cores import Core, State
 from sb3_stateful.cores.base import start_state
-from sb3_stateful.masking.layout import MASK_KEY, MaskLayout
-from sb3_stateful.policies.distributions import DiscreteDistribution
-from sb3_stateful.policies.features import Observation
-from sb3_stateful.policies.named_cores import CORES, build_core, merged_core_kwargs
-from sb3_stateful.policies.picklable import CloudPickled
-from sb3_stateful.policies.predict import (
-    DroppedStateWatch,
-    refuse_reset_pair,
-    start_flags,
-    state_from_arrays,
-    state_to_arrays,
-)
-from sb3_stateful.policies.stock import StockInterface
+from sb3_stateful.cores.states import PolicyState, state_from_arrays, state_to_arrays
+from sb3_stateful.envs.spaces import check_action_space, parts_of
+from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, has_mask_key
+from sb3_stateful.networks.actor import Actor
+from sb3_stateful.networks.distributions import make_distribution, n_parameters, with_parameters
+from sb3_stateful.networks.features import Observation, preprocess
+from sb3_stateful.networks.heads import ActorOutput, PolicyOutput, action_head, hidden_layers, init_orthogonally
+from sb3_stateful.networks.picklable import Picklable
+from sb3_stateful.networks.predict import DroppedStateWatch, refuse_reset_pair, start_flags
+from sb3_stateful.networks.spec import NetworkSpec
+from sb3_stateful.networks.spiking import SpikingRecipe
 
-# Values of the `masking` buffer. A stock algorithm leaves it at the first.
-MASKING_UNSET, MASKING_ON, MASKING_OFF = range(3)
+_SB3_OPTIONS = option_names(ActorCriticPolicy)[3:]
 
 
-class RecurrentPolicy(CloudPickled, StockInterface):
+class RecurrentPolicy(Picklable, RecurrentPPOInterface):
     """An actor and a critic, each: features extractor, core, ``net_arch`` layers, head.
 
     It trains under :class:`StatefulPPO`, stock ``sb3_contrib.RecurrentPPO`` and :class:`MADDPG`.
@@ -50,7 +52,12 @@ class RecurrentPolicy(CloudPickled, StockInterface):
     :param options: Those of SB3's ``ActorCriticPolicy``. ``activation_fn`` may be a name, such as ``"relu"``.
     """
 
+    actor_core: Core
+    critic_core: Core | None
+    action_net: nn.Module
     masking: Tensor
+    """Above 0 if the last update used masks, and below 0 if they were switched off. Stock algorithms leave it at 0."""
+    _spiking: ClassVar[SpikingRecipe | None] = None
 
     def __init__(
         self,
@@ -68,33 +75,67 @@ class RecurrentPolicy(CloudPickled, StockInterface):
         critic_only_keys: Sequence[str] = (),
         **options: Any,
     ) -> None:
+        options |= {"core": core, "core_kwargs": core_kwargs, "lstm_kwargs": lstm_kwargs}
+        options |= {"lstm_hidden_size": lstm_hidden_size, "n_lstm_layers": n_lstm_layers}
+        options |= {"shared_lstm": shared_lstm, "enable_critic_lstm": enable_critic_lstm}
+        options |= {"critic_only_keys": critic_only_keys}
         own = {name for cls in type(self).mro() if issubclass(cls, RecurrentPolicy) for name in option_names(cls)}
-        reject_unknown(type(self).__name__, options, own | set(option_names(ActorCriticPolicy)))
-        self._core = choose("core", core, CORES, Core)
-        self._core_kwargs = merged_core_kwargs(
-            core_kwargs, lstm_kwargs, hidden_size=lstm_hidden_size, n_layers=n_lstm_layers
-        )
-        critic = {
-            "shared_lstm": shared_lstm,
-            "enable_critic_lstm": enable_critic_lstm,
-            "critic_only_keys": critic_only_keys,
-        }
-        super().__init__(observation_space, action_space, lr_schedule, **critic, **options)  # type: ignore[arg-type]
-        self._saved_options = {"core": core, "core_kwargs": self._core_kwargs, **critic, **options}
-        self.masking = nn.Buffer(torch.tensor(MASKING_UNSET))
+        self.spec = spec = NetworkSpec(type(self).__name__, options, {*own, *_SB3_OPTIONS}, self._spiking)
+        self.shared_lstm, self.enable_critic_lstm = spec.options["shared_lstm"], spec.options["enable_critic_lstm"]
+        self.actor_space = _without(observation_space, critic_only_keys)
+        for_sb3 = spec.for_sb3(observation_space, _SB3_OPTIONS)
+        if self.actor_space is not observation_space:
+            for_sb3["share_features_extractor"] = False
+        self._check_options(action_space, for_sb3)
+        with WeightBudget(options):  # This skips sb3-contrib's constructor, which would build its LSTMs.
+            ActorCriticPolicy.__init__(self, observation_space, action_space, lr_schedule, **for_sb3)
+        stamp_format_version(self)
+        self.masking = nn.Buffer(torch.zeros(()))
         self._dropped_state, self._warned_of_masks = DroppedStateWatch(), False
         self._warn_of_unreplayable_layers()
 
-    def _build_actor_core(self, input_size: int, n_outputs: int) -> tuple[Core, int]:
-        core = build_core(self._core, input_size, self._core_kwargs)
-        return core, core.output_size
+    def _check_options(self, action_space: spaces.Space, for_sb3: dict[str, Any]) -> None:
+        check_action_space(action_space)
+        self.spec.check_networks("pi", "vf")
+        if self.shared_lstm and self.enable_critic_lstm:
+            raise ValueError("shared_lstm=True needs enable_critic_lstm=False: the critic can use only one core.")
+        if for_sb3.get("squash_output") and not for_sb3.get("use_sde"):
+            raise ValueError("squash_output=True needs gSDE. Pass use_sde=True to the algorithm.")
+        if self.shared_lstm and not for_sb3.get("share_features_extractor", True):
+            raise ValueError(
+                "With shared_lstm=True the critic reads only the actor's core, so it can have neither its own "
+                "features extractor nor critic_only_keys. Use enable_critic_lstm=True instead."
+            )
 
-    def _build_critic_core(self, input_size: int) -> Core:
-        return build_core(self._core, input_size, self._core_kwargs)
+    def _build(self, lr_schedule: Schedule) -> None:
+        """The order in which the layers are made fixes their initial weights, and their places in the optimiser."""
+        spec, spikes = self.spec, self.spec.spiking is not None
+        if self.actor_space is not self.observation_space:
+            extractor = self.features_extractor_class(self.actor_space, **self.features_extractor_kwargs)
+            self.features_extractor = self.pi_features_extractor = extractor
+            self.features_dim = extractor.features_dim
+        self.action_dist = make_distribution(self.action_space, self.dist_kwargs)
+        self.actor_core = spec.actor_core(self.features_dim, n_parameters(self.action_dist), self.actor_space)
+        actor_size: Any = (self.actor_core.core if spikes else self.actor_core).output_size  # type: ignore[union-attr]
+
+        critic_input = int(self.vf_features_extractor.features_dim)
+        self.critic_core = spec.core(critic_input) if self.enable_critic_lstm else None
+        critic_size: Any = actor_size if self.critic_core is None else self.critic_core.output_size
+        self.critic = None if self.shared_lstm or self.enable_critic_lstm else nn.Linear(critic_input, critic_size)
+
+        layers = self.net_arch if isinstance(self.net_arch, dict) else dict.fromkeys(("pi", "vf"), self.net_arch)
+        actor_layers, critic_layers = [] if spikes else layers.get("pi", []), layers.get("vf", [])
+        self.mlp_extractor = hidden_layers(actor_size, actor_layers, critic_size, critic_layers, self.activation_fn)
+        self.action_net = action_head(self, self.mlp_extractor.latent_dim_pi)
+        self.value_net = nn.Linear(self.mlp_extractor.latent_dim_vf, 1)
+        if self.ortho_init:
+            init_orthogonally(self, self.action_net)
+        if spikes:  # The decoder gives the logits or means.
+            self.action_net = nn.Identity()
+        self.optimizer = spec.optimizer(self.parameters(), lr_schedule(1), self.optimizer_kwargs)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        spaces = BaseModel._get_constructor_parameters(self)
-        return spaces | {"lr_schedule": self._dummy_schedule} | self._saved_options
+        return BaseModel._get_constructor_parameters(self) | {"lr_schedule": self._dummy_schedule} | self.spec.options
 
     def _warn_of_unreplayable_layers(self) -> None:
         for name, layer in self.named_modules():
@@ -105,6 +146,60 @@ class RecurrentPolicy(CloudPickled, StockInterface):
                     "so PPO cannot replay its own actions (see train/replay_error). Remove it; LayerNorm is safe.",
                     stacklevel=3,
                 )
+
+    def initial_state(self, n_envs: int) -> PolicyState:
+        critic = () if self.critic_core is None else start_state(self.critic_core, n_envs, self.device)
+        return PolicyState(start_state(self.actor_core, n_envs, self.device), critic)
+
+    def unroll(self, obs: Observation, state: PolicyState, starts: Tensor, masks: Tensor | None) -> PolicyOutput:
+        """Run the actor and the critic. Rows are ``[T, B]`` flattened, time first.
+
+        :param obs: ``[T * B, ...]``
+        :param starts: bool ``[T, B]``
+        :param masks: bool ``[T * B, width]``, already validated.
+        """
+        features = self.actor_features(obs)
+        actor = self.unroll_actor(features.reshape(*starts.shape, -1), state.actor, starts)
+        critic_state = state.critic
+        if self.shared_lstm:  # As in sb3-contrib, only the actor's loss trains a shared core.
+            memory = actor.memory.detach()
+        else:
+            if not self.share_features_extractor:
+                features = self.vf_features_extractor(preprocess(obs, self.observation_space, self.normalize_images))
+            if self.critic_core is None:
+                memory = self.critic(features)  # type: ignore[misc]
+            else:
+                output, critic_state, _ = self.critic_core.unroll(
+                    features.reshape(*starts.shape, -1), critic_state, starts
+                )
+                memory = output.flatten(0, 1)
+        values = self.value_net(self.mlp_extractor.forward_critic(memory)).squeeze(1)
+        return PolicyOutput(self.distribution(actor, masks), values, PolicyState(actor.state, critic_state), actor)
+
+    def actor_features(self, obs: Observation) -> Tensor:
+        """What ``actor_core`` is fed, ``[N, F]``."""
+        return self.pi_features_extractor(preprocess(obs, self.actor_space, self.normalize_images))
+
+    def unroll_actor(self, features: Tensor, state: State, starts: Tensor) -> ActorOutput:
+        """Run the actor alone on ``features``, ``[T, B, F]``."""
+        output, state, stats = self.actor_core.unroll(features, state, starts)
+        memory = output.flatten(0, 1)
+        latent = self.mlp_extractor.forward_actor(memory)
+        return ActorOutput(self.action_net(latent), latent, memory, state, stats)
+
+    def distribution(self, actor: ActorOutput, masks: Tensor | None) -> Distribution:
+        return with_parameters(self, actor.parameters, actor.latent, masks)
+
+    def env_actions(self, actions: np.ndarray) -> np.ndarray:
+        """Turn the distribution's actions, ``[N, ...]``, into members of the action space."""
+        space = self.action_space
+        actions = actions.reshape(-1, *space.shape or ())
+        if isinstance(space, spaces.Box):
+            return np.clip(self.unscale_action(actions) if self.squash_output else actions, space.low, space.high)
+        return (actions + getattr(space, "start", 0)).astype(space.dtype, copy=False)
+
+    def as_actor(self) -> Actor:
+        return _Actor(self)
 
     def predict(
         self,
@@ -130,8 +225,9 @@ class RecurrentPolicy(CloudPickled, StockInterface):
             n_envs = len(features)
             starts = start_flags(episode_start, n_envs)
             last_state = state_from_arrays(state, start_state(self.actor_core, n_envs, features.device))
-            output = self.unroll_actor(features, last_state, starts, self._masks(obs, action_masks, n_envs))
-            actions = self.env_actions(output.distribution.get_actions(deterministic).numpy(force=True))
+            output = self.unroll_actor(features.unsqueeze(0), last_state, starts)
+            distribution = self.distribution(output, self._masks(obs, action_masks, n_envs))
+            actions = self.env_actions(distribution.get_actions(flag("deterministic", deterministic)).numpy(force=True))
         self._dropped_state.observe(state is None and bool(last_state) and not starts.all())
         return actions if is_batch else actions.squeeze(0), state_to_arrays(output.state)
 
@@ -151,15 +247,11 @@ class RecurrentPolicy(CloudPickled, StockInterface):
 
     def _masks(self, obs: Observation, action_masks: Any, n_envs: int) -> Tensor | None:
         if action_masks is not None:
-            distribution = self.action_dist
-            layout = (
-                distribution.layout if isinstance(distribution, DiscreteDistribution) else MaskLayout(self.action_space)
-            )
-            return torch.as_tensor(layout.validate(action_masks, n_envs), device=self.device)
-        masking = int(self.masking)
-        if masking != MASKING_OFF and isinstance(obs, dict) and MASK_KEY in obs:
-            return self._observed_masks(obs)
-        if masking == MASKING_ON and not self._warned_of_masks:
+            return torch.as_tensor(MaskLayout(self.action_space).validate(action_masks, n_envs), device=self.device)
+        masking = float(self.masking)
+        if masking >= 0 and isinstance(obs, dict) and MASK_KEY in obs:
+            return self.observed_masks(obs)
+        if masking > 0 and not self._warned_of_masks:
             self._warned_of_masks = True
             warnings.warn(
                 "This model was trained with action masks, but predict got none, so it may choose an illegal "
@@ -167,3 +259,34 @@ class RecurrentPolicy(CloudPickled, StockInterface):
                 stacklevel=4,
             )
         return None
+
+
+class _Actor(Actor):
+    def __init__(self, policy: RecurrentPolicy) -> None:
+        self._policy, self.core = policy, policy.actor_core
+        self.observation_space, self.action_space = policy.actor_space, policy.action_space
+        observes_masks = has_mask_key(policy.observation_space) and not isinstance(self.action_space, spaces.Box)
+        self.uses_masks = bool(policy.masking > 0 or (observes_masks and policy.masking == 0))
+
+    def features(self, obs: Any) -> Tensor:
+        return self._policy.actor_features(obs)
+
+    def __call__(self, obs: Any, starts: Tensor, masks: Tensor | None, state: State) -> tuple[Tensor, State]:
+        output = self._policy.unroll_actor(self.features(obs).unsqueeze(0), state, starts.unsqueeze(0))
+        actions = self._policy.distribution(output, masks).mode()
+        return self._env_actions(actions, self._policy.squash_output), output.state
+
+    def predict(self, obs: Any, starts: np.ndarray, masks: np.ndarray | None, state: Any) -> tuple[np.ndarray, Any]:
+        return self._policy.predict(obs, state, starts, True, masks)
+
+
+def _without(space: spaces.Space, keys: Sequence[str]) -> spaces.Space:
+    if not keys:
+        return space
+    keys, parts = [keys] if isinstance(keys, str) else keys, parts_of(space)
+    if not set(keys) < set(parts):
+        raise ValueError(
+            f"critic_only_keys must be some, but not all, of a Dict observation's keys. Got {list(keys)}, "
+            f"and the observation's keys are {[key for key in parts if key is not None]}."
+        )
+    return spaces.Dict([(key, part) for key, part in parts.items() if key not in keys])

@@ -4,13 +4,15 @@ from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.type_aliases import Schedule
-from torch import Tensor, nn
+from torch import Tensor
 
+from sb3_stateful._values import is_none
 from sb3_stateful.cores import Core, Decoder, Encoder, State
 from sb3_stateful.cores.spiking_actor import SpikingActor
-from sb3_stateful.policies.range_watch import RangeWatch
+from sb3_stateful.networks.heads import ActorOutput
+from sb3_stateful.networks.range_watch import RangeWatch
+from sb3_stateful.networks.spiking import WITH_MEMORY
 from sb3_stateful.policies.recurrent import RecurrentPolicy
-from sb3_stateful.policies.spiking_recipe import WITH_MEMORY
 
 
 class SpikingPolicy(RecurrentPolicy):
@@ -35,6 +37,7 @@ class SpikingPolicy(RecurrentPolicy):
     """
 
     actor_core: SpikingActor
+    _spiking = WITH_MEMORY
 
     def __init__(
         self,
@@ -53,30 +56,18 @@ class SpikingPolicy(RecurrentPolicy):
         lstm_hidden_size: int = 64,
         **options: Any,
     ) -> None:
-        actor: dict[str, Any] = {"core": core, "core_kwargs": core_kwargs, "ticks": ticks, "carry_state": carry_state}
-        actor |= {"encoder": encoder, "encoder_kwargs": encoder_kwargs}
-        actor |= {"decoder": decoder, "decoder_kwargs": decoder_kwargs}
-        self._recipe, self._range_watch = WITH_MEMORY.with_options(actor), RangeWatch()
-        if options.get("net_arch") is None:
+        if is_none(options.get("net_arch")):
             options["net_arch"] = {"vf": [64]}
-        options["lstm_hidden_size"] = lstm_hidden_size
+        options |= {"core": core, "core_kwargs": core_kwargs, "ticks": ticks, "carry_state": carry_state}
+        options |= {"encoder": encoder, "encoder_kwargs": encoder_kwargs, "lstm_hidden_size": lstm_hidden_size}
+        options |= {"decoder": decoder, "decoder_kwargs": decoder_kwargs}
         super().__init__(observation_space, action_space, lr_schedule, **options)
-        self._saved_options = actor | options
+        self._range_watch = RangeWatch()
 
-    def _build_actor_core(self, input_size: int, n_outputs: int) -> tuple[Core, int]:
-        actor = self._recipe.build(input_size, n_outputs, self.actor_space, self._layers("pi"))
-        return actor, actor.core.output_size
-
-    def _build_heads(self, actor_size: int, critic_size: int, actor_layers: bool = False) -> None:
-        super()._build_heads(actor_size, critic_size, actor_layers)
-        self.action_net = nn.Identity()  # the decoder gives the logits or means
-
-    def _run_actor(
-        self, features: Tensor, state: State, starts: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, State, dict[str, Tensor]]:
+    def unroll_actor(self, features: Tensor, state: State, starts: Tensor) -> ActorOutput:
         if not self.training:
             self._range_watch.observe(self.actor_core.encoder, features.flatten(0, 1))
         (output, state, stats), activity = self.actor_core.unroll_with_activity(features, state, starts)
         needs_rates = self.use_sde or self.shared_lstm
         rates = (activity.mean(2) if needs_rates else output).flatten(0, 1)
-        return output.flatten(0, 1), rates, rates, state, stats
+        return ActorOutput(output.flatten(0, 1), rates, rates, state, stats)

@@ -24,7 +24,7 @@ from sb3_stateful import (
 )
 from sb3_stateful.cores import Core, SnnTorchCore
 from sb3_stateful.export import export_onnx, export_torch
-from sb3_stateful.export.actors import StatefulActor
+from sb3_stateful.policies.recurrent import _Actor
 from tests.envs import Noise, Recall
 from tests.episodes import predicted, random_episode
 from tests.export import run_alone
@@ -236,10 +236,8 @@ def test_a_core_that_would_export_wrongly_is_refused_and_the_old_file_kept(core,
 
 
 def test_the_check_notices_a_lost_reset(tmp_path, monkeypatch):
-    act = StatefulActor.act
-    monkeypatch.setattr(
-        StatefulActor, "act", lambda self, obs, state, starts, mask: act(self, obs, state, starts & False, mask)
-    )
+    act = _Actor.__call__
+    monkeypatch.setattr(_Actor, "__call__", lambda self, obs, starts, *rest: act(self, obs, starts & False, *rest))
     with pytest.raises(RuntimeError, match="differs from predict"):
         export_torch(ppo(Noise()), tmp_path / "actor")
 

@@ -210,7 +210,7 @@ def test_a_plain_env_is_a_game_with_one_agent_and_keeps_its_masks(wrapper):
 def test_a_plain_env_bootstraps_from_its_final_observation_at_a_time_limit():
     env = VecNormalize(make_vec_env("Pendulum-v1", 2, env_kwargs={"max_episode_steps": 20}))
     buffer = trained(env=env, steps=50).replay_buffer
-    assert buffer.cut[0, :22, 0].nonzero()[0].tolist() == [20]
+    assert buffer.truncated[0, :22, 0].nonzero()[0].tolist() == [20]
     assert np.abs(buffer.features[:, 20, :2] - buffer.features[:, 19, :2]).max() < 0.4  # a pendulum does not jump
 
 

@@ -38,10 +38,10 @@ def test_q_approaches_r_over_one_minus_gamma_under_a_time_limit(algorithm, n_ste
     options = QUICK | {"gamma": 0.75, "tau": 0.3, "n_steps": n_steps, "policy_kwargs": {"net_arch": [16]}}
     model = algorithm("MlpPolicy", game, **options).learn(200)
     model.train(200, 64)
-    batch, inputs = model.replay_buffer.sample(256, model._sampling()), model.policy.critic_inputs
-    scene = inputs.scene(batch.now)
+    batch, inputs = model.replay_buffer.sample(256, model._sampling(1)), model.policy.critic_inputs
+    view = inputs.view(batch.now)
     with torch.no_grad():
-        values = model.policy.critic[0](scene, inputs.actions(scene, batch.now.actions))
+        values = model.policy.critic[0](view, inputs.actions(view, batch.now.actions))
     assert (values * batch.weights).sum((1, 2)).tolist() == pytest.approx([4, -8, 1], rel=0.1)
 
 

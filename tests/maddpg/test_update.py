@@ -10,8 +10,8 @@ from gymnasium import spaces
 
 from benchmarks import multi_agent_paper as paper
 from sb3_stateful import MADDPG, MATD3
-from sb3_stateful.maddpg import actions as actions_module
-from sb3_stateful.maddpg.losses import actor_losses, critic_losses, td_targets
+from sb3_stateful.algorithms.maddpg_loss import actor_losses, critic_losses, td_targets
+from sb3_stateful.envs import actions as actions_module
 from tests.devices import OneDevice
 from tests.maddpg.games import Game, Mixed, WithState, box, vectorised
 
@@ -29,14 +29,14 @@ def filled(algorithm=MADDPG, policy="MlpPolicy", game=None, steps=40, **options)
 
 
 def sample(model, size=32):
-    return model.replay_buffer.sample(size, model._sampling())
+    return model.replay_buffer.sample(size, model._sampling(1))
 
 
 def losses_of(model, batch):
     policy = model.policy
-    scene = policy.critic_inputs.scene(batch.now)
-    critic = critic_losses(policy, batch, scene, td_targets(policy, batch, model._smoothing()))
-    return critic, actor_losses(policy, batch, scene, model.logit_penalty)
+    view = policy.critic_inputs.view(batch.now)
+    critic = critic_losses(policy, batch, view, td_targets(policy, batch, model._smoothing()))
+    return critic, actor_losses(policy, batch, view, model.logit_penalty)
 
 
 def weights_by_agent(modules, read):
@@ -90,7 +90,7 @@ def test_gradients_and_weights_equal_the_plain_per_agent_version(algorithm, trun
 
     for update in range(1, 5):
         batch, moves = sample(model), not td3 or update % 2 == 0
-        model._update(batch)
+        model._update(batch, model._steps())
         settings = (model.gamma, model.tau, max_grad_norm, model.logit_penalty, moves)
         paper.update(agents, paper.transitions(model, batch), FixedNoise(), td3, *settings)
 
@@ -191,11 +191,11 @@ def test_a_shared_critic_finds_its_own_agent_first_and_is_told_which_it_is():
     names = ["a_0", "b_0", "a_1", "a_2"]
     model = filled(game=Game(dict.fromkeys(names, box(1)), dict.fromkeys(names, 1)), share_parameters=True)
     inputs, now = model.policy.critic_inputs, sample(model).now
-    scene = inputs.scene(now)
+    view = inputs.view(now)
     for agent, order in enumerate([[0, 1, 2, 3], [0, 1, 2, 3], [2, 1, 0, 3], [3, 1, 0, 2]]):
-        assert torch.equal(scene.view[agent, ..., :4], now.features[..., order])
-        assert torch.equal(inputs.actions(scene, now.actions)[agent], now.actions[..., order])
-        assert scene.view[agent, 0, 0, -4:].tolist() == np.eye(4)[agent].tolist()
+        assert torch.equal(view.game[agent, ..., :4], now.features[..., order])
+        assert torch.equal(inputs.actions(view, now.actions)[agent], now.actions[..., order])
+        assert view.game[agent, 0, 0, -4:].tolist() == np.eye(4)[agent].tolist()
 
 
 @pytest.mark.parametrize("policy", ["RecurrentPolicy", "SpikingPolicy"])
@@ -204,7 +204,7 @@ def test_replay_rebuilds_the_state_that_each_agent_acted_with(policy):
     game = Game(actions, length=6, lives={"early": (0, 4), "late": (2, 6)})
     options = {"learning_starts": 0, "gradient_steps": 0, "action_noise": None, "burn_in": 6, "bptt_steps": 9}
     model = filled(policy=policy, game=game, **options)
-    batch = model.replay_buffer.batch_at(np.zeros(3, int), np.array([0, 11, 19]), model._sampling())
+    batch = model.replay_buffer.batch_at(np.zeros(3, int), np.array([0, 11, 19]), model._sampling(1))
     (actors,) = model.policy.actor
     replayed = actors.replay(batch.now)[0].tanh()
     played, acted = actors.own(batch.now.actions[6:], actors.block.encoded), batch.weights > 0
@@ -215,11 +215,11 @@ def test_replay_rebuilds_the_state_that_each_agent_acted_with(policy):
 def test_gradients_reach_back_to_the_episodes_start_and_never_into_the_burn_in():
     model = filled(policy="RecurrentPolicy", game=Game(length=5), burn_in=2, bptt_steps=8)
     # Rows 6 to 10 are the second episode, and the window holds rows 1 to 10.
-    batch = model.replay_buffer.batch_at(np.array([0]), np.array([3]), model._sampling())
+    batch = model.replay_buffer.batch_at(np.array([0]), np.array([3]), model._sampling(1))
     features, policy = batch.now.features.requires_grad_(), model.policy
     for row, expected in ((9, [6, 7, 8, 9]), (4, [3, 4])):
-        scene = policy.critic_inputs.scene(batch.now)
-        values = policy.critic[0](scene, policy.critic_inputs.actions(scene, batch.now.actions[2:]))
+        view = policy.critic_inputs.view(batch.now)
+        values = policy.critic[0](view, policy.critic_inputs.actions(view, batch.now.actions[2:]))
         for output in (policy.actor[0].replay(batch.now)[0], values):
             (reach,) = torch.autograd.grad(output[0, row - 3].sum(), features)
             assert (1 + reach.flatten(1).any(1).nonzero()).flatten().tolist() == expected
@@ -250,7 +250,7 @@ def test_an_update_of_feed_forward_agents_takes_no_more_operations_for_more_of_t
     for n_agents in (2, 12):
         model = filled(game=Game({f"a{i}": box(2) for i in range(n_agents)}), steps=10)
         with Count() as mode:
-            model._update(sample(model))
+            model._update(sample(model), model._steps())
         counts.append(mode.count)
     assert counts[0] == counts[1]
 
@@ -264,7 +264,7 @@ def test_a_whole_update_stays_on_the_device_and_reads_nothing_back(policy):
     model = MATD3(policy, game, device="meta", buffer_size=100, **options)
     model.replay_buffer = filled(game=game).replay_buffer
     with OneDevice():
-        losses = model._update(sample(model))
+        losses = model._update(sample(model), model._steps())
     assert [loss.device.type for loss in losses.values()] == ["meta", "meta"]
 
 
@@ -275,7 +275,7 @@ def test_a_team_trains_on_a_gpu_without_waiting_for_it_and_loads_on_the_cpu(poli
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(2):
-            model._update(sample(model))
+            model._update(sample(model), model._steps())
     finally:
         torch.cuda.set_sync_debug_mode("default")
     model.save(tmp_path / "team")

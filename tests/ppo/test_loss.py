@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
+from sb3_stateful.algorithms.ppo_loss import TERMS, LossSettings, reference_loss
 from sb3_stateful.kernels.cpu.ppo_loss import FusedLoss
-from sb3_stateful.ppo.loss import TERMS, LossSettings, reference_loss
 
 
 @pytest.mark.parametrize("loss_function", [reference_loss, FusedLoss.apply])

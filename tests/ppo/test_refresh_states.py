@@ -3,7 +3,7 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_stateful import StatefulPPO
-from sb3_stateful.ppo.chunks import Chunks
+from sb3_stateful.data.chunks import Chunks
 from tests.envs import Noise
 
 
@@ -26,7 +26,7 @@ def test_refreshed_states_are_those_of_stepping_through_with_the_new_weights(cor
         stepped.append(model.policy.unroll(obs, stepped[-1], starts[None].bool(), None).state)
 
     assert not torch.allclose(buffer.states[1].actor[0], stepped[4].actor[0], atol=1e-3)
-    chunks.refresh_states(model.policy)
+    chunks.refresh_states(lambda block, state: model.policy.unroll(block.observations, state, block.starts, None).state)
     torch.testing.assert_close([block.state for block in chunks.in_time_order()], stepped[::4])
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from sb3_stateful.ppo.chunks import Chunks
+from sb3_stateful.data.chunks import Chunks
 from tests.envs import Noise
 from tests.training import collect, logged, small_model, weights
 

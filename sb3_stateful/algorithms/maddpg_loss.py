@@ -1,0 +1,58 @@
+"""The equations of MADDPG (Lowe et al., arXiv 1706.02275) and MATD3 (Ackermann et al., arXiv 1910.01465).
+
+Each loss has one entry per agent, and entry ``i`` depends on no trained weights but agent ``i``'s. So one backward
+pass through their sum gives every agent exactly its own gradient.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from sb3_stateful.data.windows import Batch
+from sb3_stateful.networks.team_actors import joined
+from sb3_stateful.networks.team_critics import CriticView
+from sb3_stateful.policies.team import TeamPolicy
+
+
+@torch.no_grad()
+def td_targets(policy: TeamPolicy, batch: Batch, smoothing: tuple[float, float] | None) -> Tensor:
+    """``[N, L, B]``: the n-step return, and then the lowest target critic's value of the target actors' actions.
+
+    :param smoothing: The standard deviation and the limit of the noise on those actions.
+    """
+    by_block = []
+    for actors in policy.actor_target:
+        outputs, masks = actors.replay(batch.ahead)
+        kind = actors.block.actions
+        by_block.append(kind.smoothed(outputs, masks, *smoothing) if smoothing else kind.encode(outputs, masks, False))
+    view = policy.critic_inputs.view(batch.ahead)
+    actions = policy.critic_inputs.actions(view, joined(by_block))
+    values = functools.reduce(torch.minimum, (critics(view, actions) for critics in policy.critic_target))
+    if batch.bootstrap_rows is not None:
+        values = values.gather(1, batch.bootstrap_rows.expand(len(values), -1, -1))
+    return torch.addcmul(batch.returns, batch.discounts, values)
+
+
+def critic_losses(policy: TeamPolicy, batch: Batch, view: CriticView, targets: Tensor) -> Tensor:
+    """``[N]``: the mean squared error, summed over twins. ``view`` is that of ``batch.now``."""
+    actions = policy.critic_inputs.actions(view, batch.now.actions[batch.now.burn_in :])
+    errors = functools.reduce(torch.add, ((critics(view, actions) - targets).square() for critics in policy.critic))
+    return (errors * batch.weights).sum((1, 2))
+
+
+def actor_losses(policy: TeamPolicy, batch: Batch, view: CriticView, logit_penalty: float) -> Tensor:
+    """``[N]``: minus the first critic's value when this agent chooses afresh and the others act as they did.
+
+    Backpropagate it into the actors alone.
+    """
+    chosen, sizes = [], []
+    for actors in policy.actor:
+        outputs, masks = actors.replay(batch.now)
+        chosen.append(actors.block.actions.encode(outputs, masks, sample=True))
+        sizes.append(actors.block.actions.size(outputs, masks))
+    actions = policy.critic_inputs.actions(view, batch.now.actions[batch.now.burn_in :], own=joined(chosen))
+    critics = policy.critic[0]
+    with torch.no_grad():
+        recalled = critics.recall(view)
+    return ((logit_penalty * torch.cat(sizes) - critics(view, actions, recalled)) * batch.weights).sum((1, 2))

@@ -1,0 +1,1 @@
+"""Experience: the rollout, cut into dense chunks, and the replay, drawn in windows."""

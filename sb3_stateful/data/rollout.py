@@ -1,0 +1,78 @@
+"""The rollout, with state stored only where a chunk starts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.preprocessing import get_obs_shape
+from torch import Tensor
+
+from sb3_stateful._memory import require_memory
+from sb3_stateful.cores.states import PolicyState
+from sb3_stateful.data.chunks import Chunks, Minibatch
+from sb3_stateful.envs.spaces import parts_of
+
+
+class ChunkBuffer(RolloutBuffer):
+    """SB3's rollout buffer, with its ``[n_steps, n_envs]`` arrays, plus masks and the state at chunk starts."""
+
+    def __init__(self, *args: Any, bptt_steps: int, **kwargs: Any) -> None:
+        self.bptt_steps = bptt_steps
+        super().__init__(*args, **kwargs)
+
+    def reset(self) -> None:
+        size = (self.buffer_size, self.n_envs)
+        observed = sum(_storage(part, (1, 1)).nbytes for part in parts_of(self.observation_space).values())
+        n_bytes = self.buffer_size * self.n_envs * (observed + 4 * (self.action_dim + 6))
+        require_memory("a rollout", n_bytes, {"n_steps": self.buffer_size, "n_envs": self.n_envs})
+        self.observations = _storage(self.observation_space, size)
+        is_box = isinstance(self.action_space, spaces.Box)
+        self.actions = np.zeros((*size, self.action_dim), np.float32 if is_box else np.int64)
+        self.rewards, self.returns, self.advantages = np.zeros((3, *size), np.float32)
+        self.values, self.log_probs, self.episode_starts = np.zeros((3, *size), np.float32)
+        self.action_masks: np.ndarray | None = None
+        self.states: list[PolicyState] = []
+        self.pos, self.full = 0, False
+
+    def add(  # type: ignore[override]
+        self,
+        obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        episode_start: np.ndarray,
+        value: Tensor,
+        log_prob: Tensor,
+        masks: np.ndarray | None,
+        state: PolicyState,
+    ) -> None:
+        """Store one step of every env. ``state`` is the one before that step, and before its reset."""
+        t = self.pos
+        if t % self.bptt_steps == 0:
+            self.states.append(state)
+        if isinstance(self.observations, dict):
+            for key, storage in self.observations.items():
+                storage[t] = obs[key].reshape(storage.shape[1:])
+        else:
+            self.observations[t] = obs.reshape(self.observations.shape[1:])
+        if masks is not None:
+            if self.action_masks is None:
+                self.action_masks = np.ones((self.buffer_size, *masks.shape), bool)
+            self.action_masks[t] = masks
+        self.actions[t] = action.reshape(self.n_envs, -1)
+        self.rewards[t], self.episode_starts[t] = reward, episode_start
+        self.values[t], self.log_probs[t] = value.numpy(force=True).ravel(), log_prob.numpy(force=True)
+        self.pos += 1
+        self.full = self.pos == self.buffer_size
+
+    def get(self, batch_size: int | None = None) -> Iterator[Minibatch]:  # type: ignore[override]
+        return Chunks(self, batch_size).epoch()
+
+
+def _storage(space: spaces.Space, size: tuple[int, int]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _storage(part, size) for key, part in space.spaces.items()}
+    is_float = np.issubdtype(space.dtype, np.floating)
+    shape = () if isinstance(space, spaces.Discrete) else get_obs_shape(space)
+    return np.zeros((*size, *shape), np.float32 if is_float else space.dtype)

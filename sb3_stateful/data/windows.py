@@ -1,0 +1,73 @@
+"""What an update asks of replay, and what it gets."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sb3_stateful.envs.normalization import Normalizer
+
+
+class Window(NamedTuple):
+    """How many steps a window of replay has before and in the part that is learned from."""
+
+    burn_in: int
+    length: int
+
+
+class Sampling(NamedTuple):
+    """How rows are made into a batch."""
+
+    n_steps: int
+    gamma: float
+    device: torch.device
+    window: Window | None = None
+    """``None`` for networks without memory."""
+    normalizer: Normalizer | None = None
+    reward_scale: tuple[np.ndarray, float] | None = None
+    """What to divide each agent's rewards by, and where to clip them."""
+
+    def n_windows(self, batch_size: int) -> int:
+        return batch_size if self.window is None else max(round(batch_size / self.window.length), 1)
+
+    def n_rows(self, batch_size: int) -> int:
+        """How many rows of replay a batch reads."""
+        burn_in, length = self.window or (0, 1)
+        return self.n_windows(batch_size) * (burn_in + length * self.n_steps)
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device, non_blocking=True)
+
+
+class Steps(NamedTuple):
+    """Consecutive rows of the buffer."""
+
+    features: Tensor
+    """``[T, B, n_features]``"""
+    masks: Tensor
+    """bool ``[T, B, mask_width]``"""
+    actions: Tensor
+    """``[T, B, action_width]``, encoded."""
+    present: Tensor
+    """``[N or 1, T, B, N]``: 1 for each agent that each critic, or every critic, takes to be in the game."""
+    starts: Tensor
+    """bool ``[N, T, B]``, on the CPU: set at each agent's first step."""
+    burn_in: int
+    """The number of first rows that only warm up the state. Networks give no output for them."""
+
+
+class Batch(NamedTuple):
+    """``L`` counts the rows of ``now`` after its burn-in."""
+
+    now: Steps
+    ahead: Steps
+    """The rows that targets bootstrap from."""
+    bootstrap_rows: Tensor | None
+    """``[L, B]``: which row of ``ahead``, after its burn-in, each target uses. ``None`` if they line up."""
+    returns: Tensor
+    """``[N, L, B]``: the discounted rewards before that row."""
+    discounts: Tensor
+    """``[N, L, B]``: the weight of that row's value, which is 0 for an agent that has terminated."""
+    weights: Tensor
+    """``[N, L, B]``: they sum to 1 over the rows in which the agent acted, and are 0 in the others."""

@@ -1,0 +1,1 @@
+"""Whatever a user hands in as an env, as one batched env: its masks, its agents and its normalisation."""

@@ -1,0 +1,85 @@
+"""Turning what a user hands in as an env into a VecEnv, or saying why that cannot be done."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
+
+from sb3_stateful.envs.multi_agent import MultiAgentEnv, is_game
+from sb3_stateful.envs.spaces import check_action_space, check_observation_space
+
+
+def as_vec_env(env: Any, monitor: bool = False) -> VecEnv:
+    """A VecEnv of a Gymnasium env or a PettingZoo game. Unlike SB3's wrapping, this does not transpose images.
+
+    :param monitor: Whether a Gymnasium env gets a ``Monitor``. A game always does.
+    """
+    if isinstance(env, VecEnv):
+        return env
+    if is_game(env):
+        env, monitor = MultiAgentEnv(env), True
+    _check_is_env(env)
+    single = Monitor(env) if monitor and isinstance(env, gym.Env) and not is_wrapped(env, Monitor) else env
+    return DummyVecEnv([lambda: single])
+
+
+def for_team(env: Any, monitor: bool = True) -> VecEnv:
+    """The env of an algorithm that gives each agent its own actor."""
+    if not is_game(env):
+        _check_is_env(env)
+        check_observation_space(env.observation_space)
+    return as_vec_env(env, monitor)
+
+
+def for_one_agent(env: Any, verbose: int = 0, monitor: bool = True) -> VecEnv:
+    """The env of an algorithm with one actor, wrapped as SB3 wraps it."""
+    if is_game(env):
+        raise ValueError(
+            f"{type(env).__name__} is a PettingZoo game, but this algorithm trains one agent. Use MADDPG or MATD3."
+        )
+    _check_is_env(env)
+    if isinstance(env.observation_space, spaces.Space):  # SB3's own checks come next, and they give no remedy.
+        check_observation_space(env.observation_space)
+        check_action_space(env.action_space)
+    vec_env = BaseAlgorithm._wrap_env(env, verbose, monitor)
+    if vec_env.has_attr("team_layout") and (n_agents := vec_env.get_attr("team_layout", 0)[0].n_agents) > 1:
+        warnings.warn(
+            f"This MultiAgentEnv has {n_agents} agents, but this algorithm trains one actor, which sees everything "
+            "and gives all their actions as one Gaussian, without masks. For an actor each, use MADDPG or MATD3.",
+            stacklevel=2,
+        )
+    return vec_env
+
+
+def _check_is_env(env: Any) -> None:
+    if isinstance(env, type) or not hasattr(env, "observation_space"):
+        raise TypeError(f"env must be a Gymnasium env, a VecEnv or a PettingZoo ParallelEnv, but got {env!r}.")
+
+
+def layers(env: VecEnv) -> Iterator[VecEnv]:
+    """``env``, then each VecEnv that it wraps."""
+    yield env
+    if isinstance(env, VecEnvWrapper):
+        yield from layers(env.venv)
+
+
+def inner_envs(env: VecEnv) -> list[Any]:
+    """The Gymnasium envs inside ``env``, if they are in this process."""
+    *_, innermost = layers(env)
+    return list(innermost.envs) if isinstance(innermost, DummyVecEnv) else []
+
+
+def overlap(first: VecEnv, second: VecEnv) -> bool:
+    """Whether playing one of them would move an env of the other."""
+
+    def identities(env: VecEnv) -> set[int]:
+        bare = [part.unwrapped for part in inner_envs(env)]
+        return {id(getattr(part, "parallel_env", part)) for part in bare} | set(map(id, layers(env)))
+
+    return not identities(first).isdisjoint(identities(second))

@@ -1,0 +1,141 @@
+"""Finding the masks of a vectorised env, on any of its layers."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, unwrap_vec_normalize
+
+from sb3_stateful.envs.batched import inner_envs, layers
+from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, has_mask_key
+
+_METHOD = "action_masks"
+_NEAR_MISSES = ("action_mask", "action_masks", "get_action_mask", "get_action_masks", "valid_action_mask")
+
+Infos = Sequence[dict[str, Any]]
+
+
+class MaskReader:
+    """Reads masks from the first of these that the env has: the observation, ``action_masks()``, the info.
+
+    :param env: An env that has been reset, since only then does it show whether its info holds a mask.
+    """
+
+    def __init__(self, env: VecEnv) -> None:
+        self._env, self._method = env, _find_method(env)
+        self._is_maskable = not isinstance(env.action_space, spaces.Box)
+        self.source = self._find_source()
+        if self.source is None:
+            self._warn_of_near_miss()
+        elif self._is_maskable:
+            self._layout = MaskLayout(env.action_space)
+        else:
+            warnings.warn(
+                f"The env gives an action mask in its {self.source}, but Box actions cannot be masked, so it "
+                "is not applied. Pass use_masking=False to accept that.",
+                stacklevel=2,
+            )
+            self.source = None
+
+    def read(self, observations: Any, info_masks: np.ndarray | None) -> np.ndarray | None:
+        """The masks for the action that is chosen now, bool ``[n_envs, width]``, or ``None`` if the env has none.
+
+        :param info_masks: What :meth:`from_infos` gave for the step or reset that gave ``observations``.
+        """
+        if self.source == "observation":
+            masks = observations[MASK_KEY]
+            is_stacked = masks.ndim > 2 or self._stacks_frames
+            return self._layout.validate(self._layout.newest(masks) if is_stacked else masks, len(masks))
+        if self.source == "method" and self._method is not None:
+            return self._layout.validate(self._method(), self._env.num_envs)
+        return info_masks if self.source == "info" else None
+
+    def from_infos(self, dones: np.ndarray | None = None, infos: Infos | None = None) -> np.ndarray | None:
+        """The masks in the infos of the last step, or with no arguments in those of a reset. They do not last."""
+        if self.source is None and self._is_maskable and infos is not None and MASK_KEY in infos[0]:
+            raise _only_some_of_the_time(0, "reset")
+        if self.source != "info":
+            return None
+        masks = []
+        for env in range(self._env.num_envs):
+            # After an automatic reset, the step's info still belongs to the episode that ended.
+            if infos is None or dones is None or dones[env]:
+                call, info = "reset", self._reset_info(env)
+            else:
+                call, info = "step", infos[env]
+            if MASK_KEY not in info:
+                raise _only_some_of_the_time(env, call)
+            masks.append(info[MASK_KEY])
+        return self._layout.validate(masks, len(masks))
+
+    def _find_source(self) -> str | None:
+        if has_mask_key(self._env.observation_space):
+            _refuse_normalized_mask(self._env)
+            self._stacks_frames = any(isinstance(layer, VecFrameStack) for layer in layers(self._env))
+            return "observation"
+        if self._method is not None:
+            return "method"
+        return "info" if any(MASK_KEY in self._reset_info(env) for env in range(self._env.num_envs)) else None
+
+    def _reset_info(self, env: int) -> dict[str, Any]:
+        """Every layer has ``reset_infos``. SB3's wrappers leave theirs empty, but a user's may put a mask there."""
+        by_layer = [infos[env] for layer in layers(self._env) if (infos := vars(layer).get("reset_infos"))] or [{}]
+        return next((info for info in by_layer if MASK_KEY in info), by_layer[-1])
+
+    def _warn_of_near_miss(self) -> None:
+        if not self._is_maskable:
+            return
+        env, found = self._env, []
+        for name in _NEAR_MISSES:
+            if name != _METHOD and (_layer_with(env, name) is not None or env.has_attr(name)):
+                found.append(f"{name}()")
+            if any(name in parts_of(layer.observation_space) for layer in layers(env)):
+                found.append(f"obs[{name!r}]" + " inside a wrapper that drops it" * (name == MASK_KEY))
+            if name in self._reset_info(0):
+                found.append(f"info[{name!r}]")
+        if found:
+            warnings.warn(
+                f"The env has {found[0]}, which is not read, so its actions are not masked. Give the mask as "
+                f"{_METHOD}(), obs[{MASK_KEY!r}] or info[{MASK_KEY!r}], or pass use_masking=False.",
+                stacklevel=2,
+            )
+
+
+def _find_method(env: VecEnv) -> Callable[[], Any] | None:
+    """The outermost ``action_masks()``, since a wrapper may change what the envs inside allow."""
+    if (layer := _layer_with(env, _METHOD)) is not None:
+        return getattr(layer, _METHOD)
+    if env.has_attr(_METHOD):
+        return partial(env.env_method, _METHOD)
+    if any(has_it := [part.has_wrapper_attr(_METHOD) for part in inner_envs(env)]):
+        raise ValueError(
+            f"env {has_it.index(True)} has {_METHOD}(), but env {has_it.index(False)} does not. Give every env one, "
+            "or pass use_masking=False."
+        )
+    return None
+
+
+def _layer_with(env: VecEnv, name: str) -> VecEnv | None:
+    """A wrapper hands unknown names on to the env inside, so only what each layer itself defines is looked at."""
+    return next((layer for layer in layers(env) if inspect.getattr_static(layer, name, None) is not None), None)
+
+
+def _refuse_normalized_mask(env: VecEnv) -> None:
+    normalize = unwrap_vec_normalize(env)
+    if normalize is not None and normalize.norm_obs and MASK_KEY in (keys := normalize.norm_obs_keys or ()):
+        raise ValueError(
+            f"VecNormalize is normalising obs[{MASK_KEY!r}], which corrupts the mask. "
+            f"Leave it out: VecNormalize(env, norm_obs_keys={[key for key in keys if key != MASK_KEY]})."
+        )
+
+
+def _only_some_of_the_time(env: int, call: str) -> ValueError:
+    return ValueError(
+        f"env {env} gives info[{MASK_KEY!r}] only some of the time: it was missing after {call}(). "
+        "Give it after every reset and step, or pass use_masking=False."
+    )

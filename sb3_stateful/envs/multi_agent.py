@@ -1,0 +1,166 @@
+"""A PettingZoo game as one Gymnasium env."""
+
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from sb3_stateful._values import flag
+from sb3_stateful.envs.team import Agent, Team, not_finite
+
+_WITHOUT_STATE = "let critics read all observations instead, with MultiAgentEnv(env, use_state=False)."
+
+
+def is_game(env: Any) -> bool:
+    """Whether ``env`` is a PettingZoo env, of either kind."""
+    return _is_pettingzoo(env, "ParallelEnv") or _is_pettingzoo(env, "AECEnv")
+
+
+def _is_pettingzoo(env: Any, kind: str) -> bool:
+    """PettingZoo is optional, and no env of its kinds can exist until something has imported it."""
+    return isinstance(env, getattr(sys.modules.get("pettingzoo"), kind, ()))
+
+
+class MultiAgentEnv(gym.Env):
+    """A PettingZoo ``ParallelEnv`` as a ``gymnasium.Env``, for Monitor, VecEnvs and :class:`MADDPG`.
+
+    An observation is one vector. It holds each agent's flattened observation, the env's state, a flag for each
+    agent that is to act, and the action masks. An action is one vector too, in which a discrete choice is a
+    number. The reward is the mean over all agents. The episode ends when no agent is left, and is truncated if
+    any of the last ones was.
+
+    ``info["rewards"]``, ``info["terminations"]`` and ``info["truncations"]`` are arrays in the order of
+    :attr:`agents`. ``info["infos"]`` holds those of the agents' own infos that are not empty.
+
+    :param env: The game. It must list every agent that can ever play in ``possible_agents``.
+    :param use_state: Whether critics read the env's ``state()``, if it has one, in place of all observations.
+    """
+
+    agents: list[Agent]
+    """``possible_agents``, with each moved up beside the others that have its spaces."""
+
+    def __init__(self, env: Any, use_state: bool = True) -> None:
+        _check_game(env)
+        self.parallel_env = env
+        agent_spaces = {a: (env.observation_space(a), env.action_space(a)) for a in env.possible_agents}
+        self.team_layout = team = Team(agent_spaces, _state_space(env) if flag("use_state", use_state) else None)
+        self.agents = team.agents
+        self.observation_space = spaces.Box(-np.inf, np.inf, (team.row_width,), np.float32)
+        self.action_space = spaces.Box(*team.bounds())
+        self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
+        self.render_mode = getattr(env, "render_mode", None)
+        self._acting: set[Agent] = set()
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        observations, infos = self.parallel_env.reset(seed=seed, options=options)
+        self._acting = set(self.parallel_env.agents)
+        if not self._acting:
+            raise ValueError("env.agents is empty after reset(). Start each episode with at least one agent.")
+        return self._observe(observations, infos, with_state=True), _own_infos(infos)
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        action = np.asarray(action)
+        if action.shape != self.action_space.shape:
+            raise ValueError(f"The joint action must have shape {self.action_space.shape}, but got {action.shape}.")
+        actions = self.team_layout.actions_of(action, self._acting)
+        observations, rewards, terminations, truncations, infos = self.parallel_env.step(actions)
+
+        reward = self._by_agent(rewards, np.float32)
+        if not np.isfinite(reward).all():
+            index = int(np.argmin(np.isfinite(reward)))
+            raise not_finite(f"Agent {self.agents[index]!r}'s reward", reward[index])
+        # Some envs drop an agent from env.agents only at the next step.
+        self._acting = {a for a in self.parallel_env.agents if not (terminations.get(a) or truncations.get(a))}
+        truncated = {a: truncations.get(a) and not terminations.get(a) for a in actions}
+        for agent in [a for a in actions if truncated[a] and a not in observations]:
+            truncated[agent] = False
+            warnings.warn(
+                f"Agent {agent!r} was truncated without a final observation, so it cannot bootstrap and counts as "
+                "terminated. Return its observation from that step too.",
+                stacklevel=2,
+            )
+        info = {
+            "rewards": reward,
+            "terminations": self._by_agent({a: a not in self._acting and not truncated[a] for a in actions}, bool),
+            "truncations": self._by_agent(truncated, bool),
+            **_own_infos(infos),
+        }
+        over, any_truncated = not self._acting, any(truncated.values())
+        observation = self._observe(observations, infos, with_state=any_truncated or not over)
+        return observation, float(reward.sum()) / len(reward), over and not any_truncated, over and any_truncated, info
+
+    def render(self) -> Any:
+        return self.parallel_env.render()
+
+    def close(self) -> None:
+        self.parallel_env.close()
+
+    def _by_agent(self, values: Mapping[Agent, Any], dtype: type) -> np.ndarray:
+        return np.array([values.get(agent, 0) for agent in self.agents], dtype).reshape(len(self.agents))
+
+    def _observe(self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any], with_state: bool) -> np.ndarray:
+        """:param with_state: False once all have terminated, when nothing reads a state and a game may have none."""
+        team = self.team_layout
+        if strangers := self._acting - team.spaces.keys():
+            raise ValueError(
+                f"Agent {strangers.pop()!r} has joined, but is not in possible_agents, {self.agents}. "
+                "List every agent that can ever play there."
+            )
+        state = _state_of(self.parallel_env) if with_state and team.state_space is not None else None
+        return team.pack(observations, infos, self._acting, state)
+
+
+def _own_infos(infos: Mapping[Agent, Any]) -> dict[str, Any]:
+    filled = {agent: info for agent, info in infos.items() if info}
+    return {"infos": filled} if filled else {}  # DummyVecEnv deep-copies every info at every step.
+
+
+def _check_game(env: Any) -> None:
+    if _is_pettingzoo(env, "AECEnv"):
+        raise ValueError(
+            f"{env} is a turn-based (AEC) env, but MADDPG's agents all act at once. Make it with parallel_env(), "
+            "or convert it with pettingzoo.utils.aec_to_parallel if its agents' moves take effect together."
+        )
+    if not _is_pettingzoo(env, "ParallelEnv"):
+        raise TypeError(
+            f"MultiAgentEnv takes a PettingZoo ParallelEnv, but got {env!r}. Give MADDPG a Gymnasium env as it is."
+        )
+    if not getattr(env, "possible_agents", None):
+        raise ValueError(
+            f"{type(env).__name__} has no possible_agents, but each agent needs its networks before training starts. "
+            "Set possible_agents to a list of every agent that can ever play."
+        )
+
+
+def _state_space(env: Any) -> spaces.Space | None:
+    """Both ``state()`` and ``state_space`` are optional, and wrappers define the first anyway, so this tries it."""
+    if type(env).state is sys.modules["pettingzoo"].ParallelEnv.state:
+        return None
+    env.reset()
+    if not callable(env.unwrapped.state):  # Some of PettingZoo's own games keep their data under this name.
+        return None
+    try:
+        state = _state_of(env)
+    except NotImplementedError:
+        return None
+    if state is None:
+        return None
+    if (declared := getattr(env, "state_space", None)) is not None:
+        return declared
+    if isinstance(state, Mapping):
+        raise ValueError(f"The env's state() is a dict, but it has no state_space. Give it one, or {_WITHOUT_STATE}")
+    return spaces.Box(-np.inf, np.inf, np.shape(state), np.float32)
+
+
+def _state_of(env: Any) -> Any:
+    try:
+        return env.state()
+    except NotImplementedError:
+        raise
+    except Exception as error:
+        raise ValueError(f"The env's state() raised {error!r}. Mend it, or {_WITHOUT_STATE}") from error

@@ -1,0 +1,1 @@
+"""Actors, heads and critics, alone or as a team, built from ``policy_kwargs``."""

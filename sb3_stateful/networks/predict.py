@@ -1,0 +1,44 @@
+"""Checks and conversions for what users hand to ``predict``: NumPy on the outside, tensors on the inside."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def refuse_reset_pair(observation: Any) -> None:
+    if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+        raise ValueError("predict got the (obs, info) pair that a Gymnasium reset() returns. Pass obs alone.")
+
+
+def start_flags(episode_start: Any, n_envs: int) -> Tensor:
+    """One flag per env, given as bools, ints or floats, as bool ``[1, n_envs]``."""
+    flags = np.zeros(n_envs) if episode_start is None else np.asarray(episode_start)
+    if flags.size != n_envs or (flags != flags.astype(bool)).any():
+        raise ValueError(
+            f"episode_start must hold one flag, 0 or 1, for each of the {n_envs} envs, but got {episode_start!r}. "
+            "Pass the dones of the last step, not the indices of the envs that ended."
+        )
+    return torch.from_numpy(flags.astype(bool).reshape(1, n_envs))
+
+
+class DroppedStateWatch:
+    """Warns once when a model with memory is asked to act again and again without its state."""
+
+    _PATIENCE = 5
+
+    def __init__(self) -> None:
+        self._calls, self._warned = 0, False
+
+    def observe(self, dropped: bool) -> None:
+        self._calls = self._calls + 1 if dropped else 0
+        if self._calls >= self._PATIENCE and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"This model has memory, but was asked to act {self._calls} times in a row with state=None, so "
+                "it forgets everything at each step. Pass back the state that it returns: "
+                "`action, state = model.predict(obs, state, episode_start)`.",
+                stacklevel=4,
+            )

@@ -1,0 +1,132 @@
+"""The options that all spiking policies share, and their two sets of defaults."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from torch import Tensor
+
+from sb3_stateful._options import as_declared, choose, construct, warn_of_no_effect
+from sb3_stateful._values import plain_number
+from sb3_stateful.cores import Core, Decoder, Encoder, SnnTorchCore, SpikingCore
+from sb3_stateful.cores.decoders import DECODERS, PopulationDecoder
+from sb3_stateful.cores.encoders import ENCODERS, PopulationEncoder
+from sb3_stateful.cores.spiking import SPIKES
+from sb3_stateful.cores.spiking_actor import SpikingActor
+from sb3_stateful.networks.named_cores import build_core
+
+_CORES: dict[str, type[Core]] = {"spiking": SpikingCore, "snntorch": SnnTorchCore}
+_LAYER_OPTIONS = ("hidden_size", "n_layers", "recurrent")
+# A population fires for a 0 too. Past this many features those spikes drown a one-hot input's single 1.
+_MOST_POPULATIONS = 24
+
+SPIKING_OPTIONS = ("core", "core_kwargs", "encoder", "encoder_kwargs", "decoder", "decoder_kwargs", "ticks")
+
+
+def spikes_in(stats: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The spikes among a core's stats, by layer name."""
+    return {key.removeprefix(SPIKES): value for key, value in stats.items() if key.startswith(SPIKES)}
+
+
+@dataclasses.dataclass(frozen=True)
+class SpikingRecipe:
+    """How to build a :class:`SpikingActor`. :class:`SpikingPolicy` documents the users' options."""
+
+    ticks: int
+    carry_state: bool
+    layer_defaults: dict[str, Any]
+    population_encoder_defaults: dict[str, Any]
+    population_decoder_defaults: dict[str, Any]
+    core: str | type[Core] = "spiking"
+    core_kwargs: dict[str, Any] | None = None
+    encoder: str | type[Encoder] | None = None
+    encoder_kwargs: dict[str, Any] | None = None
+    decoder: str | type[Decoder] = "population"
+    decoder_kwargs: dict[str, Any] | None = None
+    net_arch: Any = None
+
+    def with_options(self, options: dict[str, Any]) -> Self:
+        """Apply those of a policy's ``options`` that are about the spiking actor and are not ``None``."""
+        names = (*SPIKING_OPTIONS, "carry_state", "net_arch")
+        return dataclasses.replace(self, **{k: options[k] for k in names if options.get(k) is not None})
+
+    def build(self, input_size: int, output_size: int, space: spaces.Space, widths: Sequence[int] = ()) -> SpikingActor:
+        """
+        :param space: The observation space, for ``input_range="space"``.
+        :param widths: The actor's part of ``net_arch``. ``core_kwargs`` takes precedence over it.
+        """
+        encoder = self._build_encoder(int(input_size), space)
+        core_class, core_kwargs = choose("core", self.core, _CORES, Core), dict(self.core_kwargs or {})
+        neuron = self.layer_defaults
+        if issubclass(core_class, SpikingCore):
+            core_kwargs = as_declared(core_class, core_kwargs)
+            if widths and "hidden_size" in core_kwargs and isinstance(self.net_arch, dict):
+                warn_of_no_effect("net_arch['pi']", "core_kwargs gives the widths of the spiking layers")
+            widths = list(widths) or neuron["hidden_size"]
+            repeated = "n_layers" in core_kwargs and len(set(widths)) == 1
+            neuron = core_kwargs = neuron | {"hidden_size": widths[0] if repeated else widths} | core_kwargs
+        core = build_core(core_class, encoder.output_size, core_kwargs)
+
+        decoder_class, decoder_kwargs = choose("decoder", self.decoder, DECODERS, Decoder), self.decoder_kwargs or {}
+        if decoder_class is PopulationDecoder:  # Its neurons are of the same kind as those of the layers.
+            inherited = {k: v for k, v in neuron.items() if k not in _LAYER_OPTIONS}
+            decoder_kwargs = inherited | self.population_decoder_defaults | as_declared(SpikingCore, decoder_kwargs)
+        decoder = construct(decoder_class, core.output_size, int(output_size), **decoder_kwargs)
+        return SpikingActor(encoder, core, decoder, bool(self.carry_state))
+
+    def _build_encoder(self, input_size: int, space: spaces.Space) -> Encoder:
+        kwargs = dict(self.encoder_kwargs or {})
+        default = "direct" if input_size > _MOST_POPULATIONS and not kwargs else "population"
+        encoder_class = choose("encoder", default if self.encoder is None else self.encoder, ENCODERS, Encoder)
+        if encoder_class is PopulationEncoder:
+            kwargs = self.population_encoder_defaults | kwargs
+        if isinstance(kwargs.get("input_range"), str) and kwargs["input_range"] == "space":
+            flat = spaces.flatten_space(space)
+            has_image = any(map(is_image_space, space.values() if isinstance(space, spaces.Dict) else [space]))
+            if not isinstance(flat, spaces.Box) or flat.shape != (input_size,) or has_image:
+                raise ValueError(
+                    "input_range='space' needs the features to be the flattened observation, which those of "
+                    "an image or a custom extractor are not. Give input_range=(low, high)."
+                )
+            kwargs["input_range"] = (flat.low, flat.high)
+        elif isinstance(ends := kwargs.get("input_range"), list | tuple):
+            kwargs["input_range"] = [plain_number(end) for end in ends]
+        return construct(encoder_class, input_size, self.ticks, **kwargs)
+
+
+WITH_MEMORY = SpikingRecipe(
+    ticks=1,
+    carry_state=True,
+    # One tick gives a field one bit, so fine steps of the input need many fields that overlap.
+    population_encoder_defaults={"population_size": 32, "field_width": 0.12},
+    # Slow output neurons would blur each action into the next.
+    population_decoder_defaults={"beta": 0.2},
+    layer_defaults={
+        "hidden_size": [128],
+        "recurrent": True,
+        "beta": (0.1, 0.8),
+        "learn_beta": True,
+        # A gradient that ignores the reset credits a charge that a spike has spent, and memory is learned far later.
+        "detach_reset": False,
+    },
+)
+
+# Tang et al., arXiv 2010.09635.
+POPSAN = SpikingRecipe(
+    ticks=5,
+    carry_state=False,
+    encoder="population",
+    population_encoder_defaults={"initial_charge": 0.0},
+    population_decoder_defaults={},
+    layer_defaults={
+        "hidden_size": [256, 256],
+        "alpha": 0.5,
+        "beta": 0.75,
+        "threshold": 0.5,
+        "reset_mechanism": "zero",
+        "reset_delay": False,
+        "surrogate": "rectangular",
+    },
+)

@@ -1,1 +1,0 @@
-"""PPO over dense chunks of a rollout."""

@@ -1,0 +1,136 @@
+"""A model's file: reading it in any format, and putting its weights and optimisers back."""
+
+import json
+import warnings
+import zipfile
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from stable_baselines3.common.save_util import load_from_zip_file
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from sb3_stateful._files import PathOrFile, UnfitFileError, check_format_version, reading, saved_path
+from sb3_stateful._options import option_names
+from sb3_stateful.compat import format1
+from sb3_stateful.networks.reparametrized import reparametrizations_of, reparametrize
+from sb3_stateful.training.collector import Record
+
+RECORD = ("_last_obs", "_last_original_obs", "_last_episode_starts", "_last_masks", "_last_state")
+"""The attributes in a file that hold the fields of a :class:`Record`. The first three are SB3's."""
+_EXECUTION_OPTIONS = ("fused", "foreach", "capturable")
+
+
+class SavedModel(NamedTuple):
+    data: dict[str, Any]
+    """The model's attributes, in today's format."""
+    parameters: dict[str, Any]
+    variables: dict[str, Any]
+
+
+def read_attributes(path: PathOrFile, algorithm: str) -> dict[str, Any]:
+    """The attributes as JSON, with nothing unpickled. Raise unless the file is whole and ``algorithm`` can open it."""
+    with reading(path, "zip", "save") as file, zipfile.ZipFile(file) as archive:
+        if (damaged := archive.testzip()) is not None:
+            raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+        attributes = dict(json.loads(archive.read("data")))
+        with archive.open("policy.pth") as member:
+            check_format_version(float(torch.load(member, "cpu", weights_only=True).get("format_version", 1)))
+    if (owner := attributes.get("_algorithm") or format1.algorithm_of(attributes)) != algorithm:
+        remedy = "Load it with the class that saved it" if owner is None else f"Open it with {owner}.load()"
+        raise ValueError(f"{path} holds a model of another algorithm, which {algorithm} cannot open. {remedy}.")
+    return attributes
+
+
+def read_model(
+    path: PathOrFile, algorithm: str, device: torch.device | str, custom_objects: dict[str, Any], print_info: bool
+) -> SavedModel:
+    attributes = read_attributes(path, algorithm)
+    is_current = "_algorithm" in attributes
+    replaced = custom_objects if is_current else format1.replacements(attributes) | custom_objects
+    data, parameters, variables = load_from_zip_file(
+        saved_path(path, "zip"), custom_objects=replaced, device=device, print_system_info=print_info
+    )
+    assert data is not None
+    data = data if is_current else format1.upgrade(data, attributes)
+    data |= {name: value for name, value in custom_objects.items() if name in data}
+    return SavedModel(data, parameters, variables or {})
+
+
+def record_as_data(record: Record | None) -> dict[str, Any]:
+    if record is None:
+        return dict.fromkeys(RECORD)
+    state = [part.numpy(force=True) for part in tree_leaves(record.state)]
+    return dict(zip(RECORD, record._replace(state=state), strict=True))
+
+
+def record_from_data(data: Mapping[str, Any], n_envs: int, initial_state: Any, warn: bool) -> Record | None:
+    """The episodes that were in progress, or ``None`` if they cannot go on in ``n_envs`` envs."""
+    observations, raw, starts, masks, arrays = map(data.get, RECORD)
+    if observations is None or starts is None or len(starts) != n_envs:
+        return None
+    parts, structure = tree_flatten(initial_state)
+    if arrays is not None:
+        parts = [torch.tensor(array, device=like.device) for array, like in zip(arrays, parts, strict=True)]
+    elif parts and warn:
+        warnings.warn(
+            "RecurrentPPO does not save the memory of the episodes in progress, so they go on without it. "
+            "Leave force_reset=True to start new ones.",
+            stacklevel=4,
+        )
+    return Record(observations, raw, np.array(starts, bool), masks, tree_unflatten(parts, structure))
+
+
+def describe_policy(attributes: Mapping[str, Any]) -> str:
+    """Its ``policy_kwargs``, from the text that SB3 writes beside each pickle."""
+    options = attributes.get("policy_kwargs") or {}
+    return f"policy_kwargs={ {name: value for name, value in options.items() if not name.startswith(':')} }"
+
+
+def check_weights_fit(policy: nn.Module, weights: Mapping[str, Tensor], exact_match: bool, source: str) -> None:
+    """Raise before anything is loaded, since torch copies every weight that fits before it reports the others."""
+    ours = {name: tuple(weight.shape) for name, weight in policy.state_dict().items() if isinstance(weight, Tensor)}
+    theirs = {name: tuple(weight.shape) for name, weight in weights.items() if isinstance(weight, Tensor)}
+    for name in (theirs | ours) if exact_match else (name for name in theirs if name in ours):
+        if ours.get(name) != theirs.get(name):
+            raise UnfitFileError(
+                f"{source} holds another network than this model has: its {name} is {theirs.get(name, 'missing')}, and "
+                f"this model's is {ours.get(name, 'missing')}. Open it with load(), or build the model with the "
+                "policy_kwargs that it was saved with."
+            )
+
+
+def with_local_execution(saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """An optimiser's ``state_dict``, with the options that suit a device taken from ``optimizer`` instead."""
+    local = {name: value for name, value in optimizer.param_groups[0].items() if name in _EXECUTION_OPTIONS}
+    groups = [group | local | {"lr": float(group["lr"])} for group in saved["param_groups"]]
+    return saved | {"param_groups": groups}
+
+
+def structure_of(policy: nn.Module, optimizer_names: Iterable[str]) -> dict[str, Any]:
+    """What a user may have changed since the policy was built, and its ``state_dict``s only fit with."""
+    policy = getattr(policy, "_orig_mod", policy)  # torch.compile wraps it.
+    optimizers = {name: _describe_optimizer(getattr(policy, name), policy) for name in optimizer_names}
+    return {"reparametrizations": reparametrizations_of(policy), "optimizers": optimizers}
+
+
+def restore_structure(policy: nn.Module, structure: dict[str, Any]) -> None:
+    reparametrize(policy, structure["reparametrizations"])
+    parameters = dict(policy.named_parameters())
+    for name, (optimizer_class, groups) in structure["optimizers"].items():
+        if _describe_optimizer(built := getattr(policy, name), policy) != (optimizer_class, groups):
+            # A parameter that is not the policy's keeps its place, so that the others find their saved state.
+            placeholder = torch.empty(0, device=next(policy.parameters()).device)
+            params = [[parameters.get(each, placeholder.clone()) for each in group] for group in groups]
+            options = {key: value for key, value in built.defaults.items() if key in ("lr", "fused")}
+            options = options if "fused" in option_names(optimizer_class) else {"lr": options["lr"]}
+            setattr(policy, name, optimizer_class([{"params": group} for group in params], **options))
+
+
+def _describe_optimizer(optimizer: Optimizer, policy: nn.Module) -> tuple[type[Any], list[list[str | None]]]:
+    """Its class, and the names of the parameters in each group."""
+    names = {parameter: name for name, parameter in policy.named_parameters()}
+    return type(optimizer), [[names.get(each) for each in group["params"]] for group in optimizer.param_groups]

@@ -1,0 +1,85 @@
+"""Clipped optimiser steps that a non-finite loss or gradient cannot get through."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from sb3_stateful.kernels.backend import backend_for
+from sb3_stateful.training.ranks import Ranks
+
+
+class GuardedSteps:
+    """The steps of one optimiser in one call of ``train``. Parameters that are frozen then stay as they are.
+
+    :param clip: Clips the gradients of several networks, each by its own norm, and returns the sum of the norms. The
+        loss then reaches this optimiser's parameters alone. Without it, they are clipped together.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_grad_norm: float,
+        ranks: Ranks | None = None,
+        clip: Callable[[float], Tensor | float] | None = None,
+    ) -> None:
+        self._optimizer, self._max_grad_norm, self._ranks, self._clip = optimizer, max_grad_norm, ranks, clip
+        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._trained = [parameter for parameter in self._parameters if parameter.requires_grad]
+        self._kernel: Any = None
+        self._n_steps = 0
+        self._n_skipped: Tensor | int = 0
+
+    def take(self, loss: Tensor) -> None:
+        """Backpropagate ``loss``, clip and step, or skip the step if anything is not finite."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        if not (self._trained and loss.requires_grad):
+            return
+        loss.backward(inputs=None if self._clip is None else self._trained)
+        loss, max_norm = loss.detach(), self._max_grad_norm
+        if self._ranks is not None:
+            loss = self._ranks.sum_gradients(self._trained, loss)
+        if self._clip is not None:
+            loss, max_norm = loss + self._clip(max_norm), math.inf
+        self._n_steps += 1
+        if self._kernel is None and self._n_steps <= 2:  # An optimiser has no state until its first step.
+            self._kernel = self._find_kernel()
+        stepped = None if self._kernel is None else self._kernel(loss, max_norm)
+        self._n_skipped = self._n_skipped + (self._step_in_torch(loss, max_norm) if stepped is None else not stepped)
+
+    def _find_kernel(self) -> Any:
+        if backend_for(self._parameters[0]) != "cpu":
+            return None
+        from sb3_stateful.kernels.cpu.adam import AdamStep  # Importing the package must load no compiler.
+
+        return AdamStep.of(self._optimizer)
+
+    @torch.no_grad()
+    def _step_in_torch(self, loss: Tensor, max_norm: float) -> Tensor:
+        """Return 1 if the step was skipped. A fused optimiser decides that on the device, so nothing waits."""
+        if self._clip is None:
+            norm = torch.nn.utils.get_total_norm([p.grad for p in self._trained if p.grad is not None])
+            torch.nn.utils.clip_grads_with_norm_(self._trained, max_norm, norm)
+            loss = loss + norm
+        skip, optimizer = loss.isfinite().logical_not().float(), self._optimizer
+        if all(group.get("fused") for group in optimizer.param_groups):
+            vars(optimizer)["found_inf"] = skip  # This is how torch's GradScaler skips a step.
+            try:
+                optimizer.step()
+            finally:
+                del vars(optimizer)["found_inf"]
+        elif not skip:
+            optimizer.step()
+        return skip
+
+    def raise_if_any_was_skipped(self, loss_name: str = "loss") -> None:
+        if count := int(self._n_skipped):
+            raise FloatingPointError(
+                f"The {loss_name} or its gradient was not finite (NaN or infinity) in {count} of {self._n_steps} "
+                "minibatches. Those steps were skipped, so the weights are still finite. Look for huge rewards or "
+                "observations (VecNormalize helps), too high a learning rate, or a fault in a custom network."
+            )
