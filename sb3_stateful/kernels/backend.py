@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
@@ -9,10 +10,14 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from sb3_stateful.kernels import cuda, one_step, reference
+from sb3_stateful.kernels import arguments, cuda, one_step, reference
 from sb3_stateful.kernels.cuda.self_check import self_check
 
 Scan = TypeVar("Scan", bound=Callable[..., Any])
+
+# This is read from the environment, and not from numba, so that acting with an LSTM or a GRU loads no compiler.
+_IS_JIT_DISABLED = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
+_LEAST_ROWS = 64  # With fewer rows than this, torch's own linear is quicker.
 
 _checked_on_cuda: dict[Hashable, Callable[..., Any] | None] = {}
 
@@ -22,7 +27,7 @@ def backend_for(x: Tensor) -> str:
     # A tracer cannot see inside a fused call, and autocast would change the dtypes under it.
     if x.dtype != torch.float32 or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return "reference"
-    if x.is_cpu and not torch.is_autocast_enabled("cpu"):
+    if x.is_cpu and not torch.is_autocast_enabled("cpu") and not _IS_JIT_DISABLED:
         return "cpu"
     if x.is_cuda and not torch.is_autocast_enabled("cuda"):
         return "cuda"
@@ -31,7 +36,7 @@ def backend_for(x: Tensor) -> str:
 
 @functools.cache
 def _load(module: str, name: str) -> Callable[..., Any]:
-    # Imported on first use, so that importing the package loads no compiler.
+    # A back end is imported on first use, so that importing the package loads no compiler.
     return getattr(importlib.import_module(f"{__package__}.{module}"), name)
 
 
@@ -62,8 +67,8 @@ def _checked(
         fused = _load(f"cuda.{module}", scan.__name__)
         self_check(fused, scan, x, rest)
     except torch.OutOfMemoryError:
-        raise  # which says nothing of the kernel
-    except Exception as error:  # a missing Triton, a failed build and a wrong result all have this remedy
+        raise  # Running out of memory does not mean that the kernel is wrong.
+    except Exception as error:  # A missing Triton, a failed build and a wrong result all have this remedy.
         warnings.warn(
             f"The fused {scan.__name__} scan cannot be used on {x.device}, so {instead} runs instead, which is "
             f"correct but slower. The cause: {type(error).__name__}: {error}",
@@ -74,12 +79,15 @@ def _checked(
 
 
 def _dispatched(scan: Scan, for_one_step: Scan | None = None) -> Scan:
+    check = getattr(arguments, scan.__name__)
+
     @functools.wraps(scan)
     def run(x: Tensor, starts: Tensor, *rest: Any) -> Any:
+        check(x, starts, *rest)
         backend = backend_for(x)
-        if backend == "reference":
+        if backend == "reference" or x.numel() == 0:
             return scan(x, starts, *rest)
-        if for_one_step is not None and len(x) == 1:
+        if for_one_step is not None and x.shape[0] == 1:
             return for_one_step(x, starts, *rest)
         fused = _on_cuda(scan, x, rest) if backend == "cuda" else _load(backend, scan.__name__)
         return fused(x, starts, *rest)
@@ -89,8 +97,10 @@ def _dispatched(scan: Scan, for_one_step: Scan | None = None) -> Scan:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """torch's ``linear``, but quicker on the CPU when ``x`` is a whole sequence, ``[T, B, F]``."""
-    is_fused = x.ndim == 3 and backend_for(x) == "cpu"
-    return (_load("cpu", "linear") if is_fused else torch.nn.functional.linear)(x, weight, bias)
+    if x.ndim != 3 or backend_for(x) != "cpu" or x.shape[0] * x.shape[1] < _LEAST_ROWS:
+        return torch.nn.functional.linear(x, weight, bias)
+    arguments.linear(x, weight, bias)
+    return _load("cpu", "linear")(x, weight, bias)
 
 
 class Linear(torch.nn.Linear):

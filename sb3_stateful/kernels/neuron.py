@@ -15,8 +15,8 @@ class NeuronState(NamedTuple):
     """Each part is ``[B, H]``, or ``None`` where the neuron has no use for it."""
 
     membrane: Tensor
-    current: Tensor | None  # with a synaptic decay
-    spikes: Tensor | None  # with recurrent synapses
+    current: Tensor | None  # Only a neuron with a synaptic decay has this.
+    spikes: Tensor | None  # Only a neuron with recurrent synapses has these.
 
 
 class NeuronWeights(NamedTuple):
@@ -64,16 +64,21 @@ class Neuron:
         return self.reset_mechanism == "subtract", zero, zero and not is_plain, not self.reset_delay
 
     def step(self, drive: Tensor, state: NeuronState, weights: NeuronWeights) -> tuple[Tensor, NeuronState]:
-        """Advance one tick on the input ``drive``, ``[B, H]``, and return the spikes and the new state.
+        """Advance one tick on the input ``drive``, ``[B, H]``, and return the spikes and the new state."""
+        beta, threshold, alpha, recurrent = weights
+        if recurrent is not None and state.spikes is not None:
+            drive = drive + state.spikes @ recurrent.T
+        return self.tick(drive, state, beta, threshold, alpha)
+
+    def tick(
+        self, current: Tensor, state: NeuronState, beta: Tensor, threshold: Tensor, alpha: Tensor | None
+    ) -> tuple[Tensor, NeuronState]:
+        """:meth:`step`, for a ``current`` that already includes what the recurrent synapses bring.
 
         The equations are snntorch's, down to two oddities. A membrane that is still above the threshold
         after an immediate reset is reset again at the next tick. And a zero reset that falls on the next
         tick also drops that tick's input, unless the neuron is a plain leaky one.
         """
-        beta, threshold, alpha, recurrent = weights
-        current = drive
-        if recurrent is not None and state.spikes is not None:
-            current = current + state.spikes @ recurrent.T
         if alpha is not None and state.current is not None:
             current = current + alpha * state.current
 
@@ -84,7 +89,7 @@ class Neuron:
             voltage = beta * state.membrane + current
         elif self.reset_mechanism == "subtract":
             voltage = beta * state.membrane + current - pending * threshold
-        elif alpha is None and recurrent is None:
+        elif alpha is None and state.spikes is None:
             voltage = (1 - pending) * beta * state.membrane + current
         else:
             voltage = (1 - pending) * (beta * state.membrane + current)
@@ -93,7 +98,8 @@ class Neuron:
         if not self.reset_delay and self.reset_mechanism != "none":
             due = (spikes.detach() if self.detach_reset else spikes) - pending
             voltage = voltage - due * (threshold if self.reset_mechanism == "subtract" else voltage)
-        return spikes, NeuronState(voltage, None if alpha is None else current, None if recurrent is None else spikes)
+        last_spikes = None if state.spikes is None else spikes
+        return spikes, NeuronState(voltage, None if alpha is None else current, last_spikes)
 
 
 class _Spike(torch.autograd.Function):

@@ -22,7 +22,7 @@ NEURON = Neuron("subtract", True, True, "atan", 1.0)
 
 
 def cuda_scan(name):
-    """The one in Triton."""
+    """The Triton version of the scan."""
     return getattr(importlib.import_module(f"{cuda.__name__}.{'gated' if name in ('lstm', 'gru') else name}"), name)
 
 
@@ -39,7 +39,7 @@ def spiking_inputs(neuron=NEURON, synaptic=True, recurrent=True, steps=6, n_envs
     beta, threshold, alpha = 0.4 + torch.rand(3, width) / 2
     synapses = torch.randn(width, width) / width**0.5 if recurrent else None
     return [
-        (torch.randn(n_envs, steps, width) + 0.3).transpose(0, 1),  # not contiguous
+        (torch.randn(n_envs, steps, width) + 0.3).transpose(0, 1),  # The drive is not contiguous.
         NeuronState(state[0], state[1] if synaptic else None, state[2] if recurrent else None),
         NeuronWeights(beta, threshold, alpha if synaptic else None, synapses),
         neuron,
@@ -63,7 +63,8 @@ def assert_equals_reference(name, inputs, actual, starts=None):
     starts = some_starts(inputs[0]) if starts is None else starts
     expected = results_and_gradients(getattr(reference, name), inputs, starts, CPU)
     assert actual.keys() == expected.keys()
-    for key, value in expected.items():  # in the norm: a GPU's rounding shows in entries that nearly cancel
+    # The error is taken in the norm, because a GPU's rounding shows in entries that nearly cancel.
+    for key, value in expected.items():
         assert actual[key].shape == value.shape and (actual[key] - value).norm() <= 1e-4 * value.norm() + 1e-6, key
 
 
@@ -84,7 +85,7 @@ def compile_scan(name, inputs, capability):
     from triton.backends.compiler import GPUTarget
 
     driver = types.SimpleNamespace(
-        get_current_device=lambda: capability,  # Triton keeps its builds by device
+        get_current_device=lambda: capability,  # Triton keeps its builds by device.
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
@@ -109,3 +110,9 @@ def triton_process(**environment):
         with mock.patch.dict("os.environ", environment):
             pool.submit(torch.set_num_threads, 1).result()
         yield lambda function, *args: pool.submit(function, *args).result()
+
+
+def differentiate_twice(name, inputs):
+    x, *rest = inputs
+    outputs = cuda_scan(name)(x.requires_grad_(), some_starts(x), *rest)
+    torch.autograd.grad(outputs[0].sum(), x, create_graph=True)

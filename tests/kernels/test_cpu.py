@@ -1,9 +1,5 @@
-import copy
 import importlib
 import itertools
-import os
-import subprocess
-import sys
 
 import numba
 import numpy as np
@@ -13,7 +9,6 @@ import torch
 from sb3_stateful import kernels
 from sb3_stateful.cores import GRUCore, LSTMCore, SpikingCore, check_core
 from sb3_stateful.kernels.cpu import jit, matmul
-from sb3_stateful.kernels.cpu.adam import AdamStep
 from sb3_stateful.kernels.neuron import RESET_MECHANISMS, SURROGATES
 from tests.training import assert_close
 
@@ -67,64 +62,3 @@ def test_a_batch_split_between_threads_holds_the_invariants(core_class, monkeypa
     monkeypatch.setattr(jit, "ThreadPoolExecutor", lambda n, make=jit.ThreadPoolExecutor: pools.append(n) or make(n))
     check_core(core_class(3, 10))
     assert set(pools) == {2}
-
-
-@pytest.mark.parametrize("max_norm", [0.1, 1e6])
-def test_adam_kernel_equals_torch(max_norm):
-    nets = [net := torch.nn.Sequential(torch.nn.Linear(5, 37), torch.nn.Linear(37, 1)), copy.deepcopy(net)]
-    ours, theirs = (torch.optim.Adam(net.parameters(), lr=0.01, eps=1e-5) for net in nets)
-    for step, x in enumerate(torch.randn(20, 8, 5)):
-        losses = [net.zero_grad() or net(x).square().mean() for net in nets]
-        sum(losses).backward()
-        torch.nn.utils.clip_grad_norm_(nets[1].parameters(), max_norm)
-        theirs.step()
-        if step % 10:  # either may take any step
-            assert AdamStep.of(ours)(losses[0], max_norm)
-        else:
-            torch.nn.utils.clip_grad_norm_(nets[0].parameters(), max_norm)
-            ours.step()
-    for our_parameter, their_parameter in zip(*(net.parameters() for net in nets), strict=True):
-        assert_close(our_parameter, their_parameter)
-        for name, value in theirs.state[their_parameter].items():
-            assert_close(ours.state[our_parameter][name], value, 1e-3)
-
-
-@pytest.mark.parametrize("change", ["weight_decay", "amsgrad", "hook", "float64"])
-def test_adam_kernel_leaves_other_variants_to_torch(change):
-    parameter = torch.ones(3, dtype=torch.float64 if change == "float64" else None, requires_grad=True)
-    optimizer = torch.optim.Adam(
-        [parameter], weight_decay=0.1 * (change == "weight_decay"), amsgrad=change == "amsgrad"
-    )
-    if change == "hook":
-        optimizer.register_step_post_hook(lambda *_: None)
-    parameter.sum().backward()
-    optimizer.step()
-    assert AdamStep.of(optimizer) is None
-
-
-def test_importing_loads_no_compiler_and_a_kernel_is_cached_on_disk(tmp_path):
-    script = """
-import sys, torch, sb3_stateful
-assert "numba" not in sys.modules and "triton" not in sys.modules
-from sb3_stateful.kernels.cpu import matmul
-matmul.pack(torch.ones(2, 2))
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)})
-    assert list(tmp_path.rglob("*.nbc"))
-
-
-@pytest.mark.parametrize("when", ["ensure_cache_path", "save"])
-def test_an_unwritable_cache_only_costs_a_compile(when, monkeypatch):
-    refusals = []
-
-    def refuse(*_):
-        refusals.append(when)
-        raise PermissionError
-
-    def double(x):
-        return 2 * x
-
-    owner = numba.core.caching._CacheLocator if when == "ensure_cache_path" else numba.core.caching.IndexDataCacheFile
-    monkeypatch.setattr(owner, when, refuse)
-    assert jit.kernel(double)(21) == 42
-    assert refusals

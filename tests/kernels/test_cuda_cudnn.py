@@ -40,7 +40,7 @@ def test_every_pattern_of_resets_equals_the_reference_loop(name, device):
         check(name, inputs, torch.tensor(flags).view(3, 2), device)
 
 
-@pytest.mark.filterwarnings("error")  # cuDNN warns of weights that it has to copy
+@pytest.mark.filterwarnings("error")  # cuDNN warns of weights that it has to copy.
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("steps", "n_envs", "bias"), [(1, 4, True), (20, 1, True), (13, 7, False)])
 @pytest.mark.parametrize("name", NAMES)
@@ -71,7 +71,8 @@ def test_a_second_backward_pass_gives_the_same_gradient():
     while "InFullFloat32" not in node.name():
         node = node.next_functions[0][0]
     d_outputs = [torch.ones_like(output) for output in node.graph[1]]
-    torch.testing.assert_close(node.apply(*d_outputs)[1:], node.apply(*d_outputs)[1:])
+    with torch.no_grad():
+        torch.testing.assert_close(node.apply(*d_outputs)[1:], node.apply(*d_outputs)[1:])
 
 
 def test_both_passes_run_without_tf32():
@@ -112,7 +113,8 @@ for setting in ("pass", "backends.fp32_precision = 'tf32'", "cudnn.allow_tf32 = 
 """
 
 
+@pytest.mark.slow
 def test_the_users_precision_settings_are_left_as_they_were():
-    # In a process of its own, because torch's default for these settings cannot be set again.
+    # This runs in a process of its own, because torch's default for these settings cannot be set again.
     result = subprocess.run([sys.executable, "-c", SETTINGS], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

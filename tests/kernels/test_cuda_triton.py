@@ -11,8 +11,10 @@ from sb3_stateful.kernels import Neuron
 from sb3_stateful.kernels.neuron import RESET_MECHANISMS, SURROGATES
 from tests.kernels import cuda_cases as cases
 
+pytestmark = pytest.mark.slow
+
 BOTH = [False, True]
-# Every combination of the equations' options. The surrogates take turns, since only one function reads that one.
+# These are all combinations of the equations' options. The surrogates take turns, since one function reads them.
 NEURONS = [
     (Neuron(reset, delay, detach, SURROGATES[(index + index // 4) % 4], 0.7), synaptic, recurrent)
     for index, (reset, delay, detach, synaptic, recurrent) in enumerate(
@@ -121,3 +123,9 @@ def test_the_kernels_compile_ahead_of_time(compiler, name, options, capability):
     for ptx, cubin in built.values():
         assert f".target sm_{capability}" in ptx and cubin.startswith(b"\x7fELF")
         assert ".f64" not in ptx
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_the_kernels_refuse_a_second_derivative(interpreter, name):
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        interpreter(cases.differentiate_twice, name, INPUTS[name]())

@@ -13,60 +13,81 @@ from numba import types
 from numba.extending import intrinsic
 from numpy import float32
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from sb3_stateful.kernels.backend import backend_for
 from sb3_stateful.kernels.cpu.jit import ONE, Array, flushed, kernel, summing_kernel
 
-_MOST_ELEMENTS = 2_000_000  # beyond this the calls no longer matter, and torch's threads do
+_MOST_ELEMENTS = 2_000_000  # With more weights than this the calls no longer matter, and torch's threads do.
 _UNSUPPORTED_OPTIONS = ("weight_decay", "amsgrad", "maximize", "differentiable")
 
 
 class AdamStep:
-    """Steps a plain ``torch.optim.Adam`` through the addresses of its tensors, so it lasts for one update only."""
+    """Steps a plain ``torch.optim.Adam`` through the addresses of its tensors.
+
+    It looks them up at every step, since a user may replace any of them between two steps.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._group = optimizer.param_groups[0]
-        self._parameters = [parameter for parameter in self._group["params"] if parameter in optimizer.state]
-        self._others = [parameter for parameter in self._group["params"] if parameter not in optimizer.state]
-        states = (optimizer.state[parameter] for parameter in self._parameters)
-        self._tensors = [
-            (p, s["exp_avg"], s["exp_avg_sq"], s["step"]) for p, s in zip(self._parameters, states, strict=True)
-        ]
-        self._table = np.array([(row[0].numel(), *(t.data_ptr() for t in row)) for row in self._tensors], np.int64)
+        self._optimizer = optimizer
 
     @classmethod
     def of(cls, optimizer: torch.optim.Optimizer) -> "AdamStep | None":
         """``None`` unless the kernel would do exactly what ``optimizer.step()`` does, hooks included."""
-        group, *more_groups = optimizer.param_groups
-        is_watched = (
-            "step" in vars(optimizer) or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        )
-        if type(optimizer) is not torch.optim.Adam or more_groups or is_watched or not optimizer.state:
+        if not _is_plain_adam(optimizer):
             return None
-        if any(group[option] for option in _UNSUPPORTED_OPTIONS):
-            return None
-        step = cls(optimizer)
-        same_shapes = all(row[0].shape == row[1].shape == row[2].shape for row in step._tensors)
-        is_plain = all(
-            t.is_cpu and t.dtype is torch.float32 and t.is_contiguous() for row in step._tensors for t in row
-        )
-        return step if same_shapes and is_plain and step._table[:, 0].sum() <= _MOST_ELEMENTS else None
+        parameters = optimizer.param_groups[0]["params"]
+        is_worth_it = 0 < sum(map(Tensor.numel, parameters)) <= _MOST_ELEMENTS
+        return cls(optimizer) if is_worth_it and backend_for(parameters[0]) == "cpu" else None
 
     def __call__(self, loss: Tensor, max_grad_norm: float) -> bool | None:
         """Clip the gradients in place and step, unless they or ``loss`` are not finite. Return whether it stepped.
 
-        ``None`` leaves the step to torch: other parameters have gradients than before, or these are not dense.
+        ``None`` means that nothing was changed, and leaves this step to torch. That happens when the optimiser has
+        gained a hook or an option, when a parameter has no state yet, and when a tensor is not as the kernel needs it.
         """
-        addresses = [g.data_ptr() for p in self._parameters if (g := p.grad) is not None and g.is_contiguous()]
-        if len(addresses) < len(self._parameters) or any(parameter.grad is not None for parameter in self._others):
+        if not _is_plain_adam(self._optimizer):
             return None
-        gradients = np.array(addresses, np.int64)
-        norm = math.sqrt(_squared_norm(self._table, gradients))
+        group, state = self._optimizer.param_groups[0], self._optimizer.state
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        rows = [_row(parameter, state.get(parameter, {})) for parameter in parameters]
+        if not rows or None in rows:
+            return None
+        table = np.array(rows, np.int64)
+        norm = math.sqrt(_squared_norm(table))
         if not math.isfinite(norm + loss.item()):
             return False
-        scale, group = min(1.0, max_grad_norm / (norm + 1e-6)), self._group
-        _step(self._table, gradients, *map(float, (scale, group["lr"], *group["betas"], group["eps"])))
-        torch.autograd.graph.increment_version(self._parameters)
+        scale = min(1.0, max_grad_norm / (norm + 1e-6))
+        _step(table, *map(float, (scale, group["lr"], *group["betas"], group["eps"])))
+        torch.autograd.graph.increment_version(parameters)
         return True
+
+
+def _is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer) is torch.optim.Adam and not (
+        "step" in vars(optimizer)
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or len(optimizer.param_groups) != 1
+        or any(map(optimizer.param_groups[0].get, _UNSUPPORTED_OPTIONS))
+    )
+
+
+def _row(parameter: Tensor, state: dict[str, Any]) -> list[int] | None:
+    """The size, then the addresses of the weight, its gradient, its two moments and its count of steps.
+
+    ``None`` unless all five are dense float32 tensors on the CPU, of the shapes that the kernel assumes.
+    """
+    row, shape, count = [parameter.numel()], parameter.shape, state.get("step")
+    for tensor in (parameter, parameter.grad, state.get("exp_avg"), state.get("exp_avg_sq"), count):
+        if not (isinstance(tensor, Tensor) and tensor.dtype is torch.float32 and tensor.is_cpu):
+            return None
+        if tensor.shape != (() if tensor is count else shape) or not tensor.is_contiguous():
+            return None
+        row.append(tensor.data_ptr())
+    return row
 
 
 def _type_pointer(_context: Any, address: Any) -> Any:
@@ -80,20 +101,20 @@ _pointer: Any = intrinsic(_type_pointer)
 
 
 @summing_kernel
-def _squared_norm(table: Array, gradients: Array) -> float:
+def _squared_norm(table: Array) -> float:
     total = 0.0
     for i in range(len(table)):
-        gradient = _pointer(gradients[i])
+        gradient = _pointer(table[i, 2])
         for j in range(table[i, 0]):
             total += gradient[j] * gradient[j]
     return total
 
 
 @kernel
-def _step(table: Array, gradients: Array, scale: float, lr: float, beta1: float, beta2: float, eps: float) -> None:
+def _step(table: Array, scale: float, lr: float, beta1: float, beta2: float, eps: float) -> None:
     for i in range(len(table)):
-        weight, mean, square = _pointer(table[i, 1]), _pointer(table[i, 2]), _pointer(table[i, 3])
-        gradient, count = _pointer(gradients[i]), _pointer(table[i, 4])
+        weight, gradient = _pointer(table[i, 1]), _pointer(table[i, 2])
+        mean, square, count = _pointer(table[i, 3]), _pointer(table[i, 4]), _pointer(table[i, 5])
         count[0] += ONE
         rate, unbias = float32(lr / (1 - beta1 ** count[0])), float32(1 / math.sqrt(1 - beta2 ** count[0]))
         for j in range(table[i, 0]):

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sb3_stateful.kernels.cpu.jit import Array, copy, empty, flushed, kernel, restart, view, zeros
+from sb3_stateful.kernels.first_order import first_order
 
 
 def affine(drive: Tensor, starts: Tensor, h: Tensor, decay: Tensor, turn: Tensor | None) -> Tensor:
@@ -73,7 +73,7 @@ class _Scan(torch.autograd.Function):
         return torch.from_numpy(out)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_out: Tensor) -> Any:
         starts, decay, turn = ctx.saved_tensors
         factors = _factors(decay, turn, d_out.shape[1])

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sb3_stateful.kernels.cpu.jit import (
     ONE,
@@ -23,6 +22,7 @@ from sb3_stateful.kernels.cpu.jit import (
 )
 from sb3_stateful.kernels.cpu.linear import product
 from sb3_stateful.kernels.cpu.matmul import multiply, pack, product_space
+from sb3_stateful.kernels.first_order import first_order
 from sb3_stateful.kernels.reference import GateWeights
 
 
@@ -122,7 +122,7 @@ class _Scan(torch.autograd.Function):
         return torch.from_numpy(outputs)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_outputs: Tensor) -> Any:
         x, starts, weight_ih, weight_hh = ctx.saved_tensors
         gates, h_before, recalled = ctx.history

@@ -11,9 +11,10 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 import torch
-from numba.core.caching import FunctionCache
 from numpy import float32
 from torch import Tensor
+
+from sb3_stateful.kernels.cpu.cache import KernelCache
 
 Array = np.ndarray
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -22,28 +23,15 @@ ZERO, HALF, ONE = float32(0), float32(0.5), float32(1)
 
 # Fusing a multiply and an add is the only liberty taken, so a NaN still spreads as it does in torch.
 _OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True, "_nrt": False}
-# About a millisecond's worth of multiply-adds. With less, starting a thread costs more than it saves.
+# This is about a millisecond's worth of multiply-adds. With less, starting a thread costs more than it saves.
 _WORK_PER_THREAD = 50_000_000
-
-
-class _BestEffortCache(FunctionCache):
-    """numba's disk cache, except that a disk that cannot be read or written only costs a compile."""
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        with contextlib.suppress(OSError):
-            return super().load_overload(signature, context)
-        return None
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        with contextlib.suppress(OSError):
-            super().save_overload(signature, result)
 
 
 def kernel(function: Function, **options: Any) -> Function:
     """Compile on first call, and cache on disk. A kernel allocates nothing, so it counts no references."""
     dispatcher: Any = numba.njit(function, **_OPTIONS | options)
-    with contextlib.suppress(RuntimeError):  # numba found no folder that it may write to
-        dispatcher._cache = _BestEffortCache(function)
+    with contextlib.suppress(RuntimeError):  # numba raises this if it finds no folder that it may write to.
+        dispatcher._cache = KernelCache(function)
     return cast(Function, dispatcher)
 
 
@@ -68,7 +56,7 @@ def launch(scan: Callable[..., None], batch_size: int, work: int, *args: Any) ->
     if n_threads < 2:
         return scan(0, batch_size, *args)
     edges = [batch_size * i // n_threads for i in range(n_threads + 1)]
-    with ThreadPoolExecutor(n_threads - 1) as pool:  # a pool that outlived the call would not survive a fork
+    with ThreadPoolExecutor(n_threads - 1) as pool:  # A pool that outlived the call would not survive a fork.
         others = [pool.submit(scan, edges[i], edges[i + 1], *args) for i in range(1, n_threads)]
         scan(0, edges[1], *args)
         for other in others:

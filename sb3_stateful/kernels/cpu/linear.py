@@ -6,28 +6,25 @@ import numpy as np
 import torch
 from llvmlite import binding
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sb3_stateful.kernels.cpu.jit import ZERO, Array, empty, kernel, n_threads_for, view
 from sb3_stateful.kernels.cpu.matmul import PANEL, fill_panels, multiply_panel
 
 # On AMD processors with AVX-512, MKL runs at about half the speed of our tiles. Elsewhere it is the one to use.
 _TILES_BEAT_BLAS = PANEL == 64 and binding.get_host_cpu_name().startswith("znver")
-_LEAST_WORK = 500_000  # multiply-adds; with fewer, BLAS has finished before a panel is packed
-_DEPTH = 128  # this many rows of a panel stay in the first-level cache
+_LEAST_WORK = 500_000  # With fewer multiply-adds than this, BLAS has finished before a panel is packed.
+_DEPTH = 128  # This many rows of a panel stay in the first-level cache.
 _NO_BIAS = empty(0)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.shape[0] * x.shape[1] < 64 or weight.dtype != x.dtype or weight.shape[1] != x.shape[2]:
-        return torch.nn.functional.linear(x, weight, bias)  # too small to gain, or an error that torch words well
     return _Linear.apply(x, weight, bias)
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """``left @ right + bias`` for matrices with any strides, outside autograd."""
     (n_rows, depth), width = left.shape, right.shape[1]
-    if width < 32 <= n_rows and depth > width and bias is None:  # BLAS and tiles are both slow on a narrow result
+    if width < 32 <= n_rows and depth > width and bias is None:  # BLAS and tiles are both slow on a narrow result.
         return product(right.T, left.T).T
     n_panels = -(-width // PANEL)
     work = n_rows * depth * width
@@ -60,12 +57,13 @@ class _Linear(torch.autograd.Function):
         return torch.from_numpy(view(product(x.flatten(0, 1), weight.T, bias)).reshape(*x.shape[:2], -1))
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> Any:
         x, weight = ctx.saved_tensors
         d_rows, (needs_x, needs_weight, needs_bias) = d_output.flatten(0, 1), ctx.needs_input_grad
+        # A second derivative needs a graph of this pass, which only torch's own product records.
+        multiply: Any = torch.matmul if torch.is_grad_enabled() else product
         return (
-            product(d_rows, weight).unflatten(0, x.shape[:2]) if needs_x else None,
-            product(d_rows.T, x.flatten(0, 1)) if needs_weight else None,
+            multiply(d_rows, weight).unflatten(0, x.shape[:2]) if needs_x else None,
+            multiply(d_rows.T, x.flatten(0, 1)) if needs_weight else None,
             d_rows.sum(0) if needs_bias else None,
         )

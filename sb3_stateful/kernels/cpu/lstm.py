@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sb3_stateful.kernels.cpu.jit import (
     ONE,
@@ -22,6 +21,7 @@ from sb3_stateful.kernels.cpu.jit import (
 )
 from sb3_stateful.kernels.cpu.linear import product
 from sb3_stateful.kernels.cpu.matmul import multiply, pack, product_space
+from sb3_stateful.kernels.first_order import first_order
 from sb3_stateful.kernels.reference import GateWeights
 
 
@@ -109,7 +109,7 @@ class _Scan(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, starts: Tensor, h: Tensor, c: Tensor, *weights: Any) -> Any:
         weight_ih, weight_hh, bias_ih, bias_hh = weights
         steps, (batch_size, n) = len(x), h.shape
-        bias = None if bias_ih is None else bias_ih + bias_hh
+        bias = bias_hh if bias_ih is None else bias_ih if bias_hh is None else bias_ih + bias_hh
         gates = view(product(x.flatten(0, 1), weight_ih.T, bias)).reshape(steps, batch_size, -1)
         panels = pack(weight_hh.T)
         h_before, c_before, outputs = (empty(steps, batch_size, n) for _ in range(3))
@@ -121,7 +121,7 @@ class _Scan(torch.autograd.Function):
         return torch.from_numpy(outputs), torch.from_numpy(c_last)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_outputs: Tensor, d_c_last: Tensor) -> Any:
         x, starts, weight_ih, weight_hh = ctx.saved_tensors
         gates, h_before, c_before = ctx.history
@@ -141,6 +141,6 @@ class _Scan(torch.autograd.Function):
             torch.from_numpy(d_c) if needs_c else None,
             product(d_rows.T, x.flatten(0, 1)),
             product(d_rows.T, torch.from_numpy(h_before.reshape(-1, n))),
-            d_bias,
-            d_bias,
+            d_bias if needs_bias_ih else None,
+            d_bias if needs_bias_hh else None,
         )

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sb3_stateful.kernels.cpu.jit import Array, kernel, view, zeros
+from sb3_stateful.kernels.first_order import first_order
 
 
 @kernel
@@ -53,8 +53,12 @@ class FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, log_prob: Tensor, entropy: Tensor, values: Tensor, targets: Any, settings: Any) -> Any:
         outputs = (log_prob, entropy, values)
-        if any(tensor.shape != targets[0].shape for tensor in outputs):
-            raise ValueError(f"Expected one entry per row, {targets[0].shape}, but got {[t.shape for t in outputs]}.")
+        shapes = [tensor.shape for tensor in (*outputs, *targets)]
+        if values.ndim != 1 or len(set(shapes)) > 1:
+            raise ValueError(
+                "Each output and target must hold one entry per row, but their shapes are "
+                f"{[list(shape) for shape in shapes]}. Flatten them to [T * B]."
+            )
         terms, ctx.gradients = zeros(7), zeros(3, len(values))
         _evaluate(
             tuple(map(view, outputs)), tuple(map(view, targets)), tuple(map(float, settings)), terms, ctx.gradients
@@ -65,6 +69,6 @@ class FusedLoss(torch.autograd.Function):
         return torch.from_numpy(terms[:1].reshape(())), all_terms
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_loss: Tensor, _: None) -> Any:
         return *map(torch.from_numpy, ctx.gradients * d_loss.item()), None, None

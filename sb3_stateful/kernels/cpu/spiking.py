@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from numpy import float32
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sb3_stateful.kernels.cpu.jit import (
     HALF,
@@ -34,6 +33,7 @@ from sb3_stateful.kernels.cpu.jit import (
 )
 from sb3_stateful.kernels.cpu.linear import product
 from sb3_stateful.kernels.cpu.matmul import PANEL, multiply, pack
+from sb3_stateful.kernels.first_order import first_order
 from sb3_stateful.kernels.neuron import SURROGATES, Neuron, NeuronState, NeuronWeights
 
 _ATAN, _FAST_SIGMOID, _SIGMOID = map(SURROGATES.index, ("atan", "fast_sigmoid", "sigmoid"))
@@ -95,7 +95,8 @@ def _forward(
     subtract, zero, _, immediate = factors[:4]
     beta, threshold, alpha = constants
     membrane, current, last_spikes = state
-    membranes, currents, spikes = history  # the membrane before each tick, and the current during it
+    # The history holds the membrane before each tick, and the current during it.
+    membranes, currents, spikes = history
     n = len(beta)
     for t in range(len(drive)):
         restart(membrane, starts[t], first, end)
@@ -152,7 +153,7 @@ def _backward(
             for j in range(n):
                 slope[j] = excess[j] = _charge(before[j], current[j], beta[j], threshold[j], factors)[1] - threshold[j]
             _to_slopes(slope, surrogate, sharpness)
-            for j in range(n):  # back through the immediate reset, then the spike
+            for j in range(n):  # Go back through the immediate reset, then the spike.
                 d_fall = -immediate * d_voltage[j]
                 due = spike[j] - (ONE if before[j] > threshold[j] else ZERO)
                 height = (subtract + zero) * threshold[j] + zero * excess[j]
@@ -161,7 +162,7 @@ def _backward(
                 d_threshold[j] += subtract * d_fall * due - d_excess
                 d_voltage[j] = flushed(d_voltage[j] + zero * d_fall * due + d_excess)
 
-            if through_pending:  # what the delayed reset adds to the membrane's gradient
+            if through_pending:  # Find what the delayed reset adds to the membrane's gradient.
                 for j in range(n):
                     slope[j] = before[j] - threshold[j]
                 _to_slopes(slope, surrogate, sharpness)
@@ -169,7 +170,7 @@ def _backward(
                     height = subtract * threshold[j] + zero * beta[j] * before[j] + drop * current[j]
                     slope[j] *= -d_voltage[j] * height
                     d_threshold[j] -= slope[j]
-            for j in range(n):  # back through the charging
+            for j in range(n):  # Go back through the charging.
                 pending = ONE if before[j] > threshold[j] else ZERO
                 d_charge = d_voltage[j]
                 d_kept = d_charge * (ONE - zero * pending)
@@ -209,7 +210,7 @@ class _Scan(torch.autograd.Function):
     def forward(ctx: Any, drive: Tensor, starts: Tensor, neuron: Neuron, *tensors: Any) -> Any:
         _, current, last_spikes, beta, threshold, alpha, recurrent = tensors
         steps, batch_size, n = drive.shape
-        is_plain = alpha is None and recurrent is None  # then the current is the drive, and is not stored
+        is_plain = alpha is None and recurrent is None  # A plain neuron's current is its drive, so it is not stored.
         factors = _factors(neuron, alpha, recurrent)
         state = tuple(zeros(batch_size, n) if part is None else copy(part) for part in tensors[:3])
         history = tuple(empty(length, batch_size, n) for length in (steps, 0 if is_plain else steps, steps))
@@ -224,7 +225,7 @@ class _Scan(torch.autograd.Function):
         return spikes, torch.from_numpy(state[0]), torch.from_numpy(state[1])
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_spikes: Tensor, d_membrane: Tensor, d_current: Tensor) -> Any:
         starts, current, last_spikes, beta, threshold, alpha, recurrent, *history = ctx.saved_tensors
         _, batch_size, n = d_spikes.shape

@@ -7,9 +7,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sb3_stateful.kernels.cuda.launch import launch
+from sb3_stateful.kernels.first_order import first_order
 
 _BLOCK = 64
 
@@ -80,7 +80,7 @@ class _Scan(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_out: Tensor) -> Any:
         starts, decay, turn, before = ctx.saved_tensors
         d_h, d_drive = d_out.new_empty(d_out.shape[1:]), d_out.new_empty(d_out.shape)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from sb3_stateful.kernels.first_order import first_order
 from sb3_stateful.kernels.reference import GateWeights
 
 
@@ -43,7 +43,7 @@ class Packing(NamedTuple):
 def plan(starts: np.ndarray, device: torch.device) -> Packing:
     """Pack the stretches between the resets in ``starts``, bool ``[T, B]``, and send the indices in one copy."""
     steps, n_envs = starts.shape
-    begins = starts.T.copy()  # env first, so that a sequence is a run of neighbours
+    begins = starts.T.copy()  # With the env axis first, each sequence is a run of neighbours.
     begins[:, 0] = True
     firsts = np.flatnonzero(begins)
     lengths = np.diff(firsts, append=begins.size)
@@ -59,7 +59,7 @@ def plan(starts: np.ndarray, device: torch.device) -> Packing:
     parts = (rows, positions, np.where(starts[first_step, env], n_envs, env), sequence[steps - 1 :: steps])
 
     indices = torch.from_numpy(np.concatenate(parts, dtype=np.int64))
-    if device.type == "cuda":  # a copy from pageable memory may wait for the device
+    if device.type == "cuda":  # A copy from pageable memory may wait for the device.
         indices = indices.pin_memory()
     on_device = indices.to(device, non_blocking=True).split([len(part) for part in parts])
     return Packing(torch.from_numpy(batch_sizes).long(), *on_device)
@@ -68,7 +68,7 @@ def plan(starts: np.ndarray, device: torch.device) -> Packing:
 def _scan(
     network: Callable[..., Any], x: Tensor, starts: Tensor, state: Sequence[Tensor], weights: GateWeights
 ) -> tuple[Tensor, list[Tensor]]:
-    if not (starts := starts.cpu())[1:].any():  # nothing to cut
+    if not (starts := starts.cpu())[1:].any():  # With no reset after the first step, there is nothing to pack.
         reset = starts[0].to(x.device, non_blocking=True).unsqueeze(1)
         outputs, *last = _run(network, (x.contiguous(),), [part.masked_fill(reset, 0) for part in state], weights)
         return outputs, last
@@ -90,7 +90,7 @@ def _run(network: Callable[..., Any], batch: Sequence[Tensor], state: list[Tenso
     def call(x: Tensor, buffer: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
         pieces = buffer.split([part.numel() for part in parts])
         views = [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
-        # has_biases, num_layers, dropout, train, bidirectional, and for a dense batch, batch_first
+        # The options are has_biases, num_layers, dropout, train, bidirectional and, for a dense batch, batch_first.
         options = (True, 1, 0.0, torch.is_grad_enabled(), False, *([] if batch_sizes else [False]))
         outputs, *last = network((x, *batch_sizes), [part.contiguous()[None] for part in state], views, *options)
         return outputs, *(part[0] for part in last)
@@ -123,7 +123,8 @@ def full_float32() -> Iterator[None]:
 
 
 def _restore(level: Any, precision: str) -> None:
-    level.fp32_precision = "none"  # which inherits; torch shows only the value that results
+    # torch does not show whether a setting was inherited, so try inheriting ("none") before setting it outright.
+    level.fp32_precision = "none"
     if level.fp32_precision != precision:
         level.fp32_precision = precision
 
@@ -138,7 +139,7 @@ class _InFullFloat32(torch.autograd.Function):
         return tuple(output.detach() for output in ctx.graph[1])
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *d_outputs: Tensor) -> Any:
         # The first backward pass uses the graph up. Any later one builds it again.
         leaves, outputs = ctx.graph or _graph(ctx.call, ctx.saved_tensors)

@@ -10,12 +10,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sb3_stateful.kernels.cuda.launch import launch
+from sb3_stateful.kernels.first_order import first_order
 from sb3_stateful.kernels.reference import GateWeights
 
-_TILE = 16384  # how many recurrent weights a program holds at once
+_TILE = 16384  # A program holds this many recurrent weights at once.
 
 
 def lstm(x: Tensor, starts: Tensor, h: Tensor, c: Tensor, weights: GateWeights) -> tuple[Tensor, ...]:
@@ -66,7 +66,7 @@ def _gru_gates(drive, feedback, at, width, real):
 @triton.jit(do_not_specialize=["steps", "n_envs"])
 def _forward(
     outputs, starts, drive, weight_transposed, bias, first_h, first_c,
-    feedback, h_before, c_before, last_c,  # results, as are the outputs
+    feedback, h_before, c_before, last_c,  # The kernel writes to these, and to the outputs.
     gates_width, steps, n_envs, width, BLOCK: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     env = tl.program_id(0).to(tl.int64)
@@ -83,7 +83,7 @@ def _forward(
         if bias is not None:
             fed += tl.load(bias + columns, columns < gates_width, other=0.0)
         tl.store(feedback + row * gates_width + columns, fed, columns < gates_width)
-        tl.debug_barrier()  # a unit's gates were summed by other threads than its own
+        tl.debug_barrier()  # A unit's gates were summed by other threads than its own.
         if first_c is None:
             read, keep, _, proposed = _gru_gates(drive, feedback, gate, width, real)
             h = proposed + keep * (h - proposed)
@@ -101,7 +101,7 @@ def _forward(
 @triton.jit(do_not_specialize=["steps", "n_envs"])
 def _backward(
     d_outputs, starts, drive, weight, feedback, h_before, c_before, d_last_c,
-    d_drive, d_feedback, d_first_h, d_first_c,  # results; an LSTM's first two are one array
+    d_drive, d_feedback, d_first_h, d_first_c,  # The kernel writes to these. An LSTM's first two are one array.
     gates_width, steps, n_envs, width, BLOCK: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     env = tl.program_id(0).to(tl.int64)
@@ -161,7 +161,7 @@ class _Scan(torch.autograd.Function):
         return outputs, last_c
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_outputs: Tensor, d_last_c: Tensor | None) -> Any:
         x, weight_ih, *saved = ctx.saved_tensors
         _, drive, _, _, h_before, c_before = saved

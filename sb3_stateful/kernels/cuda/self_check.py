@@ -25,7 +25,8 @@ def self_check(scan: Callable[..., Any], reference: Callable[..., Any], x: Tenso
     generator = torch.Generator().manual_seed(0)
     with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
         inputs = [_stand_in(argument, generator) for argument in (x, *rest)]
-        for reset_steps in ([0], [0, 2, 3]):  # cuDNN is called in one way with resets inside, and in another without
+        # cuDNN is called in one way if there are resets inside the sequence, and in another if there are none.
+        for reset_steps in ([0], [0, 2, 3]):
             starts = torch.zeros(_STEPS, _BATCH_SIZE, dtype=torch.bool)
             starts[reset_steps, 1] = True
             expected = results_and_gradients(reference, inputs, starts, torch.device("cpu"))
@@ -62,7 +63,7 @@ def _stand_in(argument: Any, generator: torch.Generator) -> Any:
         def integers(low: int, high: int, shape: Sequence[int]) -> Tensor:
             return torch.randint(low, high + 1, tuple(shape), generator=generator, dtype=torch.float32)
 
-        if like.ndim == 1:  # decays, thresholds and biases
+        if like.ndim == 1:  # The vectors are decays, thresholds and biases.
             return integers(2, 3, like.shape) / 4
         if isinstance(argument, GateWeights | NeuronWeights):
             return integers(-8, 8, like.shape) / 2 ** (3 + round(math.log2(like.shape[1]) / 2))

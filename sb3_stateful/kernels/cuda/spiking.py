@@ -12,15 +12,15 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sb3_stateful.kernels.cuda.launch import launch
+from sb3_stateful.kernels.first_order import first_order
 from sb3_stateful.kernels.neuron import SURROGATES, Neuron, NeuronState, NeuronWeights
 
 _ATAN, _FAST_SIGMOID, _SIGMOID = (tl.constexpr(SURROGATES.index(name)) for name in ("atan", "fast_sigmoid", "sigmoid"))
 _PI = tl.constexpr(math.pi)
 _BLOCK = 128
-_TILE = 4096  # how many recurrent weights a program holds at once
+_TILE = 4096  # A program holds this many recurrent weights at once.
 
 
 def spiking(
@@ -75,7 +75,7 @@ def _slope(excess, surrogate, sharpness):
 @triton.jit(do_not_specialize=["steps", "n_envs"])
 def _forward(
     drive, starts, betas, thresholds, alphas, recurrent_transposed, first_membrane, first_current, first_spikes,
-    membranes, currents, spikes, last_membrane, last_current,  # results
+    membranes, currents, spikes, last_membrane, last_current,  # The kernel writes to these.
     subtract, zero, drop, immediate, steps, n_envs, width, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     env = tl.program_id(0).to(tl.int64)
@@ -106,7 +106,7 @@ def _forward(
 def _backward(
     d_spikes, starts, betas, thresholds, alphas, recurrent, membranes, currents, spikes,
     d_last_membrane, d_last_current,
-    d_drive, d_first_membrane, d_first_current, d_first_spikes, d_betas, d_thresholds,  # results, each per env
+    d_drive, d_first_membrane, d_first_current, d_first_spikes, d_betas, d_thresholds,  # It writes these, for each env.
     subtract, zero, drop, immediate, attached, surrogate, sharpness,
     steps, n_envs, width, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
@@ -122,13 +122,13 @@ def _backward(
         before, current = _read(membranes, at, real), _read(currents, at, real)
         pending, voltage = _charge(before, current, beta, threshold, subtract, zero, drop)
 
-        # Back through the immediate reset, then the spike.
+        # Go back through the immediate reset, then the spike.
         d_fall, due = -immediate * d_membrane, _read(spikes, at, real) - pending
         d_spike = _read(d_spikes, at, real) + d_heard + attached * d_fall * (subtract * threshold + zero * voltage)
         d_excess = d_spike * _slope(voltage - threshold, surrogate, sharpness)
         d_voltage = d_membrane + zero * d_fall * due + d_excess
 
-        # Back through the delayed reset, then the charging.
+        # Go back through the delayed reset, then the charging.
         height = subtract * threshold + zero * beta * before + drop * current
         d_pending = -attached * (1 - immediate) * d_voltage * height
         d_excess_before = d_pending * _slope(before - threshold, surrogate, sharpness)
@@ -168,7 +168,7 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, drive: Tensor, starts: Tensor, neuron: Neuron, *tensors: Any) -> Any:
         state, weights = NeuronState(*tensors[:3]), NeuronWeights(*tensors[3:])
-        history = [drive.new_empty(drive.shape) for _ in range(3)]  # membranes, currents and spikes
+        history = [drive.new_empty(drive.shape) for _ in range(3)]  # These hold membranes, currents and spikes.
         last = [drive.new_empty(drive.shape[1:]) for _ in range(2)]
         transposed = weights if weights.recurrent is None else weights._replace(recurrent=weights.recurrent.T)
         _launch(_forward, drive, starts, transposed, *state, *history, *last, *_factors(neuron, weights))
@@ -177,7 +177,7 @@ class _Scan(torch.autograd.Function):
         return history[2], *last
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_spikes: Tensor, *d_last: Tensor) -> Any:
         starts, first_current, first_spikes, membranes, currents, spikes, *rest = ctx.saved_tensors
         neuron, weights = ctx.neuron, NeuronWeights(*rest)
