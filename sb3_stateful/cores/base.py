@@ -1,12 +1,18 @@
 """The protocol that every core follows, and the reference loop."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from sb3_stateful._options import positive_int
+from sb3_stateful.cores import hooks
+from sb3_stateful.cores.derived import derived_weights, refresh_derived_weights
+from sb3_stateful.cores.plain import has_own_hooks, is_intercepted
 
 State = tuple[Tensor, ...]
 """Real floats with the batch axis first and fixed shapes. A memoryless core's state is ``()``."""
@@ -38,6 +44,7 @@ class Core(nn.Module):
     def __init__(self, input_size: int) -> None:
         super().__init__()
         self.input_size = positive_int("input_size", input_size)
+        self._divert_to_hooks()
 
     def initial_state(self, batch_size: int) -> State:
         """The state at the start of an episode. It may be learned, and may be on any device."""
@@ -67,6 +74,32 @@ class Core(nn.Module):
             outputs.append(output)
         return Unrolled(torch.stack(outputs), state, {})
 
+    def forward(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
+        """Calling a core is :meth:`unroll`. Its hooks see these arguments and this result, however it was called."""
+        unroll = hooks.method_in_progress(self) or type(self).unroll
+        with hooks.in_progress(self, unroll):
+            return unroll(self, x, state, starts)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._divert_to_hooks()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # A pruned weight is the result of a graph, which torch refuses to copy. The next call computes it again.
+        for module in self.modules():
+            for weight in map(vars(module).__getitem__, derived_weights(module)):
+                memo.setdefault(id(weight), weight.detach().clone())
+        new = memo[id(self)] = type(self).__new__(type(self))
+        # torch makes the __getstate__ of a parametrised module raise.
+        new.__setstate__(copy.deepcopy(vars(self) if is_parametrized(self) else self.__getstate__(), memo))
+        return new
+
+    def _divert_to_hooks(self) -> None:
+        # __init_subclass__ is too early for this, because cloudpickle creates a class before it gives it methods.
+        hooks.divert(type(self), "unroll", unroll_with_hooks)
+        hooks.divert(type(self), "step", _step_with_hooks)
+        hooks.divert(type(self), "initial_state", _fresh_initial_state)
+
     def _batch_size(self, x: Tensor) -> int:
         if x.ndim != 3 or x.shape[2] != self.input_size or x.shape[0] == 0:
             raise ValueError(
@@ -78,7 +111,7 @@ class Core(nn.Module):
     def _checked(
         self, x: Tensor, state: State, starts: Any, state_shapes: Sequence[Sequence[int]]
     ) -> tuple[State, Tensor]:
-        """Return ``state`` on ``x``'s device and ``starts`` as bool. The kernels trust these shapes."""
+        """Return ``state`` on ``x``'s device and ``starts`` as bool, or raise if a shape is wrong."""
         batch_size = self._batch_size(x)
         if not isinstance(starts, Tensor) or starts.dtype != torch.bool:
             starts = torch.as_tensor(starts).bool()
@@ -93,31 +126,89 @@ class Core(nn.Module):
         return _like(x, state), starts
 
 
+def unroll_with_hooks(core: Core, unroll: Callable[..., Unrolled], x: Tensor, state: State, starts: Tensor) -> Unrolled:
+    """Return ``unroll(core, x, state, starts)``, with the core's own hooks run once around it."""
+    if not is_intercepted(core) or hooks.method_in_progress(core) is not None:
+        return unroll(core, x, state, starts)
+    with hooks.in_progress(core, unroll):
+        if type(core).forward is Core.forward:
+            return Unrolled(*core(x, state, starts))
+        if has_own_hooks(core):
+            raise TypeError(
+                f"{type(core).__name__} has hooks, which pruning also adds, but it overrides forward, which a core "
+                "needs to run them. Give that method another name."
+            )
+        return unroll(core, x, state, starts)
+
+
+def _step_with_hooks(core: Core, step: hooks.Method, x: Tensor, state: State) -> tuple[Tensor, State]:
+    """The hooks see a step as a sequence of one."""
+
+    def unroll(core: Core, x: Tensor, state: State, _: Tensor) -> Unrolled:
+        output, state = step(core, x[0], state)
+        return Unrolled(output.unsqueeze(0), state, {})
+
+    no_starts = torch.zeros(1, x.shape[0], dtype=torch.bool)
+    output, state, _ = unroll_with_hooks(core, unroll, x.unsqueeze(0), state, no_starts)
+    return output[0], state
+
+
+def _fresh_initial_state(core: Core, initial_state: Callable[[Core, int], State], batch_size: int) -> State:
+    """This is not a call, so no hook runs. But a learned initial state may be pruned."""
+    refresh_derived_weights(core)
+    return initial_state(core, batch_size)
+
+
 class FusedCore(Core):
-    """A core that starts from zeros and has a way to unroll, :meth:`_scan`, with no Python loop over time."""
+    """A core that starts from zeros and has a way to unroll, :meth:`_scan`, with no Python loop over time.
+
+    A call takes the reference loop instead whenever the scan would leave out something that ``step`` does.
+    """
 
     state_shapes: list[tuple[int, ...]]
     """The shape of each part of the state, without the batch axis."""
+    _scanned_methods: ClassVar[tuple[hooks.Method, ...]] = ()
+    """The ``step`` and ``initial_state`` whose results :meth:`_scan` gives."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # An inherited scan would silently ignore a subclass's own equations.
-        if {"step", "initial_state"} & vars(cls).keys() and not {"_scan", "unroll"} & vars(cls).keys():
-            cls.unroll = Core.unroll  # type: ignore[method-assign]
+        if "_scan" in vars(cls):
+            cls._scanned_methods = cls.step, cls.initial_state
+        if "forward" in vars(cls):
+            warnings.warn(
+                f"{cls.__name__} defines forward, which no algorithm calls. To change what a core computes, "
+                "override step.",
+                stacklevel=2,
+            )
 
     def initial_state(self, batch_size: int) -> State:
         like = next(self.parameters())
         return tuple(like.new_zeros(batch_size, *shape) for shape in self.state_shapes)
 
     def unroll(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
+        if self._has_own_equations() or not self._can_scan():
+            return self._loop(x, state, starts)
         return self._scan(x, *self._checked(x, state, starts, self.state_shapes))
+
+    def _has_own_equations(self) -> bool:
+        """Whether ``step`` or ``initial_state`` was overridden, which the inherited scan would ignore."""
+        cls, own = type(self), self.__dict__
+        return (cls.step, cls.initial_state) != cls._scanned_methods or "step" in own or "initial_state" in own
+
+    def _can_scan(self) -> bool:
+        """Whether each module that :meth:`step` calls and :meth:`_scan` does not is plain."""
+        return True
 
     def _scan(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
         raise NotImplementedError
 
+    def _loop(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
+        """The reference loop, with the same ``stats`` as :meth:`_scan`."""
+        return Core.unroll(self, x, state, starts)
+
 
 def _like(x: Tensor, state: State) -> State:
-    """A copy from the host need not be waited for, and one to the host must be."""
+    """Give ``state`` the dtype and device of ``x``. Only a copy to the host has to be waited for."""
     return tuple(
         part if part.dtype == x.dtype and part.device == x.device else part.to(x, non_blocking=part.is_cpu)
         for part in state

@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from sb3_stateful.cores.base import Core, State, Unrolled, start_state
+from sb3_stateful.cores.base import Core, State, Unrolled, start_state, unroll_with_hooks
+from sb3_stateful.cores.derived import derived_weights
 
 _TOLERANCE = 1e-4
 _STEPS, _BATCH_SIZE = 9, 5
@@ -36,8 +38,8 @@ def check_core(core: Core, seed: int = 0) -> None:
     """
     if not isinstance(core, Core):
         raise TypeError(f"check_core takes an instance of a Core subclass, but got {core!r}.")
-    # A copy, because an impure core would come out of the check changed. Purity and isolation go first
-    # because a core that breaks them also fails the comparisons, for a reason that those would misname.
+    # The check runs on a copy, because an impure core would come out of it changed. Purity and isolation go
+    # first because a core that breaks them also fails the comparisons, for a reason that those would misname.
     core = _copied(core)
     with torch.enable_grad():
         inputs = _draw_inputs(core, torch.Generator().manual_seed(seed))
@@ -72,7 +74,8 @@ def _draw_inputs(core: Core, generator: torch.Generator) -> _Inputs:
     dtype = like.dtype if like.is_floating_point() else torch.float32
     warm_up, x = torch.randn(2, _STEPS, _BATCH_SIZE, core.input_size, generator=generator).to(like.device, dtype)
     starts = torch.zeros(_STEPS, _BATCH_SIZE, dtype=torch.bool)
-    with torch.no_grad():  # a state that the core can reach, and that differs from the initial one
+    # A warm-up gives a state that the core can reach, and that differs from the initial one.
+    with torch.no_grad():
         state = Core.unroll(_copied(core), warm_up, start_state(core, _BATCH_SIZE, like.device), starts).state
     starts[_RESET_STEP, _RESET_ENV] = starts[0, 2] = starts[-1, 2] = starts[2, 3] = starts[3, 3] = True
     return _Inputs(x, state, starts)
@@ -124,7 +127,8 @@ def module_contents(module: nn.Module) -> dict[str, Any]:
             contents[path] = repr(value)
         elif isinstance(value, nn.Module):
             items = (vars(value) | value._parameters | value._buffers | value._modules).items()
-            items = [item for item in items if item[0] not in ("_parameters", "_buffers", "_modules")]
+            skipped = ("_parameters", "_buffers", "_modules", *derived_weights(value))
+            items = [item for item in items if item[0] not in skipped]
         elif isinstance(value, dict | list | tuple):
             items = value.items() if isinstance(value, dict) else enumerate(value)
         for key, item in items:
@@ -144,7 +148,8 @@ def _check_purity(core: Core, inputs: _Inputs) -> None:
         if not output.isfinite().all():
             raise AssertionError("The output is not finite for an ordinary input.")
         calls.append((output, *final))
-        with torch.no_grad():  # the reference loop hands step() copies of the state, which would hide a write
+        # The reference loop hands step() copies of the state, which would hide a write to it.
+        with torch.no_grad():
             core.step(x[0], tuple(state))
         if not all(map(torch.equal, given, (inputs.x, inputs.starts, *inputs.state))):
             raise _fail(4, "an argument was changed in place")
@@ -189,5 +194,5 @@ def _check_split(core: Core, inputs: _Inputs) -> None:
 
 
 def _check_reference(core: Core, inputs: _Inputs) -> None:
-    reference = _results(core, lambda *args: Core.unroll(core, *args), inputs)
+    reference = _results(core, partial(unroll_with_hooks, core, Core.unroll), inputs)
     _compare(1, _results(core, core.unroll, inputs), reference)

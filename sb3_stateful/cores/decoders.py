@@ -73,11 +73,11 @@ class _LeakyIntegrator(FusedCore):
         nn.init.zeros_(self.linear.bias)
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
-        voltage = self.beta.values() * state[0] + self.linear(x)
+        voltage = self.beta() * state[0] + self.linear(x)
         return voltage, (voltage,)
 
     def _scan(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
-        voltage = kernels.affine(self.linear(x), starts, state[0], self.beta.values(), None)
+        voltage = kernels.affine(self.linear(x), starts, state[0], self.beta(), None)
         return Unrolled(voltage, (voltage[-1],), {})
 
 

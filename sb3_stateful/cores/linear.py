@@ -25,10 +25,6 @@ class MinGRUCore(StackedCore):
     def __init__(self, input_size: int, hidden_size: int = 256, n_layers: int = 1) -> None:
         super().__init__(input_size, hidden_size, n_layers, _MinGRULayer, 1)
 
-    def _step_layer(self, layer: "_MinGRULayer", x: Tensor, state: State) -> tuple[Tensor, State]:
-        h = torch.lerp(state[0], layer.candidate(x), layer.gate(x).sigmoid())
-        return h, (h,)
-
     def _scan_layer(self, layer: "_MinGRULayer", x: Tensor, state: State, starts: Tensor) -> tuple[Tensor, State]:
         write = layer.gate(x).sigmoid()
         outputs = kernels.affine(write * layer.candidate(x), starts, state[0], 1 - write, None)
@@ -41,11 +37,15 @@ class _MinGRULayer(nn.Module):
         self.gate = kernels.Linear(input_size, hidden_size)
         self.candidate = kernels.Linear(input_size, hidden_size)
         with torch.no_grad():
-            # Memories of 1 to 50 steps, where a zero bias would give every unit 2.
+            # These biases give memories of 1 to 50 steps, where a zero bias would give every unit 2.
             write = self.gate.bias.copy_(torch.linspace(2, -4, hidden_size)).sigmoid()
             # Averaging shrinks a variance by z / (2 - z). Undo that, or the long memories are too faint to learn from.
             self.candidate.weight.normal_().mul_(((2 - write) / write / input_size).sqrt().unsqueeze(1))
             self.candidate.bias.zero_()
+
+    def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        h = torch.lerp(state[0], self.candidate(x), self.gate(x).sigmoid())
+        return h, (h,)
 
 
 class LRUCore(StackedCore):
@@ -79,12 +79,6 @@ class LRUCore(StackedCore):
         make_layer = partial(_LRULayer, r_min=r_min, r_max=r_max, max_phase=max_phase)
         super().__init__(input_size, hidden_size, n_layers, make_layer, 2, nn.GELU())
 
-    def _step_layer(self, layer: "_LRULayer", x: Tensor, state: State) -> tuple[Tensor, State]:
-        (real, imag), (lambda_real, lambda_imag) = state, layer.eigenvalues()
-        h = torch.cat([lambda_real * real - lambda_imag * imag, lambda_real * imag + lambda_imag * real], -1)
-        h = h + layer.drive(x)
-        return layer.read(h, x), h.chunk(2, -1)
-
     def _scan_layer(self, layer: "_LRULayer", x: Tensor, state: State, starts: Tensor) -> tuple[Tensor, State]:
         real, imag = layer.eigenvalues()
         decay, turn = torch.cat([real, real, -imag, imag]).chunk(2)
@@ -105,6 +99,12 @@ class _LRULayer(nn.Module):
         self.C = kernels.Linear(2 * hidden_size, hidden_size, bias=False)
         self.D = kernels.Linear(input_size, hidden_size, bias=False)
         nn.init.normal_(self.C.weight, std=hidden_size**-0.5)
+
+    def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        (real, imag), (lambda_real, lambda_imag) = state, self.eigenvalues()
+        h = torch.cat([lambda_real * real - lambda_imag * imag, lambda_real * imag + lambda_imag * real], -1)
+        h = h + self.drive(x)
+        return self.read(h, x), h.chunk(2, -1)
 
     def eigenvalues(self) -> tuple[Tensor, Tensor]:
         radius, angle = torch.exp(-self.nu_log.exp()), self.theta_log.exp()

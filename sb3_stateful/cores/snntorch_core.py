@@ -1,23 +1,22 @@
 """A user's snntorch network as a core."""
 
-import contextlib
 import copy
-import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import snntorch as snn
-import torch
 from torch import Tensor, nn
 
-from sb3_stateful.cores.base import Core, State, Unrolled
-from sb3_stateful.cores.snntorch_stack import chain, obstacle, scan_neuron, use_stable_surrogate
-from sb3_stateful.cores.snntorch_state import Stepper, held_tensors, state_buffers
-from sb3_stateful.cores.spiking import SPIKES
+from sb3_stateful.cores.base import FusedCore, State, Unrolled
+from sb3_stateful.cores.snntorch_stack import Stack, chain, use_stable_surrogate
+from sb3_stateful.cores.snntorch_state import Stepper, held_tensors, neurons_in, state_buffers
+from sb3_stateful.cores.snntorch_weights import make_state_dict_averageable
+from sb3_stateful.cores.spiking import loop_with_spikes
 
 _WHOLE_SEQUENCE = "it takes a whole sequence at once"
-_UNSTEPPABLE = {  # by name, since snntorch exports only some of them
+# These classes are listed by name, since snntorch exports only some of them.
+_UNSTEPPABLE = {
     "LeakyParallel": (_WHOLE_SEQUENCE, "nn.Linear followed by snn.Leaky"),
     "LeakyKernel": (_WHOLE_SEQUENCE, "nn.Linear followed by snn.Leaky"),
     "LinearLeaky": (_WHOLE_SEQUENCE, "nn.Linear followed by snn.Leaky"),
@@ -27,7 +26,7 @@ _UNSTEPPABLE = {  # by name, since snntorch exports only some of them
 }
 
 
-class SnnTorchCore(Core):
+class SnnTorchCore(FusedCore):
     """An snntorch network as a pure function of input and state, with snntorch's spikes and gradients.
 
     The network's ``forward`` runs one tick. If it returns a tuple, the first item is the output.
@@ -40,54 +39,48 @@ class SnnTorchCore(Core):
 
     net: nn.Module
     """The copy, which is what trains."""
-    fused: bool
-    """Whether the network runs on the fused kernels. If not, it takes the reference loop."""
-    reason: str
-    """Why it does or does not."""
 
     def __init__(self, input_size: int, net: nn.Module | Callable[[int], nn.Module]) -> None:
         super().__init__(input_size)
         self.net = _own_copy(net, self.input_size)
         _prepare(self.net)
         self._stepper = Stepper(self.net, self.input_size)
-        self.output_size = self._stepper.output_size
-        reason = obstacle(self.net, self._stepper.shapes)
-        self.fused, self.reason = reason is None, reason or "it is a plain stack of Linear layers and known neurons"
+        self.output_size, self.state_shapes = self._stepper.output_size, self._stepper.shapes
+        self._stack = Stack(self.net, self._stepper)
+        make_state_dict_averageable(self)
+
+    @property
+    def fused(self) -> bool:
+        """Whether the network, as it is now, runs on the fused kernels. If not, it takes the reference loop."""
+        return self._obstacle() is None
+
+    @property
+    def reason(self) -> str:
+        """Why it does or does not."""
+        return self._obstacle() or "it is a plain stack of Linear layers and known neurons"
 
     def extra_repr(self) -> str:
         return f"{'fused' if self.fused else 'reference loop'}, because {self.reason}"
 
     def initial_state(self, batch_size: int) -> State:
         like = self._stepper.like()
-        return tuple(like.new_zeros(batch_size, *shape) for shape in self._stepper.shapes)
+        return tuple(like.new_zeros(batch_size, *shape) for shape in self.state_shapes)
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        self._stepper.check_is_built_for(self.net)
         return self._stepper.step(x, state)
 
-    def unroll(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
-        if self.fused:
-            x, state, spikes = self._scan(x, *self._checked(x, state, starts, self._stepper.shapes))
-        else:
-            with _recording_spikes(self.net) as calls:
-                x, state, _ = super().unroll(x, state, starts)
-            # A neuron that is called twice in a tick counts as twice as many neurons.
-            spikes = [
-                torch.stack(layer).unflatten(0, (len(x), -1)).transpose(1, 2).flatten(2) for layer in calls.values()
-            ]
-        return Unrolled(x, state, {f"{SPIKES}layer_{index}": layer for index, layer in enumerate(spikes)})
+    def _obstacle(self) -> str | None:
+        return "step or initial_state is overridden" if self._has_own_equations() else self._stack.obstacle(self.net)
 
-    def _scan(self, x: Tensor, state: State, starts: Tensor) -> tuple[Tensor, State, list[Tensor]]:
-        parts, spikes = list(state), []
-        for _, layer in chain(self.net):
-            if isinstance(layer, nn.Linear):
-                x = layer(x)
-            elif isinstance(layer, snn.SpikingNeuron):
-                indices = {name: self._stepper.index[layer, name] for name in state_buffers(layer)}
-                x, last = scan_neuron(layer, x, starts, {name: parts[index] for name, index in indices.items()})
-                for name, index in indices.items():
-                    parts[index] = last[name]
-                spikes.append(x)
-        return x, tuple(parts), spikes
+    def _can_scan(self) -> bool:
+        return self._stack.obstacle(self.net) is None
+
+    def _scan(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
+        return self._stack.scan(x, state, starts)
+
+    def _loop(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
+        return loop_with_spikes(self, neurons_in(self.net), x, state, starts)
 
 
 def _own_copy(net: Any, input_size: int) -> nn.Module:
@@ -115,16 +108,17 @@ def _prepare(net: nn.Module) -> None:
         for buffer in state_buffers(module):
             setattr(module, buffer, getattr(module, buffer).new_zeros(0))
         if type(module) is snn.RSynaptic and not module.reset_delay:
-            module.reset_delay = True  # the same result, except that snntorch then needs no explicit state
+            # This gives the same result, and snntorch then needs no explicit state.
+            module.reset_delay = True
             warnings.warn(
                 f"{name} is an RSynaptic with reset_delay=False, which snntorch ignores, so its reset is delayed "
                 "here too. For an immediate one, use SpikingCore(alpha=..., recurrent=True, reset_delay=False).",
                 stacklevel=3,
             )
-    if not any(isinstance(module, snn.SpikingNeuron) for module in net.modules()):
+    if not neurons_in(net):
         raise ValueError("net holds no snntorch neuron. Add one, such as snn.Leaky, or use another core.")
     for _, layer in chain(net):
-        if isinstance(layer, snn.SpikingNeuron):  # a Sequential can pass on only the spikes
+        if isinstance(layer, snn.SpikingNeuron):  # A Sequential can pass on only the spikes.
             layer.init_hidden, layer.output = True, False
 
 
@@ -141,17 +135,3 @@ def _check_steppable(name: str, module: nn.Module) -> None:
         raise ValueError(
             f"{name} ({type(module).__name__}) cannot be run one tick at a time: {problem[0]}. Use {problem[1]}."
         )
-
-
-@contextlib.contextmanager
-def _recording_spikes(net: nn.Module) -> Iterator[dict[nn.Module, list[Tensor]]]:
-    calls: dict[nn.Module, list[Tensor]] = {}
-    with contextlib.ExitStack() as hooks:
-        for module in net.modules():
-            if isinstance(module, snn.SpikingNeuron):
-                hooks.enter_context(module.register_forward_hook(functools.partial(_record, calls)))
-        yield calls
-
-
-def _record(calls: dict[nn.Module, list[Tensor]], neuron: nn.Module, _: Any, result: Any) -> None:
-    calls.setdefault(neuron, []).append(result if isinstance(result, Tensor) else result[0])

@@ -1,4 +1,4 @@
-"""Recognising the snntorch networks that the fused spiking scan can run."""
+"""Recognising the snntorch networks that the fused spiking scan can run, and running them on it."""
 
 import inspect
 from dataclasses import dataclass
@@ -9,12 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from sb3_stateful import kernels
+from sb3_stateful.cores.base import State, Unrolled
+from sb3_stateful.cores.plain import is_plain
+from sb3_stateful.cores.snntorch_state import Stepper, neurons_in, state_buffers
+from sb3_stateful.cores.spiking import spike_stats
 from sb3_stateful.kernels.neuron import Neuron, NeuronState, NeuronWeights
 
 _NEURONS = (snn.Leaky, snn.Synaptic, snn.RLeaky, snn.RSynaptic)
-_STATE_NAMES = ("mem", "syn", "spk")  # snntorch's names for the parts of a NeuronState
+_STATE_NAMES = ("mem", "syn", "spk")  # These are snntorch's names for the parts of a NeuronState.
 _RESET_FUNCTIONS = {"subtract": "_base_sub", "zero": "_base_zero", "none": "_base_int"}
-# The argument of each of snntorch's surrogates, and the product of that argument and our width.
+# For each of snntorch's surrogates, this holds its argument, and the product of that argument and our width.
 _SURROGATES = {"atan": ("alpha", 2), "fast_sigmoid": ("slope", 1), "sigmoid": ("slope", 1)}
 
 
@@ -48,47 +52,92 @@ def chain(module: nn.Module, name: str = "net") -> list[tuple[str, nn.Module]]:
     ]
 
 
-def obstacle(net: nn.Module, state_shapes: list[tuple[int, ...]]) -> str | None:
-    """Say what keeps ``net`` off the fused path, if anything does."""
+class Stack:
+    """Runs a network as Linear layers and fused scans, for as long as that gives what its ``forward`` would."""
+
+    def __init__(self, net: nn.Module, stepper: Stepper) -> None:
+        self._net, self._layers = net, [layer for _, layer in chain(net)]
+        self._obstacle = _obstacle(net, stepper.shapes)
+        self._modules = [(name, module, type(module)) for name, module in net.named_modules(prefix="net")]
+        self._children = [list(module._modules.values()) for _, module, _ in self._modules]
+        # This gives the position in the core's state of each of a neuron's buffers.
+        self._indices = {
+            neuron: {name: stepper.index[neuron, name] for name in state_buffers(neuron)}
+            for neuron in ([] if self._obstacle else neurons_in(net))
+        }
+
+    def obstacle(self, net: nn.Module) -> str | None:
+        """Say what now keeps ``net`` off the fused path, if anything does. This is asked at every call."""
+        if self._obstacle is not None:
+            return self._obstacle
+        if net is not self._net:
+            return "net was replaced"
+        for (name, module, cls), children in zip(self._modules, self._children, strict=True):
+            if not is_plain(module, cls):
+                return f"{name} has hooks, a parametrisation or another forward, which expect one tick at a time"
+            if list(module._modules.values()) != children:
+                return f"a layer of {name} was added, removed or replaced after the core was built"
+            if cls in _NEURONS and (option := _unfused_option(module)) is not None:
+                return f"{name} ({cls.__name__}) has {option}"
+        return None
+
+    def scan(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
+        parts, spikes = list(state), []
+        for layer in self._layers:
+            if isinstance(layer, nn.Linear):
+                x = layer(x)
+            elif (indices := self._indices.get(layer)) is not None:
+                x, last = _scan_neuron(layer, x, starts, {name: parts[index] for name, index in indices.items()})
+                for name, index in indices.items():
+                    parts[index] = last[name]
+                spikes.append(x)
+        return Unrolled(x, tuple(parts), spike_stats(spikes))
+
+
+def _obstacle(net: nn.Module, state_shapes: list[tuple[int, ...]]) -> str | None:
+    """Say what keeps ``net``, as it was built, off the fused path, if anything does."""
     layers = chain(net)
     for name, layer in layers:
         kind = type(layer).__name__
         if type(layer) in _NEURONS:
             if sum(other is layer for _, other in layers) > 1:
                 return f"{name} ({kind}) is used twice"
-            if (option := _unfused_option(layer)) is not None:
-                return f"{name} ({kind}) has {option}"
+            if _is_graded(layer):
+                return f"{name} ({kind}) has graded spikes"
+            if getattr(layer, "all_to_all", False) and type(layer.recurrent) is not nn.Linear:
+                return f"{name} ({kind}) has recurrent synapses other than a Linear layer"
         elif isinstance(layer, snn.SpikingNeuron):
             return f"{name} ({kind}) is not a Leaky, Synaptic, RLeaky or RSynaptic"
-        elif any(isinstance(module, snn.SpikingNeuron) for module in layer.modules()):
+        elif neurons_in(layer):
             return f"{name} ({kind}) has a forward of its own, and only an nn.Sequential can be read"
         elif type(layer) not in (nn.Linear, nn.Identity, nn.Flatten):
             return f"{name} ({kind}) is neither a Linear layer nor a neuron"
-    for name, module in net.named_modules(prefix="net"):
-        if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
-            return f"{name} has hooks, which expect one tick at a time"
     return None if all(len(shape) == 1 for shape in state_shapes) else "its neurons are not laid out as [B, N]"
 
 
 def _unfused_option(neuron: Any) -> str | None:
-    factor = neuron.graded_spikes_factor
-    options = {
-        "a surrogate other than atan, fast_sigmoid or sigmoid": not isinstance(neuron.spike_grad, _Surrogate),
-        "inhibition": neuron.inhibition,
-        "state_quant": neuron.state_quant,
-        "graded spikes": isinstance(factor, nn.Parameter) or (factor != 1).any(),
-        # snntorch then follows the new mechanism in one half of a tick, and the old one in the other.
-        "a reset_mechanism that was changed after it was built": (
-            neuron.state_function.__name__ != _RESET_FUNCTIONS[neuron.reset_mechanism]
-        ),
-        "recurrent synapses other than a Linear layer": (
-            getattr(neuron, "all_to_all", False) and type(neuron.recurrent) is not nn.Linear
-        ),
-    }
-    return next((option for option, is_set in options.items() if is_set), None)
+    if not isinstance(neuron.spike_grad, _Surrogate):
+        return "a surrogate other than atan, fast_sigmoid or sigmoid"
+    if neuron.inhibition or neuron.state_quant:
+        return "inhibition" if neuron.inhibition else "state_quant"
+    # After such a change, snntorch follows the new mechanism in one half of a tick, and the old one in the other.
+    if neuron.state_function.__name__ != _RESET_FUNCTIONS[neuron.reset_mechanism]:
+        return "a reset_mechanism that was changed after it was built"
+    # Reading the factor would make a GPU wait, and a tracer cannot read it, so there it is read only once.
+    factor = neuron._buffers.get("graded_spikes_factor")
+    is_readable = factor is None or (factor.is_cpu and not torch.compiler.is_compiling())
+    return "graded spikes" if is_readable and _is_graded(neuron) else None
 
 
-def scan_neuron(layer: Any, drive: Tensor, starts: Tensor, state: dict[str, Tensor]) -> tuple[Tensor, dict[str, Any]]:
+def _is_graded(neuron: Any) -> bool:
+    """Whether spikes are scaled. A running average of weights can leave a factor of 1 off by a rounding error."""
+    factor = neuron._buffers.get("graded_spikes_factor")
+    if factor is None:  # A factor that is not a buffer is learned.
+        return True
+    return (abs(factor.item() - 1) if factor.ndim == 0 else (factor - 1).abs().max().item()) > 1e-4
+
+
+def _scan_neuron(layer: Any, drive: Tensor, starts: Tensor, state: dict[str, Tensor]) -> tuple[Tensor, dict[str, Any]]:
     """Run a recognised neuron layer on ``drive``, ``[T, B, N]``. ``state`` is keyed by snntorch's buffer names."""
 
     def per_neuron(constant: Tensor) -> Tensor:

@@ -33,6 +33,10 @@ def state_buffers(neuron: nn.Module) -> list[str]:
     return [name for name in neuron._buffers if name in neuron._non_persistent_buffers_set]
 
 
+def neurons_in(net: nn.Module) -> list[nn.Module]:
+    return [module for module in net.modules() if isinstance(module, snn.SpikingNeuron)]
+
+
 def held_tensors(net: nn.Module) -> dict[Slot, Tensor]:
     """Every buffer and tensor attribute."""
     return {
@@ -47,14 +51,22 @@ class Stepper:
     """Steps ``net``, whose state may be in its neurons, in its own attributes, or in its arguments."""
 
     def __init__(self, net: nn.Module, input_size: int) -> None:
-        self._net, self._input_size = net, input_size
+        self._net, self._input_size, self._neurons = net, input_size, neurons_in(net)
         modes = {module: module.training for module in net.modules()}
-        net.eval()  # so that the trials leave batch norm's statistics alone
+        net.eval()  # In training mode, the trials would change batch norm's statistics.
         with torch.no_grad():
             self._find_state()
             self._check_state()
         for module, mode in modes.items():
             module.training = mode
+
+    def check_is_built_for(self, net: nn.Module) -> None:
+        """Raise if ``net`` may keep state that the trials did not see, which would then never be reset."""
+        if net is not self._net or neurons_in(net) != self._neurons:
+            raise ValueError(
+                "net, or one of its neurons, was replaced after the core was built, so the core does not know where "
+                "its state is. Build a new one with SnnTorchCore(core.input_size, core.net)."
+            )
 
     def like(self) -> Tensor:
         """A tensor with the network's device and dtype."""
@@ -62,7 +74,7 @@ class Stepper:
         return next(tensor for tensor in tensors if tensor.is_floating_point())
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
-        state = tuple(part.clone() for part in state)  # the network may write to it
+        state = tuple(part.clone() for part in state)  # The network may write to its state in place.
         arguments = tree_map(state.__getitem__, self._arguments)
         with _restoring(self._written):
             for (module, name), index in self.index.items():
@@ -70,7 +82,7 @@ class Stepper:
             output, *returned = _as_list(self._net(x, *arguments))
             parts = dict(zip(tree_leaves(self._arguments), tree_leaves(returned[: len(arguments)]), strict=True))
             parts |= {index: getattr(*slot) for slot, index in self.index.items()}
-        return output.reshape(x.shape[0], -1), tuple(parts[index] for index in range(len(state)))
+        return output.reshape(x.shape[0], self.output_size), tuple(parts[index] for index in range(len(state)))
 
     def _find_state(self) -> None:
         # Only what follows the batch size is state, and one trial could match that by chance.

@@ -1,8 +1,10 @@
 """Layers of Linear synapses and spiking neurons, one tick per step."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +12,10 @@ from torch import Tensor, nn
 
 from sb3_stateful import kernels
 from sb3_stateful._options import positive_int
-from sb3_stateful.cores.base import FusedCore, State, Unrolled, layer_sizes
+from sb3_stateful.cores.base import Core, FusedCore, State, Unrolled, layer_sizes
+from sb3_stateful.cores.plain import is_plain
 from sb3_stateful.kernels import Neuron, NeuronState, NeuronWeights
+from sb3_stateful.kernels.arguments import check_parts
 
 SPIKES = "spikes/"
 """The prefix of those keys of ``stats`` that hold spikes."""
@@ -88,33 +92,64 @@ class SpikingCore(FusedCore):
         ]
         self.layers = nn.ModuleList(layers)
         self.output_size = layers[-1].linear.out_features
-        self.state_shapes = [(layer.linear.out_features,) for layer in layers for _ in range(layer.n_parts)]
+        self._parts = (True, alpha is not None, bool(recurrent))  # These say which parts of a NeuronState are used.
+        self.state_shapes = [(layer.linear.out_features,) for layer in layers for _ in range(sum(self._parts))]
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         new_state: list[Tensor] = []
         for layer, layer_state in self._layers_with(state):
-            x, layer_state = layer.neuron.step(layer.linear(x), layer_state, layer.weights())
+            x, layer_state = layer(x, layer_state)
             new_state += (part for part in layer_state if part is not None)
         return x, tuple(new_state)
 
+    def _can_scan(self) -> bool:
+        return all(map(_is_scannable, self.layers))
+
     def _scan(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
         new_state: list[Tensor] = []
-        stats = {}
-        for index, (layer, layer_state) in enumerate(self._layers_with(state)):
+        spikes = []
+        for layer, layer_state in self._layers_with(state):
             x, layer_state = kernels.spiking(layer.linear(x), starts, layer_state, layer.weights(), layer.neuron)
             new_state += (part for part in layer_state if part is not None)
-            stats[f"{SPIKES}layer_{index}"] = x
-        return Unrolled(x, tuple(new_state), stats)
+            spikes.append(x)
+        return Unrolled(x, tuple(new_state), spike_stats(spikes))
 
-    def _layers_with(self, state: State) -> list[tuple["SpikingLayer", NeuronState]]:
+    def _loop(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
+        return loop_with_spikes(self, self.layers, x, state, starts)
+
+    def _layers_with(self, state: State) -> list[tuple[Any, NeuronState]]:
         parts = iter(state)
-        pairs = []
-        for layer in self.layers:
-            assert isinstance(layer, SpikingLayer)
-            membrane = next(parts)
-            current = None if layer.alpha is None else next(parts)
-            pairs.append((layer, NeuronState(membrane, current, None if layer.recurrent is None else next(parts))))
-        return pairs
+        states = [NeuronState._make(next(parts) if is_used else None for is_used in self._parts) for _ in self.layers]
+        return list(zip(self.layers, states, strict=True))
+
+
+def _is_scannable(layer: Any) -> bool:
+    """The scan calls a layer's other children, but of its recurrent synapses it reads only the weight."""
+    if not is_plain(layer, SpikingLayer):
+        return False
+    synapses = layer.recurrent
+    return synapses is None or (is_plain(synapses, nn.Linear) and synapses.bias is None)
+
+
+def spike_stats(layers: Iterable[Tensor]) -> dict[str, Tensor]:
+    """Name the spikes of each layer, ``[T, B, N]``, for ``stats``."""
+    return {f"{SPIKES}layer_{index}": spikes for index, spikes in enumerate(layers)}
+
+
+def loop_with_spikes(core: Core, neurons: Iterable[nn.Module], x: Tensor, state: State, starts: Tensor) -> Unrolled:
+    """Run the reference loop, and report the spikes of ``neurons`` in the order that they run."""
+    calls: dict[nn.Module, list[Tensor]] = {}
+
+    def record(module: nn.Module, _: Any, result: Any) -> None:
+        calls.setdefault(module, []).append(result if isinstance(result, Tensor) else result[0])
+
+    with contextlib.ExitStack() as hooks:
+        for module in dict.fromkeys(neurons):
+            hooks.enter_context(module.register_forward_hook(record))
+        output, state, _ = Core.unroll(core, x, state, starts)
+    # A module that is called twice in a tick counts as twice as many neurons.
+    spikes = (torch.stack(ticks).unflatten(0, (x.shape[0], -1)).transpose(1, 2).flatten(2) for ticks in calls.values())
+    return Unrolled(output, state, spike_stats(spikes))
 
 
 def _sizes(input_size: int, hidden_size: int | Sequence[int], n_layers: int) -> list[tuple[int, int]]:
@@ -142,14 +177,20 @@ class SpikingLayer(nn.Module):
         self.neuron, self.beta, self.alpha, self.threshold = neuron, beta, alpha, threshold
         self.linear = kernels.Linear(input_size, size)
         self.recurrent = nn.Linear(size, size, bias=False) if recurrent else None
-        self.n_parts = 1 + (alpha is not None) + bool(recurrent)
         self._initialise()
+
+    def forward(self, x: Tensor, state: NeuronState) -> tuple[Tensor, NeuronState]:
+        """Advance one tick on ``x``, ``[B, F]``. Return the spikes and the new state."""
+        alpha = None if self.alpha is None else self.alpha()
+        check_parts(state, alpha, self.recurrent)
+        drive = self.linear(x) if self.recurrent is None else self.linear(x) + self.recurrent(state.spikes)
+        return self.neuron.tick(drive, state, self.beta(), self.threshold(), alpha)
 
     def weights(self) -> NeuronWeights:
         return NeuronWeights(
-            self.beta.values(),
-            self.threshold.values(),
-            None if self.alpha is None else self.alpha.values(),
+            self.beta(),
+            self.threshold(),
+            None if self.alpha is None else self.alpha(),
             None if self.recurrent is None else self.recurrent.weight,
         )
 
@@ -158,15 +199,15 @@ class SpikingLayer(nn.Module):
         """The bias alone holds each neuron near its threshold, and the input moves it to either side."""
         beta, threshold, alpha, _ = self.weights()
         leak = torch.ones_like(beta) if alpha is None else (1 - alpha).clamp(min=0.05)
-        # What a reset takes must be made up. With none, a slow membrane needs only a push to get there.
+        # The bias must make up for what resets take. With no reset, a slow membrane needs only a push to fire.
         refill = _INITIAL_RATE / 5 if self.neuron.reset_mechanism == "none" else _INITIAL_RATE
-        gap = 0.5 * leak  # a slow synapse smooths the input, which then moves the membrane less far
+        gap = 0.5 * leak  # A slow synapse smooths the input, which then moves the membrane less far.
         self.linear.bias.copy_(threshold * leak * ((1 - beta) * (1 - gap) + beta * refill))
-        unit = threshold * leak.clamp(min=0.25)  # any less, and a slow synapse would take too long to charge
+        unit = threshold * leak.clamp(min=0.25)  # Below that floor, a slow synapse takes too long to charge.
         for synapses, gain in ((self.linear, _INPUT_GAIN), (self.recurrent, _RECURRENT_GAIN)):
             if synapses is not None:
                 weight = synapses.weight.normal_(std=gain / math.sqrt(synapses.in_features))
-                if synapses.in_features >= 8:  # balanced, so that the mean input silences no neuron
+                if synapses.in_features >= 8:  # Weights that sum to zero let the mean input silence no neuron.
                     weight -= weight.mean(1, keepdim=True)
                 weight *= unit.unsqueeze(1)
 
@@ -174,7 +215,7 @@ class SpikingLayer(nn.Module):
 class Decay(nn.Module):
     """A decay for each neuron. A learned one is a logit, so it keeps its gradient at either end."""
 
-    _MARGIN = 1e-4  # a sigmoid alone rounds to exactly 1 in float32
+    _MARGIN = 1e-4  # Without a margin, the sigmoid rounds to exactly 1 in float32.
 
     def __init__(self, name: str, value: float | Sequence[float], size: int, learn: bool) -> None:
         super().__init__()
@@ -188,7 +229,7 @@ class Decay(nn.Module):
         else:
             self.fixed = nn.Buffer(values)
 
-    def values(self) -> Tensor:
+    def forward(self) -> Tensor:
         return self.logit.sigmoid() * (1 - 2 * self._MARGIN) + self._MARGIN if self.learn else self.fixed
 
 
@@ -204,5 +245,5 @@ class _Threshold(nn.Module):
         else:
             self.fixed = nn.Buffer(values)
 
-    def values(self) -> Tensor:
+    def forward(self) -> Tensor:
         return self.log.exp() if self.learn else self.fixed

@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
-from sb3_stateful.cores.base import Core, State, Unrolled
+from sb3_stateful.cores.base import Core, State, Unrolled, unroll_with_hooks
 from sb3_stateful.cores.decoders import Decoder
 from sb3_stateful.cores.encoders import Encoder
 from sb3_stateful.cores.spiking import SPIKES
+
+_ACTIVITY = "activity"
+"""Hooks take an ``Unrolled``, so the last layer's output passes through them under this key of ``stats``."""
 
 
 class SpikingActor(Core):
@@ -48,9 +51,13 @@ class SpikingActor(Core):
 
     def unroll_with_activity(self, x: Tensor, state: State, starts: Tensor) -> tuple[Unrolled, Tensor]:
         """:meth:`unroll`, and what the last layer gave the decoder, ``[T, B, ticks, N]``."""
+        unrolled = unroll_with_hooks(self, SpikingActor._unroll, x, state, starts)
+        return unrolled, unrolled.stats.pop(_ACTIVITY)
+
+    def _unroll(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
         state, starts = self._checked(x, state, starts, self._state_shapes)
         steps_and_envs = x.shape[:2]
-        if not self.carry_state:  # the steps are independent, so they run side by side
+        if not self.carry_state:  # The steps are then independent, so they run side by side.
             x = x.flatten(0, 1).unsqueeze(0)
             state, starts = self._at_rest(x.shape[1]), starts.new_zeros(x.shape[:2])
         tick_starts = starts.new_zeros(x.shape[0] * self.ticks, x.shape[1])
@@ -59,7 +66,7 @@ class SpikingActor(Core):
         encoded = self.encoder(x).flatten(0, 1)
         hidden = self.core.unroll(encoded, state[: self._n_core_parts], tick_starts)
         last = self.decoder.neurons.unroll(hidden.output, state[self._n_core_parts :], tick_starts)
-        output = self.decoder(last.output.unflatten(0, (-1, self.ticks))).reshape(*steps_and_envs, -1)
+        output = self.decoder(last.output.unflatten(0, (-1, self.ticks))).reshape(*steps_and_envs, self.output_size)
 
         def by_step(ticks: Tensor) -> Tensor:
             ticks = ticks.flatten(2).unflatten(0, (-1, self.ticks)).transpose(1, 2)
@@ -69,8 +76,9 @@ class SpikingActor(Core):
         stats |= {
             name.replace(SPIKES, f"{SPIKES}decoder_").removesuffix("_layer_0"): x for name, x in last.stats.items()
         }
+        stats[_ACTIVITY] = hidden.output
         state = (*hidden.state, *last.state) if self.carry_state else ()
-        return Unrolled(output, state, {name: by_step(x) for name, x in stats.items()}), by_step(hidden.output)
+        return Unrolled(output, state, {name: by_step(x) for name, x in stats.items()})
 
     def _at_rest(self, batch_size: int) -> State:
         return (*self.core.initial_state(batch_size), *self.decoder.neurons.initial_state(batch_size))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sb3_stateful.cores.base import FusedCore, State, Unrolled, layer_sizes
+from sb3_stateful.cores.plain import is_plain
 
 
 class StackedCore(FusedCore):
@@ -29,12 +30,16 @@ class StackedCore(FusedCore):
         super().__init__(input_size)
         sizes = layer_sizes(self.input_size, hidden_size, n_layers)
         self.layers = nn.ModuleList(make_layer(*size) for size in sizes)
+        self._layer_class = type(self.layers[0])
         self.between = between if len(sizes) > 1 else None
         self.output_size = sizes[-1][1]
         self.state_shapes = [(len(sizes), self.output_size)] * n_parts
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         return self._through_layers(self._step_layer, x, state)
+
+    def _can_scan(self) -> bool:
+        return all(is_plain(layer, self._layer_class) for layer in self.layers)
 
     def _scan(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
         return Unrolled(*self._through_layers(self._scan_layer, x, state, starts), {})
@@ -51,7 +56,7 @@ class StackedCore(FusedCore):
         return x, tuple(map(_stacked, zip(*new_states, strict=True)))
 
     def _step_layer(self, layer: Any, x: Tensor, state: State) -> tuple[Tensor, State]:
-        raise NotImplementedError
+        return layer(x, state)
 
     def _scan_layer(self, layer: Any, x: Tensor, state: State, starts: Tensor) -> tuple[Tensor, State]:
         raise NotImplementedError

@@ -64,6 +64,7 @@ def test_outputs_and_gradients_equal_the_papers_equations(core_class, n_layers):
         assert relative_error(actual, expected) < 1e-5
 
 
+@pytest.mark.slow
 @each_core
 def test_core_follows_the_equations_for_10000_steps(core_class):
     core = core_class(3, 16, **({"r_min": 0.99, "r_max": 0.9999} if core_class is LRUCore else {}))
@@ -99,6 +100,7 @@ def test_lru_refuses_an_impossible_ring(options):
         LRUCore(3, 4, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("core", ["mingru", "lru"])
 @pytest.mark.parametrize("algorithm", [StatefulPPO, RecurrentPPO])
 def test_core_learns_to_recall_a_cue(algorithm, core):
@@ -106,4 +108,4 @@ def test_core_learns_to_recall_a_cue(algorithm, core):
     options = {"core": core, "core_kwargs": {"hidden_size": 32}, "net_arch": []}
     settings = {"n_steps": 16, "batch_size": 256, "n_epochs": 4, "learning_rate": 1e-2, "seed": 0}
     model = algorithm(RecurrentPolicy, env, policy_kwargs=options, **settings).learn(5000)
-    assert evaluate_policy(model, env, 100)[0] > 0.95  # guessing earns 0.25
+    assert evaluate_policy(model, env, 100)[0] > 0.95  # Guessing earns 0.25.

@@ -162,7 +162,7 @@ def test_a_deep_copy_backpropagates_through_two_minibatches_after_a_rollout(make
 def test_a_core_and_the_network_that_it_was_made_from_do_not_affect_each_other(make):
     net, x = with_seed(make), torch.randn(8, 3, 4)
     expected = run_natively(with_seed(make), x)
-    head = run_natively(net, x[:4])  # so it holds voltages and a graph when it is copied
+    head = run_natively(net, x[:4])  # The net now holds voltages and a graph, and is copied like that.
     core = SnnTorchCore(4, net)
     first = unroll(core, x[:4])
     assert torch.equal(torch.cat([head, run_natively(net, x[4:])]), expected)
@@ -224,6 +224,40 @@ def hooked():
     net = stack()
     net[1].register_forward_hook(lambda *_: None)
     return net
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("graded_spikes_factor", torch.tensor(2.0)),
+        ("state_quant", torch.round),
+        ("spike_grad", lambda excess: (excess > 0.5).float()),
+        ("inhibition", True),
+    ],
+)
+def test_a_neuron_option_that_is_set_later_keeps_its_meaning(option, value):
+    net, x = stack(), torch.randn(10, 3, 4)
+    core = SnnTorchCore(4, net)
+    before = unroll(core, x).stats["spikes/layer_0"]
+    for neuron in (net[1], core.net[1]):
+        setattr(neuron, option, value)
+    after = unroll(core, x).stats["spikes/layer_0"]
+    assert torch.equal(after, torch.stack([net[:2](x_now) for x_now in x])) and not torch.equal(after, before)
+
+
+def test_a_network_is_fused_again_once_its_hook_is_removed():
+    core = SnnTorchCore(4, stack)
+    with core.net[1].register_forward_pre_hook(lambda *_: None):
+        assert not core.fused and "net.1 has hooks" in core.reason
+    assert core.fused
+
+
+def test_a_neuron_that_is_replaced_later_is_refused():
+    core = SnnTorchCore(4, stack)
+    core.net[1] = snn.Leaky(0.5, init_hidden=True)
+    with pytest.raises(ValueError, match="replaced after the core was built"):
+        unroll(core, torch.randn(2, 3, 4))
+    check_core(SnnTorchCore(core.input_size, core.net))
 
 
 def shared_neuron():

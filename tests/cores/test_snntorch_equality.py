@@ -13,7 +13,7 @@ from sb3_stateful.cores import Core, SnnTorchCore, SpikingCore
 STEPS, BATCH, INPUTS, WIDTH = 12, 3, 4, 6
 RESETS = ["subtract", "zero", "none"]
 SURROGATES = {"atan": surrogate.atan(4.0), "fast_sigmoid": surrogate.fast_sigmoid(2), "sigmoid": surrogate.sigmoid(2)}
-SURROGATE_WIDTH = 0.5  # of all three
+SURROGATE_WIDTH = 0.5  # All three have this width.
 FUSED = {
     "Leaky": lambda **options: snn.Leaky(0.8, **options),
     "Synaptic": lambda **options: snn.Synaptic(0.6, 0.8, learn_alpha=True, **options),
@@ -89,8 +89,8 @@ def test_spiking_core_equals_snntorch(kind, reset, delay, name):
         layer.recurrent.weight = nn.Parameter(neuron.recurrent.weight.detach().clone())
         pairs.append((layer.recurrent.weight, neuron.recurrent.weight))
     for constant in ("beta", "threshold", "alpha"):
-        if getattr(layer, constant) is not None:  # one per neuron on both sides
-            values = getattr(layer, constant).values().requires_grad_()
+        if getattr(layer, constant) is not None:  # Both sides get one value per neuron.
+            values = getattr(layer, constant)().requires_grad_()
             setattr(neuron, constant, nn.Parameter(values.detach().clone()))
             pairs.append((values, getattr(neuron, constant)))
 

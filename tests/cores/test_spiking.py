@@ -24,7 +24,7 @@ def single_neuron(**options):
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [  # the voltages are in the comments
+    [  # Each comment lists the voltages.
         ({}, [0, 1, 0, 0, 1, 0]),  # 0.8, 1.2, 0.4, 1.0, 1.3, 0.45
         ({"reset_delay": False}, [0, 1, 0, 1, 0, 1]),  # 0.8, 1.2, 0.9, 1.25, 0.925, 1.26
         ({"reset_mechanism": "zero"}, [0, 1, 0, 1, 0, 1]),  # 0.8, 1.2, 0.8, 1.2
@@ -63,7 +63,7 @@ def test_a_voltage_far_from_threshold_has_a_finite_gradient(surrogate, dtype):
     x = torch.tensor([-1e20, -1e4, -4, 1.0, 4, 1e4, 1e20], dtype=dtype).view(1, -1, 1).repeat(2, 1, 1).requires_grad_()
     unroll(core, x).output.sum().backward()
     assert all(tensor.grad.isfinite().all() for tensor in (x, *core.parameters()))
-    assert x.grad[0].argmax() == 3  # the one at the threshold
+    assert x.grad[0].argmax() == 3  # That input is at the threshold.
 
 
 @pytest.mark.parametrize(("start", "push"), [(1.0, 1), (0.0, -1)])
