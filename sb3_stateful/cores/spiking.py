@@ -187,11 +187,12 @@ class SpikingLayer(nn.Module):
         return self.neuron.tick(drive, state, self.beta(), self.threshold(), alpha)
 
     def weights(self) -> NeuronWeights:
+        alpha, recurrent = self.alpha, self.recurrent
         return NeuronWeights(
             self.beta(),
             self.threshold(),
-            None if self.alpha is None else self.alpha(),
-            None if self.recurrent is None else self.recurrent.weight,
+            None if alpha is None else alpha(),
+            None if recurrent is None else recurrent.weight,
         )
 
     @torch.no_grad()

@@ -92,6 +92,7 @@ def test_flags_of_any_type_reset_only_their_env(core_class, convert):
     core, x = core_class(3, 8), torch.randn(1, 4, 3)
     state = tuple(torch.rand_like(part) for part in core.initial_state(4))
     kept, fresh = (core.unroll(x, state, torch.full((1, 4), flag)).state[0] for flag in (False, True))
+    assert not torch.equal(kept[3], fresh[3]) and not torch.equal(kept[:3], fresh[:3])
     assert torch.equal(core.unroll(x, state, convert([[0, 0, 0, 1]])).state[0], torch.cat([kept[:3], fresh[3:]]))
 
 
