@@ -5,13 +5,13 @@ import importlib
 import inspect
 import typing
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import ModuleType, UnionType
 from typing import Any, TypeVar
 
 import torch
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
-from stable_baselines3.common.utils import FloatSchedule
+from stable_baselines3.common.utils import FloatSchedule, get_device
 from torch import nn
 
 from sb3_stateful._values import (
@@ -98,6 +98,7 @@ ALGORITHM_OPTIONS: dict[str, Rule] = {
     "stats_window_size": optional(whole(0)),
     "policy_kwargs": lambda name, value: optional(_dictionary)(name, value) or {},
     "verbose": whole(),
+    "device": lambda _, value: get_device(value),
     "seed": optional(whole(0, 2**32 - 1)),
     # On policy.
     "n_epochs": positive_int,
@@ -187,7 +188,7 @@ def as_declared(cls: Callable[..., Any], options: Mapping[str, Any]) -> dict[str
 
 def _declared_types(parameter: inspect.Parameter) -> set[Any]:
     def leaves(annotation: Any) -> set[Any]:
-        is_compound = isinstance(annotation, UnionType) or typing.get_origin(annotation) not in (None, type)
+        is_compound = typing.get_origin(annotation) in (UnionType, typing.Union, Sequence, list, tuple)
         return set().union(*map(leaves, typing.get_args(annotation))) if is_compound else {annotation}
 
     declared = {kind for kind in leaves(parameter.annotation) if kind in (bool, int, float, str, type(None))}
@@ -257,9 +258,14 @@ def option_names(function: Callable[..., Any]) -> list[str]:
 
 
 def option_defaults(cls: type) -> dict[str, Any]:
-    """The default of each argument of ``cls``, or of a base class to which it may pass arguments on."""
-    signatures = (inspect.signature(vars(base)["__init__"]) for base in cls.mro()[-2::-1] if "__init__" in vars(base))
-    return {name: p.default for each in signatures for name, p in each.parameters.items() if p.default is not p.empty}
+    """The default of each argument of ``cls``, or of a base class to which it passes arguments on."""
+    defaults: dict[str, Any] = {}
+    for base in (base for base in cls.mro() if "__init__" in vars(base)):
+        parameters = inspect.signature(vars(base)["__init__"]).parameters
+        defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty} | defaults
+        if "unknown" in parameters:  # Our algorithms collect under this name the arguments that they refuse.
+            break
+    return defaults
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common import callbacks, evaluation
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_stateful._options import call_options, option_names
+from sb3_stateful._options import CALL_OPTIONS, call_options, converted, option_names
 from sb3_stateful._process import rank_and_size
 from sb3_stateful.envs.batched import as_vec_env, overlap
 from sb3_stateful.envs.masks import MaskReader
@@ -45,9 +45,10 @@ def evaluate_policy(
         if callback is not None:
             callback(locals_ | {"model": model}, globals_)
 
-    before = call_options(n_eval_episodes=n_eval_episodes, deterministic=deterministic, render=render)
-    after = call_options(reward_threshold=reward_threshold, return_episode_rewards=return_episode_rewards, warn=warn)
-    return evaluation.evaluate_policy(player, player.played_env, *[*before, after_step, *after])
+    options: dict[str, Any] = {"n_eval_episodes": n_eval_episodes, "deterministic": deterministic, "render": render}
+    options |= {"reward_threshold": reward_threshold, "return_episode_rewards": return_episode_rewards, "warn": warn}
+    options = converted(options, CALL_OPTIONS)
+    return evaluation.evaluate_policy(player, player.played_env, callback=after_step, **options)
 
 
 class EvalCallback(callbacks.EvalCallback):

@@ -72,7 +72,7 @@ def main(folder):
         save, old = getattr(model, method), folder / f"{kind}-old.file"
         save(old)
         model.learn(8, reset_num_timesteps=False)
-        n_moments = run_counting_file_calls(save, folder / f"{kind}-new.file")
+        n_moments = run_counting_file_calls(save, shutil.copy(old, folder / f"{kind}-new.file"))
         assert n_moments >= N_KILLS
         for kill in range(N_KILLS):
             path, moment = shutil.copy(old, folder / f"{kind}-{kill}.file"), kill * (n_moments - 1) // (N_KILLS - 1)

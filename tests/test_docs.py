@@ -28,7 +28,14 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_code_blocks_run(page, monkeypatch):
     def shortened(learn):
-        return lambda self, total_timesteps, *args, **kwargs: learn(self, min(total_timesteps, 128), *args, **kwargs)
+        def learn_until_an_update(model, total_timesteps, *args, **kwargs):
+            if hasattr(model, "learning_starts"):
+                model.learning_starts = min(model.learning_starts, 96)
+            n_updates = model._n_updates
+            assert learn(model, min(total_timesteps, 128), *args, **kwargs)._n_updates > n_updates
+            return model
+
+        return learn_until_an_update
 
     for algorithm in (OnPolicyAlgorithm, OffPolicyAlgorithm):
         monkeypatch.setattr(algorithm, "learn", shortened(algorithm.learn))
@@ -40,7 +47,16 @@ def test_code_blocks_run(page, monkeypatch):
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_an_example_ends_with_a_picture_and_a_number(example, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(example), "--steps", "256"])
+    learn, models = OffPolicyAlgorithm.learn, []
+
+    def learn_early(model, *args, **kwargs):
+        model.learning_starts = 192
+        models.append(model)
+        return learn(model, *args, **kwargs)
+
+    monkeypatch.setattr(OffPolicyAlgorithm, "learn", learn_early)
     runpy.run_path(str(example), run_name="__main__")
+    assert all(model._n_updates for model in models)
     assert re.search(r"\d", capsys.readouterr().out.splitlines()[-1])
     assert [*tmp_path.glob("*.png"), *tmp_path.glob("*.gif")]
 

@@ -5,14 +5,17 @@ import runpy
 import shlex
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import yaml
 
 pytest.importorskip("rl_zoo3")
 
 from benchmarks.hyperparams import FOLDER, zoo_files
 from sb3_stateful import RecurrentPolicy, SpikingPolicy, StatefulPPO
+from sb3_stateful.cores import GRUCore
 
 MANUAL = Path(__file__).parents[1] / "docs" / "rl-zoo.md"
 BRIEFLY = "-n 128 -params n_envs:2 n_steps:32 batch_size:32 n_epochs:1 --eval-freq 64 --eval-episodes 1 --seed 0"
@@ -59,6 +62,17 @@ def test_the_launcher_trains_on_from_the_zoos_own_lstm_agent(run):
     run(f"python -m rl_zoo3.train --algo ppo_lstm --env CartPoleNoVel-v1 {BRIEFLY}")
     run(f"{documented('stateful_ppo')[0]} {BRIEFLY} -i logs/ppo_lstm/CartPoleNoVel-v1_1/CartPoleNoVel-v1.zip")
     assert StatefulPPO.load("logs/stateful_ppo/CartPoleNoVel-v1_1/CartPoleNoVel-v1.zip")._n_updates == 4
+
+
+def test_the_trials_of_an_optimisation_keep_the_files_core(run, monkeypatch):
+    cores = []
+    monkeypatch.setattr("optuna.Study.trials_dataframe", mock.Mock())  # Its report would need pandas.
+    monkeypatch.setattr(StatefulPPO, "learn", lambda model, *_, **__: cores.append(type(model.policy.actor_core)))
+    settings = {"policy": "RecurrentPolicy", "n_timesteps": 64, "policy_kwargs": {"core": "gru"}}
+    Path("gru.yml").write_text(yaml.safe_dump({"CartPole-v1": settings}))
+    search = "-conf gru.yml --optimize --n-trials 2 --sampler random --no-optim-plots --seed 0"
+    run(f"python -m sb3_stateful.zoo train --algo stateful_ppo --env CartPole-v1 {search}")
+    assert cores == [GRUCore] * 2
 
 
 @pytest.mark.parametrize("command", ["", "fly"])

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -39,6 +40,8 @@ _FIXED = {
     "share_parameters": "build a new model",
     "buffer_size": "give it to load",
     "seed": "call set_random_seed",
+    "device": "give it to load",
+    "stats_window_size": "give it to load",
 }
 
 
@@ -88,9 +91,10 @@ class StatefulAlgorithm(BaseAlgorithm):
         if name not in self._rules:
             return super().__setattr__(name, value)
         value, is_built = self._rules[name](name, value), "policy" in vars(self)
-        if is_built and name in _FIXED and value != vars(self).get(name):
+        attribute = "_stats_window_size" if name == "stats_window_size" else name
+        if is_built and name in _FIXED and value != vars(self).get(attribute):
             warn_of_no_effect(f"Changing {name}", f"the model is already built. To change it, {_FIXED[name]}")
-        super().__setattr__("_stats_window_size" if name == "stats_window_size" else name, value)
+        super().__setattr__(attribute, value)
         if name == "learning_rate":
             self._setup_lr_schedule()
         if is_built:
@@ -293,6 +297,9 @@ class StatefulAlgorithm(BaseAlgorithm):
             if variable is not None:
                 recursive_setattr(model, f"{name}.data", variable.data)
         model._restore(data)
+        for name in ("ep_info_buffer", "ep_success_buffer"):
+            if (episodes := getattr(model, name)) is not None:
+                setattr(model, name, deque(episodes, model._stats_window_size))
         if model.use_sde:
             model.policy.reset_noise()
         return model
@@ -315,7 +322,7 @@ class StatefulAlgorithm(BaseAlgorithm):
             )
         known = option_defaults(type(self))
         for name, value in given.items():
-            if name not in known and not hasattr(self, name):
+            if name not in known and (not hasattr(self, name) or name.endswith(("_buffer_class", "_buffer_kwargs"))):
                 unknown = describe_unknown(self.algorithm_name, name, [each for each in known if each[0] != "_"])
                 warnings.warn(f"{unknown} It is only set as an attribute.", stacklevel=3)
             setattr(self, name, value)

@@ -31,7 +31,7 @@ class MADDPG(OffPolicy):
     """Multi-agent DDPG: each agent has an actor that sees its own observation, and a critic that sees everything.
 
     Each has its own reward too, so games may be cooperative, competitive or mixed. The arguments that are not
-    described here mean what they do in SB3's ``TD3``. A timestep is one step of one world.
+    described here mean what they do in SB3's ``TD3``. A timestep is one step of one env.
 
     :param policy: ``"MlpPolicy"``, or :class:`RecurrentPolicy` or :class:`SpikingPolicy` as a class or a name.
     :param env: A PettingZoo ``ParallelEnv``, a :class:`MultiAgentEnv`, or a VecEnv of those. Any other Gymnasium
@@ -177,7 +177,7 @@ class MADDPG(OffPolicy):
         *,
         agents: Iterable[Agent] | None = None,
     ) -> tuple[dict[Agent, Any], tuple[np.ndarray, ...]]:
-        """Act in one world of the PettingZoo env itself. Return each agent's action, and the state to pass next time.
+        """Act in the PettingZoo env itself. Return each agent's action, and the state to pass next time.
 
         :param observations: As the env gives them. They are normalised here, if they were in training.
         :param infos: As the env gives them. They are needed if they hold the masks.

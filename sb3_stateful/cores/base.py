@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from sb3_stateful._options import positive_int
+from sb3_stateful._values import positive_int
 from sb3_stateful.cores import hooks
 from sb3_stateful.cores.derived import derived_weights, refresh_derived_weights
 from sb3_stateful.cores.plain import has_own_hooks, is_intercepted

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from sb3_stateful import kernels
-from sb3_stateful._options import option_names, positive_int, reject_unknown
+from sb3_stateful._options import option_names, reject_unknown
+from sb3_stateful._values import positive_int
 from sb3_stateful.cores.base import Core, FusedCore, State, Unrolled
 from sb3_stateful.cores.spiking import Decay, SpikingCore
 

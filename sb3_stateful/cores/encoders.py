@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sb3_stateful._options import positive_int
+from sb3_stateful._values import positive_int
 
 
 class Encoder(nn.Module):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sb3_stateful import kernels
-from sb3_stateful._options import positive_int
+from sb3_stateful._values import positive_int
 from sb3_stateful.cores.base import Core, FusedCore, State, Unrolled, layer_sizes
 from sb3_stateful.cores.plain import is_plain
 from sb3_stateful.kernels import Neuron, NeuronState, NeuronWeights

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sb3_stateful.cores.states import state_from_rows, state_to_rows
 from sb3_stateful.envs.normalization import Normalizer, statistics_of
+from sb3_stateful.export.tracing import trace
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, has_mask_key
 from sb3_stateful.networks.actor import Actor
 
@@ -66,15 +67,13 @@ class Step(nn.Module):
 
     def traced(self, example: Sequence[np.ndarray]) -> torch.export.ExportedProgram:
         """Trace this module for any batch size. ``example`` must have at least two rows."""
-        batch = torch.export.Dim("batch")
-        inputs = tuple(torch.tensor(part) for part in example)
         try:
-            return torch.export.export(self, inputs, dynamic_shapes=(({0: batch},) * len(inputs),), strict=False)
+            return trace(self, tuple(torch.tensor(part) for part in example))
         except Exception as error:
             raise ValueError(
                 f"torch.export could not trace this actor, whose core is {type(self.actor.core).__name__}. A core or "
-                "a features extractor must be made of torch operations that depend neither on a tensor's values "
-                "(`if x > 0`, `.item()`, `.numpy()`) nor on one batch size. The error above says where."
+                "a features extractor must be made of torch operations that do not depend on a tensor's values "
+                "(`if x > 0`, `.item()`, `.numpy()`). The error above says where."
             ) from error
 
 

@@ -86,6 +86,6 @@ def spiking_actor_of(model: Model, user: str) -> Actor:
 
 def not_spiking(model: Model, user: str) -> ValueError:
     return ValueError(
-        f"{user} needs one spiking actor, and this {type(policy_of(model)).__name__} has none. Give it a single-agent "
+        f"{user} needs a spiking actor, and this {type(policy_of(model)).__name__} has none. Give it a single-agent "
         "model with SpikingPolicy, PopSANPolicy, PopSANTD3Policy, PopSANSACPolicy or SpikingDQNPolicy."
     )

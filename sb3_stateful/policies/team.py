@@ -275,11 +275,11 @@ class _Actor(Actor):
         return self._env_actions(torch.stack(choices, 1), is_squashed=False), state
 
     def predict(self, obs: Any, starts: np.ndarray, masks: np.ndarray | None, state: Any) -> tuple[np.ndarray, Any]:
-        """What ``predict_agents`` does, for a batch of worlds in which only this agent acts."""
+        """What ``predict_agents`` does, for a batch of envs in which only this agent acts."""
         team, agent, rows = self._policy.team, self._agent, []
-        for world in range(len(starts)):
-            own = {key: part[world] for key, part in obs.items()} if isinstance(obs, dict) else obs[world]
-            rows.append(team.pack({agent: own}, {} if masks is None else {agent: {MASK_KEY: masks[world]}}, [agent]))
+        for env in range(len(starts)):
+            own = {key: part[env] for key, part in obs.items()} if isinstance(obs, dict) else obs[env]
+            rows.append(team.pack({agent: own}, {} if masks is None else {agent: {MASK_KEY: masks[env]}}, [agent]))
         observed = team.unpack(np.array(rows)).normalized(self._normalizer)
         team_state = list(state_to_arrays(self._policy.initial_state(len(starts))))
         if state is not None:

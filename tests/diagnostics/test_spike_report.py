@@ -174,5 +174,5 @@ def test_the_raster_shows_the_spikes(tmp_path):
 
 
 def test_a_model_without_spikes_is_refused():
-    with pytest.raises(ValueError, match=r"needs one spiking actor.*SpikingPolicy"):
+    with pytest.raises(ValueError, match=r"needs a spiking actor.*SpikingPolicy"):
         spike_report(PPO("MlpPolicy", Constant()), Constant())

@@ -82,10 +82,12 @@ def test_every_stored_transition_is_drawn_equally_often_and_stored_once():
     assert buffer.size() == 7 and len(stored) == len(np.unique(stored, axis=0)) == 7 + 4
 
 
-@pytest.mark.parametrize("how", ["learn again", "stopped by a callback"])
+@pytest.mark.parametrize("how", ["learn again", "someone else resets the env"])
 def test_an_interrupted_episode_is_truncated_where_it_stopped(how):
     model = collected(Clock(length=9), steps=0)
-    model.learn(3 if how == "learn again" else 9, callback=lambda *_: model.num_timesteps < 4)
+    model.learn(9, callback=lambda *_: model.num_timesteps < 3)
+    if how == "someone else resets the env":
+        model.get_env().reset()
     model.learn(3, reset_num_timesteps=how == "learn again")
     batch = model.replay_buffer.sample(200, Sampling(2, 1.0, CPU))
     now, ahead = batch.now.features[0], batch.ahead.features[0]

@@ -48,7 +48,7 @@ def _evaluate(outputs: Any, targets: Any, settings: Any, terms: Array, gradients
 
 
 class FusedLoss(torch.autograd.Function):
-    """Takes and returns what the reference, ``sb3_stateful.ppo.loss.reference_loss``, does."""
+    """Takes and returns what the reference, ``algorithms.ppo_loss.reference_loss``, does."""
 
     @staticmethod
     def forward(ctx: Any, log_prob: Tensor, entropy: Tensor, values: Tensor, targets: Any, settings: Any) -> Any:
