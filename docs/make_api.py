@@ -10,8 +10,8 @@ from typing import Any
 MODULES = ["sb3_stateful", "sb3_stateful.cores", "sb3_stateful.diagnostics", "sb3_stateful.export"]
 METHODS = {
     "Core": ["initial_state", "step", "unroll"],
-    "StatefulPPO": ["learn", "predict", "save", "load", "set_parameters"],
-    "RecurrentPolicy": ["predict"],
+    "StatefulPPO": ["learn", "predict", "save", "load", "set_parameters", "with_memory", "extra_loss"],
+    "RecurrentPolicy": ["predict", "evaluate_sequence"],
     "MADDPG": [
         "learn",
         "predict",

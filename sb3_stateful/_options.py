@@ -143,7 +143,7 @@ CALL_OPTIONS: dict[str, Rule] = {
 
 POLICY_FLAGS = (
     *("shared_lstm", "enable_critic_lstm", "share_features_extractor", "normalize_images", "ortho_init"),
-    *("use_sde", "full_std", "use_expln", "squash_output"),
+    *("use_sde", "full_std", "use_expln", "squash_output", "normalize_observations", "skip_connection"),
 )
 POLICY_OPTIONS: dict[str, Rule] = {
     "net_arch": optional(_net_arch),

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from sb3_stateful._options import CALL_OPTIONS, call_options, converted, option_names
 from sb3_stateful._process import rank_and_size
 from sb3_stateful.envs.batched import as_vec_env, overlap
+from sb3_stateful.envs.episodes import ONLY_RESET
 from sb3_stateful.envs.masks import MaskReader
 from sb3_stateful.envs.normalization import FrozenNormalize, trained_statistics
 from sb3_stateful.envs.spaces import parts_of
@@ -34,15 +35,15 @@ def evaluate_policy(
 ) -> tuple[float, float] | tuple[list[float], list[int]]:
     """SB3's ``evaluate_policy``, with its arguments and results, which also passes on the env's action masks.
 
-    :param env: A Gymnasium env, a VecEnv or a PettingZoo game. Unless it has a ``VecNormalize``, the statistics that
-        the model was trained under are applied to it. A model that learns from it resets it before its next step.
+    :param env: A Gymnasium env or vector env, a VecEnv or a PettingZoo game. Unless it has a ``VecNormalize``, the
+        statistics that the model was trained under are applied to it. A model that learns from it resets it next.
     :param use_masking: Whether to find and apply masks, as ``learn`` does.
     """
     player = _Player(model, as_vec_env(env), *call_options(use_masking=use_masking))
 
     def after_step(locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
         player.observe(locals_)
-        if callback is not None:
+        if callback is not None and ONLY_RESET not in locals_["info"]:
             callback(locals_ | {"model": model}, globals_)
 
     options: dict[str, Any] = {"n_eval_episodes": n_eval_episodes, "deterministic": deterministic, "render": render}

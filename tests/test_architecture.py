@@ -40,6 +40,7 @@ PERMANENT_MODULES = {
     "evaluation": "EvalCallback",
     "masking.categorical": "MaskedCategorical",
     "networks.features": "DictExtractor",
+    "policies.feed_forward": "FeedForwardPolicy",
     "policies.popsan": "PopSANPolicy PopSANSACPolicy PopSANTD3Policy SpikingDQNPolicy",
     "policies.recurrent": "RecurrentPolicy",
     "policies.spiking": "SpikingPolicy",

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from stable_baselines3 import PPO, TD3
+from stable_baselines3 import A2C, TD3
 
 from sb3_stateful import MATD3, StatefulPPO
 from sb3_stateful._files import FORMAT_VERSION, atomic_write
@@ -66,17 +66,21 @@ def test_a_truncated_damaged_or_foreign_file_gets_a_clear_error(kind, tmp_path):
 
 
 def test_a_model_of_another_algorithm_gets_a_clear_error(tmp_path):
-    models = {"ppo": ppo(), "matd3": matd3(), "stock": PPO("MlpPolicy", Noise())}
+    models = {"ppo": ppo(), "matd3": matd3(), "a2c": A2C("MlpPolicy", Noise())}
     models["td3"] = TD3("MlpPolicy", "Pendulum-v1", buffer_size=1)
     for name, model in models.items():
         model.save(tmp_path / name)
-    for algorithm, name in ((StatefulPPO, "matd3"), (StatefulPPO, "td3"), (MATD3, "ppo"), (MATD3, "td3")):
+    for algorithm, name in (
+        (StatefulPPO, "matd3"),
+        (StatefulPPO, "td3"),
+        (StatefulPPO, "a2c"),
+        (MATD3, "ppo"),
+        (MATD3, "td3"),
+    ):
         with pytest.raises(ValueError, match=f"another algorithm, which {algorithm.__name__} cannot open"):
             algorithm.load(tmp_path / name)
         with pytest.raises(ValueError, match=f"another algorithm, which {algorithm.__name__} cannot open"):
             models["ppo" if algorithm is StatefulPPO else "matd3"].set_parameters(tmp_path / name)
-    with pytest.raises(ValueError, match="but got ActorCriticPolicy"):
-        StatefulPPO.load(tmp_path / "stock")
 
 
 @pytest.mark.parametrize("make", [ppo, matd3])

@@ -3,13 +3,13 @@
 import copy
 import warnings
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr, recursive_setattr
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info
@@ -190,12 +190,14 @@ class StatefulAlgorithm(BaseAlgorithm):
         self._statistics = None
         self.policy.set_training_mode(False)
 
-    def _report(self, step: Step, callback: BaseCallback, locals_: dict[str, Any]) -> bool:
-        """Show a step to the callback, and count its finished episodes. Return whether to go on."""
-        self._shown = step.before
-        callback.update_locals(locals_)
-        go_on = callback.on_step()
-        self._shown = None
+    def _report(self, step: Step, callback: BaseCallback, locals_: Callable[[], dict[str, Any]]) -> bool:
+        """Show a step to the callback, if there is one, and count its finished episodes. Return whether to go on."""
+        go_on = True
+        if type(callback) is not ConvertCallback or callback.callback is not None:
+            self._shown = step.before
+            callback.update_locals(locals_())
+            go_on = callback.on_step()
+            self._shown = None
         self._update_info_buffer(step.infos, step.dones)
         return go_on
 
@@ -286,10 +288,7 @@ class StatefulAlgorithm(BaseAlgorithm):
                 data["_last_obs"] = None
         saved_env = data.pop("env", None)
         env = saved_env if env is None else env
-        model = cls(policy=data["policy_class"], env=env, device=device, _init_setup_model=False)  # type: ignore[call-arg]
-        model._take_options(data, custom_objects, kwargs)
-        model._setup_model()
-        model._warn_of_unused(kwargs)
+        model = cls._from_data(data, env, device, custom_objects, kwargs)
         if "_structure" in data:
             saving.restore_structure(model.policy, data["_structure"])
         model.set_parameters(parameters, device=device)
@@ -302,6 +301,17 @@ class StatefulAlgorithm(BaseAlgorithm):
                 setattr(model, name, deque(episodes, model._stats_window_size))
         if model.use_sde:
             model.policy.reset_noise()
+        return model
+
+    @classmethod
+    def _from_data(
+        cls, data: dict[str, Any], env: Any, device: Any, custom_objects: Mapping[str, Any], given: dict[str, Any]
+    ) -> Self:
+        """A model with the attributes in ``data`` and new weights."""
+        model = cls(policy=data["policy_class"], env=env, device=device, _init_setup_model=False)  # type: ignore[call-arg]
+        model._take_options(data, custom_objects, given)
+        model._setup_model()
+        model._warn_of_unused(given)
         return model
 
     def _take_options(self, data: dict[str, Any], custom_objects: Mapping[str, Any], given: dict[str, Any]) -> None:
@@ -322,7 +332,7 @@ class StatefulAlgorithm(BaseAlgorithm):
             )
         known = option_defaults(type(self))
         for name, value in given.items():
-            if name not in known and (not hasattr(self, name) or name.endswith(("_buffer_class", "_buffer_kwargs"))):
+            if name not in known and (not hasattr(self, name) or name.startswith("replay_buffer_")):
                 unknown = describe_unknown(self.algorithm_name, name, [each for each in known if each[0] != "_"])
                 warnings.warn(f"{unknown} It is only set as an attribute.", stacklevel=3)
             setattr(self, name, value)

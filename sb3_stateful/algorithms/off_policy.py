@@ -139,13 +139,13 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):
             next_masks = self.collector.masks(step.after)
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
-            continue_training = self._report(step, callback, locals())
+            continue_training = self._report(step, callback, locals().copy)
             self._store(replay_buffer, step, action_masks, buffer_actions, next_masks)
             if not continue_training:
                 return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, False)
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
             self._on_step()
-            for ended in np.flatnonzero(dones).tolist():
+            for ended in np.flatnonzero(dones & step.played).tolist():
                 num_collected_episodes += 1
                 self._end_episode(ended, action_noise, log_interval)
         callback.on_rollout_end()
@@ -179,9 +179,10 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):
                 after.features[env], after.masks[env] = final.features, final.masks
                 # A time limit outside the game truncates the agents that would have acted on.
                 after.acting[env] = final.acting & step.infos[env].get("TimeLimit.truncated", False)
-        before = game.observe(step.before.unnormalized, masks)
+        before, played = game.observe(step.before.unnormalized, masks), step.played
+        before = before._replace(acting=before.acting & played[:, None])
         buffer.add(before, step.before.starts, actions, rewards, after, after.acting | truncated, step.dones)
-        self._returns.add(step.before.starts, rewards, step.dones, normalize)
+        self._returns.add(step.before.starts, rewards, step.dones & played, normalize)
 
     def _end_episode(self, env: int, noise: Any, log_interval: int | None) -> None:
         self._episode_num += 1

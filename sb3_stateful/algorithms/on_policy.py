@@ -6,21 +6,28 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from sb3_stateful._files import PathOrFile
 from sb3_stateful._options import call_options
 from sb3_stateful.algorithms.base import StatefulAlgorithm
+from sb3_stateful.compat.buffers import MirroredBuffer
+from sb3_stateful.compat.recurrent_ppo import warn_of_overrides
+from sb3_stateful.compat.sb3_contrib_policies import FEED_FORWARD
 from sb3_stateful.cores.states import PolicyState
 from sb3_stateful.data.chunks import Chunks, Minibatch
 from sb3_stateful.data.rollout import ChunkBuffer
 from sb3_stateful.envs.normalization import running_statistics
+from sb3_stateful.networks.heads import Decision
+from sb3_stateful.policies.feed_forward import FeedForwardPolicy
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 from sb3_stateful.training.collector import Step
 from sb3_stateful.training.ranks import ProgressBar, Ranks
@@ -28,11 +35,19 @@ from sb3_stateful.training.ranks import ProgressBar, Ranks
 _SAME_ON_ALL_RANKS = ("n_envs", "n_steps", "batch_size", "bptt_steps", "n_epochs", "target_kl", "num_timesteps")
 
 
+def is_feed_forward(policy_class: Any) -> bool:
+    return policy_class in FEED_FORWARD or (
+        isinstance(policy_class, type) and issubclass(policy_class, FeedForwardPolicy)
+    )
+
+
 class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
     """A subclass writes ``_make_policy``, and a ``train`` that takes steps on :meth:`_minibatches`."""
 
     policy: RecurrentPolicy
-    rollout_buffer: ChunkBuffer
+    rollout_buffer: RolloutBuffer
+    """Ours is a :class:`ChunkBuffer`, but a user may put one of SB3's or sb3-contrib's in its place."""
+    _mirror: MirroredBuffer | None = None
     batch_size: int | None
     n_epochs: int
     normalize_advantage: bool
@@ -41,7 +56,8 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
 
     @property
     def bptt_steps(self) -> int:
-        return min(vars(self)["bptt_steps"] or self.batch_size or self.n_steps, self.n_steps)
+        derived = 1 if is_feed_forward(self.policy_class) else self.batch_size  # Stock PPO shuffles single steps.
+        return min(vars(self)["bptt_steps"] or derived or self.n_steps, self.n_steps)
 
     @bptt_steps.setter
     def bptt_steps(self, steps: int | None) -> None:
@@ -63,7 +79,8 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
             self._warn_if_bptt_is_cut()
 
     def _unused_options(self) -> dict[str, str]:
-        return {} if self.use_sde else {"sde_sample_freq": "use_sde is off"}
+        unused = {} if self.use_sde else {"sde_sample_freq": "use_sde is off"}
+        return unused | ({"refresh_states": "the policy has no memory"} if is_feed_forward(self.policy_class) else {})
 
     def _warn_if_bptt_is_cut(self) -> None:
         if (vars(self)["bptt_steps"] or 0) > self.n_steps:
@@ -79,13 +96,15 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
         if self._ranks.rank:
             self.verbose = 0
         self._warn_if_bptt_is_cut()
-        if self.verbose:
+        if self.verbose and not is_feed_forward(self.policy_class):
             print(f"Gradients travel back at most bptt_steps={self.bptt_steps} steps")
         spaces = (self.observation_space, self.action_space)
-        settings = {"gae_lambda": self.gae_lambda, "gamma": self.gamma, "n_envs": self.n_envs}
-        self.rollout_buffer = ChunkBuffer(self.n_steps, *spaces, self.device, bptt_steps=self.bptt_steps, **settings)
+        settings: dict[str, Any] = {"gae_lambda": self.gae_lambda, "gamma": self.gamma, "n_envs": self.n_envs}
+        settings |= self.rollout_buffer_kwargs if self.rollout_buffer_class else {"bptt_steps": self.bptt_steps}
+        self.rollout_buffer = (self.rollout_buffer_class or ChunkBuffer)(self.n_steps, *spaces, self.device, **settings)
         self.set_random_seed(self.seed)
         self.policy = self._make_policy().to(self.device)
+        warn_of_overrides(self.policy)
 
     def _make_policy(self) -> RecurrentPolicy:
         raise NotImplementedError
@@ -111,6 +130,8 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
         :param use_masking: Whether to find and apply the env's action masks.
         """
         (self.use_masking,) = call_options(use_masking=use_masking)
+        self.policy.optimize_new_parameters()
+        self._warn_of_layers_outside_the_policy()
         self._ranks.join(self.policy, running_statistics(self._vec_normalize_env))
         settings = {name: getattr(self, name) for name in _SAME_ON_ALL_RANKS}
         self._ranks.require_same(settings | {"total_timesteps": total_timesteps})
@@ -119,55 +140,98 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
         name, show_progress = tb_log_name or self.algorithm_name, self._ranks.rank == 0 and progress_bar
         return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, show_progress)
 
+    def _warn_of_layers_outside_the_policy(self) -> None:
+        optimizers = (each for each in (self.policy.optimizer, *vars(self).values()) if isinstance(each, Optimizer))
+        trained = {each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
+        for name, layer in vars(self).items():
+            weights = layer.parameters() if isinstance(layer, nn.Module) and name != "policy" else ()
+            if any(each.requires_grad and each not in trained for each in weights):
+                warnings.warn(
+                    f"No optimiser trains model.{name}. To have it trained and saved, make it model.policy.{name}. If "
+                    "it is meant to stay as it is, call its requires_grad_(False).",
+                    stacklevel=3,
+                )
+
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         callback = super()._init_callback(callback)
         return super()._init_callback([callback, ProgressBar()]) if progress_bar else callback
 
-    def collect_rollouts(  # type: ignore[override]
-        self, env: VecEnv, callback: BaseCallback, rollout_buffer: ChunkBuffer, n_rollout_steps: int
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
         """Fill the buffer. Return ``False`` if a callback, on any rank, asked to stop."""
         self._learn_from(env)
-        rollout_buffer.buffer_size, rollout_buffer.bptt_steps = n_rollout_steps, min(self.bptt_steps, n_rollout_steps)
-        rollout_buffer.reset()
+        buffer = self._chunk_buffer(rollout_buffer)
+        buffer.buffer_size, buffer.bptt_steps = n_rollout_steps, min(self.bptt_steps, n_rollout_steps)
+        buffer.reset()
         callback.on_rollout_start()
-        go_on = all(self._collect_step(env, callback, rollout_buffer, step) for step in range(n_rollout_steps))
+        callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
+        go_on = all(self._collect_step(callback, buffer) for _ in range(n_rollout_steps))
         self._ranks.merge_statistics(running_statistics(self._vec_normalize_env))
         go_on, self.num_timesteps = self._ranks.agree(go_on, self.num_timesteps)
         if go_on:
             last = self.collector.current()
-            rollout_buffer.compute_returns_and_advantage(self._values(last.observations, last.state), last.starts)
+            values = self._values(last.observations, last.state).unsqueeze(1)
+            buffer.compute_returns_and_advantage(values, last.starts)
+            if is_feed_forward(self.policy_class):  # Stock PPO shows these, and RecurrentPPO does not.
+                callback.update_locals({"values": values, "n_steps": n_rollout_steps})
             callback.on_rollout_end()
         return go_on
 
-    def _collect_step(self, env: VecEnv, callback: BaseCallback, rollout_buffer: ChunkBuffer, n_steps: int) -> bool:
-        """Callbacks read this method's local variables, so those that SB3 has keep SB3's names."""
-        if self.use_sde and (n_steps == 0 or (self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0)):
-            self.policy.reset_noise(env.num_envs)
-        record = self.collector.current()
-        action_masks = self.collector.masks(record)
-        with torch.no_grad():
-            obs_tensor, episode_starts = (
-                obs_as_tensor(record.observations, self.device),
-                torch.from_numpy(record.starts),
-            )
-            masks = None if action_masks is None else torch.as_tensor(action_masks, device=self.device)
-            output = self.policy.unroll(obs_tensor, record.state, episode_starts.unsqueeze(0), masks)
-            sampled = output.distribution.sample()
-            values, log_probs = output.values.unsqueeze(1), output.distribution.log_prob(sampled)
-        actions = sampled.numpy(force=True)
-        clipped_actions = self.policy.env_actions(actions)
+    def _chunk_buffer(self, buffer: RolloutBuffer) -> ChunkBuffer:
+        if isinstance(buffer, ChunkBuffer):
+            return buffer
+        if self._mirror is None or self._mirror.theirs is not buffer:
+            self._mirror = MirroredBuffer(buffer, self.policy.packed, self.bptt_steps)
+        return self._mirror
 
-        step = self.collector.step(clipped_actions, output.state)
-        new_obs, rewards, dones, infos = step.after.observations, step.rewards, step.dones, step.infos
-        self.num_timesteps += env.num_envs * self._ranks.size
-        if not self._report(step, callback, locals()):
+    def _collect_step(self, callback: BaseCallback, buffer: ChunkBuffer) -> bool:
+        n_steps, policy = buffer.pos, self.policy
+        if self.use_sde and (n_steps == 0 or (self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0)):
+            policy.reset_noise(buffer.n_envs)
+        record = self.collector.current()
+        masks = self.collector.masks(record)
+        decision = policy.decide(record.observations, record.state, record.starts, masks)
+        step = self.collector.step(env_actions := policy.env_actions(decision.actions), decision.state)
+        self.num_timesteps += buffer.n_envs * self._ranks.size
+        if not self._report(step, callback, lambda: self._locals(step, decision, env_actions, masks, n_steps)):
             return False
-        rewards = self._bootstrapped(step)
-        rollout_buffer.add(
-            record.observations, actions, rewards, record.starts, values, log_probs, action_masks, record.state
-        )
+        rewards = step.rewards
+        if True in self.collector.current().starts.tolist():
+            rewards, buffer.played[n_steps] = self._bootstrapped(step), step.played
+        actions, values, log_probs, _ = decision
+        buffer.add(record.observations, actions, rewards, record.starts, values, log_probs, masks, record.state)
         return True
+
+    def _locals(self, step: Step, decision: Decision, env_actions: Any, masks: Any, n_steps: int) -> dict[str, Any]:
+        """What callbacks find among the local variables of sb3-contrib's loop."""
+        values = torch.from_numpy(decision.values).to(self.device).unsqueeze(1)
+        return {
+            "n_steps": n_steps,
+            "obs_tensor": obs_as_tensor(step.before.observations, self.device),
+            "episode_starts": torch.from_numpy(step.before.starts).to(self.device, torch.float32),
+            "action_masks": masks,
+            "actions": decision.actions,
+            "clipped_actions": env_actions,
+            "values": values,
+            "log_probs": torch.from_numpy(decision.log_probs).to(self.device),
+            "new_obs": step.after.observations,
+            "rewards": step.rewards,
+            "dones": step.dones,
+            "infos": step.infos,
+        } | ({} if is_feed_forward(self.policy_class) else {"lstm_states": self.policy.packed(decision.state, values)})
+
+    @property
+    def _last_lstm_states(self) -> Any:
+        """The state, as ``RecurrentPPO`` holds it."""
+        record = self._shown or self.collector.record
+        state = self.policy.initial_state(self.n_envs) if record is None else record.state
+        return self.policy.packed(state, torch.empty(self.n_envs, device=self.device))
+
+    @_last_lstm_states.setter
+    def _last_lstm_states(self, lstm_states: Any) -> None:
+        if lstm_states is not None and (record := self.collector.record) is not None:
+            self.collector.record = record._replace(state=self.policy.unpacked(*lstm_states))
 
     def _bootstrapped(self, step: Step) -> np.ndarray:
         """The rewards. Where an episode stops without terminating, the value of what would have followed is added."""
@@ -186,17 +250,35 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
         n_envs = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
         return self.policy.unroll(obs, state, torch.zeros(1, n_envs, dtype=torch.bool), None).values
 
+    def last_rollout(self) -> ChunkBuffer:
+        """The last rollout, with any changes that callbacks have made to it."""
+        buffer = self._chunk_buffer(self.rollout_buffer)
+        return buffer.updated() if isinstance(buffer, MirroredBuffer) else buffer
+
     def _minibatches(self) -> Iterator[tuple[int, Minibatch]]:
         """Those of every epoch, each with its epoch's number. Nothing here waits for the device."""
-        chunks = Chunks(self.rollout_buffer, self.batch_size, self.normalize_advantage, self._ranks.total)
+        chunks = Chunks(self.last_rollout(), self.batch_size, self.normalize_advantage, self._ranks.total)
         for epoch in range(self.n_epochs):
             if epoch and self.refresh_states:
                 chunks.refresh_states(lambda b, state: self.policy.unroll(b.observations, state, b.starts, None).state)
             self._n_updates += 1
             yield from ((epoch, batch) for batch in chunks.epoch())
 
+    def _update_normalizer(self) -> None:
+        """Call this after an update, which must replay its rollout under the statistics that it was played with."""
+        if self.policy.normalizer is not None:
+            rollout = self.last_rollout()
+            self.policy.normalizer.update(rollout.observations, rollout.played, self._ranks.total)
+
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
+    ) -> None:
+        """Load weights and the optimiser's state as SB3 does. If they are another network's, nothing is changed."""
+        self.policy.optimize_new_parameters()
+        super().set_parameters(load_path_or_dict, exact_match, device)
+
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_ranks"]
+        return [*super()._excluded_save_params(), "_ranks", "_mirror"]
 
     def save(
         self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
@@ -205,5 +287,6 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
 
         A failed save leaves the old file whole. In a distributed run, only rank 0 writes.
         """
+        self.policy.optimize_new_parameters()
         if self._ranks.rank == 0:
             super().save(path, exclude, include)

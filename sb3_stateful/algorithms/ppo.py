@@ -1,24 +1,33 @@
 """PPO for policies with state."""
 
+import copy
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from sb3_contrib import RecurrentPPO
+from stable_baselines3 import PPO
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import explained_variance
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from sb3_stateful._options import option_names, reject_unknown
-from sb3_stateful.algorithms.on_policy import OnPolicy
+from sb3_stateful._options import option_defaults, option_names, reject_unknown
+from sb3_stateful.algorithms.on_policy import OnPolicy, is_feed_forward
 from sb3_stateful.algorithms.ppo_log import UpdateLog
 from sb3_stateful.algorithms.ppo_loss import TERMS, LossSettings, mean_firing_rate, ppo_loss
-from sb3_stateful.compat.sb3_contrib_policies import translate
+from sb3_stateful.compat.sb3_contrib_policies import MASKABLE, translate
+from sb3_stateful.cores import Core
 from sb3_stateful.data.chunks import Minibatch
 from sb3_stateful.envs.batched import for_one_agent
+from sb3_stateful.networks.heads import PolicyOutput
+from sb3_stateful.networks.sequences import SequenceBatch, SequenceOutput
 from sb3_stateful.networks.spiking import spikes_in
+from sb3_stateful.policies.adding_memory import carry_over, options_with_memory
+from sb3_stateful.policies.feed_forward import FeedForwardPolicy
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 from sb3_stateful.policies.spiking import SpikingPolicy
 from sb3_stateful.training.steps import GuardedSteps
@@ -26,14 +35,22 @@ from sb3_stateful.training.steps import GuardedSteps
 _KL = TERMS.index("approx_kl")
 
 
+class _Default(int):
+    """A default of RecurrentPPO's, which gives way to stock PPO's for a policy without memory."""
+
+
+_RECURRENT_DEFAULT = _Default(128)
+
+
 class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
     """``sb3_contrib.RecurrentPPO`` for any core, with action masks and an explicit gradient length.
 
-    It takes all of RecurrentPPO's arguments, policy names and ``policy_kwargs``. Under ``torchrun`` it
-    trains data-parallel.
+    It takes the arguments, policy names and ``policy_kwargs`` of RecurrentPPO, PPO and MaskablePPO. Under ``torchrun``
+    it trains data-parallel.
 
     :param policy: :class:`RecurrentPolicy` or :class:`SpikingPolicy`, as a class or a name, or one of
-        sb3-contrib's three LSTM policies.
+        sb3-contrib's three LSTM policies. ``"MlpPolicy"``, ``"CnnPolicy"`` and ``"MultiInputPolicy"`` have no memory,
+        and take stock PPO's defaults of ``n_steps=2048`` and ``batch_size=64``.
     :param env: The env to learn from. Its action masks are found and used.
     :param bptt_steps: How many steps a gradient can travel back. Memory itself lasts the whole episode.
         It defaults to ``min(n_steps, batch_size)``, and ``model.bptt_steps`` is the value in use.
@@ -46,6 +63,7 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        **PPO.policy_aliases,
         **RecurrentPPO.policy_aliases,
         "RecurrentPolicy": RecurrentPolicy,
         "SpikingPolicy": SpikingPolicy,
@@ -57,8 +75,8 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         policy: str | type[BasePolicy],
         env: GymEnv | str | None,
         learning_rate: float | Schedule = 3e-4,
-        n_steps: int = 128,
-        batch_size: int | None = 128,
+        n_steps: int = _RECURRENT_DEFAULT,
+        batch_size: int | None = _RECURRENT_DEFAULT,
         n_epochs: int = 10,
         gamma: float = 0.99,
         gae_lambda: float = 0.95,
@@ -82,6 +100,8 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         bptt_steps: int | None = None,
         refresh_states: bool | None = None,
         firing_rate_coef: float = 0.0,
+        rollout_buffer_class: type[RolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
         **unknown: Any,
     ) -> None:
         inherited = {name: value for name, value in locals().items() if name in option_names(RecurrentPPO)}
@@ -89,7 +109,13 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         if isinstance(policy, str) and policy not in self.policy_aliases:
             raise ValueError(f"The policy name must be one of {list(self.policy_aliases)}, but got {policy!r}.")
         self.bptt_steps, self.refresh_states, self.firing_rate_coef = bptt_steps, refresh_states, firing_rate_coef
-        super().__init__(**inherited)
+        if is_feed_forward(self.policy_aliases[policy] if isinstance(policy, str) else policy):
+            stock = option_defaults(PPO)
+            inherited |= {name: stock[name] for name, value in inherited.items() if isinstance(value, _Default)}
+        super().__init__(**inherited | {"_init_setup_model": False})
+        self.rollout_buffer_class, self.rollout_buffer_kwargs = rollout_buffer_class, rollout_buffer_kwargs or {}
+        if _init_setup_model:
+            self._setup_model()
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -97,15 +123,48 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
 
     def _make_policy(self) -> RecurrentPolicy:
         if (options := translate(self.policy_class, self.policy_kwargs, self.observation_space)) is not None:
-            self.policy_class, self.policy_kwargs = RecurrentPolicy, options
+            self.policy_class = FeedForwardPolicy if is_feed_forward(self.policy_class) else RecurrentPolicy
+            self.policy_kwargs = options
         spaces = (self.observation_space, self.action_space)
         return self.policy_class(*spaces, self.lr_schedule, use_sde=self.use_sde, **self.policy_kwargs)  # type: ignore[return-value]
+
+    def _restore(self, data: dict[str, Any]) -> None:
+        super()._restore(data)
+        if data["policy_class"] in MASKABLE:
+            self.policy.masking.fill_(1)
+
+    def with_memory(self, core: str | type[Core] = "gru", core_kwargs: dict[str, Any] | None = None) -> Self:
+        """A new model that has memory, and at first acts exactly as this one does, which must have none.
+
+        It has this model's env, settings and count of steps, and a new optimiser. Its actor and its critic each get a
+        core, whose output their first layer reads beside its old input, with weights that start at 0.
+
+        :param core: As in :class:`RecurrentPolicy`, and so is ``core_kwargs``.
+        """
+        left_out = {*self._excluded_save_params(), "_custom_logger"}
+        data = copy.deepcopy({name: value for name, value in vars(self).items() if name not in left_out})
+        data |= {"policy_class": RecurrentPolicy, "policy_kwargs": options_with_memory(self.policy, core, core_kwargs)}
+        model = self._from_data(data, self.env, self.device, {}, {})
+        carry_over(self.policy, model.policy)
+        return model
+
+    def extra_loss(self, batch: SequenceBatch, output: SequenceOutput) -> Tensor | None:
+        """Override this to add a scalar to each minibatch's loss. It is logged as ``train/extra_loss``.
+
+        A layer that it needs is trained and saved if it is an attribute of the policy.
+
+        :param batch: Its ``observations``, ``actions``, ``episode_starts``, ``action_masks``, ``returns``,
+            ``advantages`` and ``weights``, each ``[T, B, ...]``. A mean over the batch is ``(x * weights).sum()``,
+            which leaves out the rows that only fill it.
+        :param output: What :meth:`RecurrentPolicy.evaluate_sequence` gives for that batch.
+        """
+        return None
 
     def train(self) -> None:
         """Update the policy on the rollout in the buffer. Only ``target_kl`` makes a minibatch wait for the device."""
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
-        has_masks = self.rollout_buffer.action_masks is not None
+        has_masks = self.last_rollout().action_masks is not None
         self.policy.masking.fill_(1 if has_masks else 0 if self.use_masking else -1)
         settings, log = self._loss_settings(), UpdateLog(self._ranks)
         steps = GuardedSteps(self.policy.optimizer, self.max_grad_norm, self._ranks)
@@ -120,10 +179,12 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         steps.raise_if_any_was_skipped()
         log.log(self.logger, self._firing_rates)
         self._log_model(settings)
+        self._update_normalizer()
 
     def _loss(self, batch: Minibatch, settings: LossSettings) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """The loss, its :data:`TERMS`, and the actor's spikes by layer."""
-        distribution, values, _, actor = self.policy.unroll(batch.observations, batch.state, batch.starts, batch.masks)
+        """The loss, its :data:`TERMS` followed by any extra loss, and the actor's spikes by layer."""
+        output = self.policy.unroll(batch.observations, batch.state, batch.starts, batch.masks)
+        distribution, values, _, actor = output
         log_prob = distribution.log_prob(batch.actions)
         with torch.set_grad_enabled(settings.ent_coef != 0):
             entropy = distribution.entropy()
@@ -134,7 +195,32 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
                 raise ValueError("firing_rate_coef needs a spiking actor. Use SpikingPolicy, or leave it at 0.")
             loss = loss + self.firing_rate_coef * mean_firing_rate(list(spikes.values()), batch.weights)
             terms = torch.cat([loss.detach().view(1), terms[1:]])
+        if self._has_extra_loss:
+            loss = loss + (extra := self._checked_extra_loss(batch, output, log_prob))
+            terms = torch.cat([loss.detach().view(1), terms[1:], extra.detach().view(1)])
         return loss, terms, spikes
+
+    @property
+    def _has_extra_loss(self) -> bool:
+        return getattr(self.extra_loss, "__func__", None) is not StatefulPPO.extra_loss
+
+    def _checked_extra_loss(self, batch: Minibatch, output: PolicyOutput, log_prob: Tensor) -> Tensor:
+        shape = batch.starts.shape
+        columns = (batch.observations, self.policy.to_env(batch.actions), batch.starts.flatten().to(self.device))
+        columns += (batch.weights, batch.masks, batch.returns, batch.advantages)  # type: ignore[assignment]
+        sequences = SequenceBatch(*tree_map_only(Tensor, lambda rows: rows.unflatten(0, shape), columns))
+        extra = self.extra_loss(
+            sequences, self.policy.as_sequence(output, shape)._replace(log_prob=log_prob.view(shape))
+        )
+        if extra is None:
+            return log_prob.new_zeros(())
+        if not isinstance(extra, Tensor) or extra.numel() != 1:
+            received = f"shape {list(extra.shape)}" if isinstance(extra, Tensor) else repr(extra)
+            raise ValueError(
+                f"extra_loss must return a tensor with one element, or None, but gave {received}. For a loss x of "
+                "shape [T, B], return (x * batch.weights).sum()."
+            )
+        return extra.reshape(())
 
     def _loss_settings(self) -> LossSettings:
         schedules: tuple[Any, ...] = (self.clip_range, self.clip_range_vf)
@@ -142,7 +228,8 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         return LossSettings(*ranges, ent_coef=self.ent_coef, vf_coef=self.vf_coef)  # type: ignore[misc]
 
     def _log_model(self, settings: LossSettings) -> None:
-        values, returns = self.rollout_buffer.values.ravel(), self.rollout_buffer.returns.ravel()
+        rollout = self.last_rollout()
+        values, returns = rollout.values[rollout.played], rollout.returns[rollout.played]
         self.logger.record("train/explained_variance", explained_variance(values, returns))
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/clip_range", settings.clip_range)

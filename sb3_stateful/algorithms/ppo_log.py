@@ -27,7 +27,7 @@ class UpdateLog:
         history = self._ranks.total(torch.stack(self._terms)).numpy(force=True)
         last_epoch = slice(self._epochs.index(self._epochs[-1]), None)
         spans = {"loss": slice(-1, None), "approx_kl": last_epoch, "replay_error": slice(1)}
-        for name, values in zip(TERMS, history.T, strict=True):
+        for name, values in zip((*TERMS, "extra_loss"), history.T, strict=False):
             logger.record(f"train/{name}", float(values[spans.get(name, slice(None))].mean()))
         rates = {name: float(self._ranks.total(rate)) for name, rate in self._rates.items()}
         firing_rates.log(logger, rates)

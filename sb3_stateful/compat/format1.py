@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
 from sb3_stateful._options import POLICY_FLAGS
 from sb3_stateful.envs.spaces import parts_of
 
 _CORE_FLAGS = ("bias", "recurrent", "learn_beta", "learn_alpha", "learn_threshold", "reset_delay", "detach_reset")
+_STOCK_BUFFERS = (RolloutBuffer, DictRolloutBuffer, MaskableRolloutBuffer, MaskableDictRolloutBuffer)
 _MOVED = {
     "sb3_stateful.maddpg.team": "sb3_stateful.envs.team",
     "sb3_stateful.maddpg.actions": "sb3_stateful.envs.actions",
@@ -22,7 +25,7 @@ def algorithm_of(attributes: dict[str, Any]) -> str | None:
     """Which of our algorithms can open a file with these attributes, if any."""
     if "logit_penalty" in attributes:
         return "MATD3" if attributes.get("_saved_n_critics") == 2 else "MADDPG"
-    return "StatefulPPO" if "gae_lambda" in attributes else None
+    return "StatefulPPO" if "clip_range" in attributes else None
 
 
 def replacements(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -51,6 +54,8 @@ def upgrade(data: dict[str, Any], attributes: dict[str, Any]) -> dict[str, Any]:
         return _upgrade_team(data) | {"_last_state": state}
     data["_last_state"] = None if state is None else [part for network in state for part in network]
     data["_statistics"] = None if data.get("_last_original_obs") is None else {}  # They were not saved.
+    if data.get("rollout_buffer_class") in _STOCK_BUFFERS:  # PPO and MaskablePPO save the class that they chose.
+        data["rollout_buffer_class"] = None
     if "bptt_steps" in attributes:  # It held the values in use. One that equals its default counts as derived.
         is_given = attributes["bptt_steps"] != min(attributes["n_steps"], attributes["batch_size"] or np.inf)
         data["bptt_steps"] = attributes["bptt_steps"] if is_given else None

@@ -6,6 +6,7 @@ as they are, but for clipping, so a ``Discrete`` space's start and gSDE's rescal
 """
 
 import math
+import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,13 +17,14 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.distributions import Distribution
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from sb3_stateful.cores import State
 from sb3_stateful.cores.states import PolicyState, state_from_rows, state_to_rows
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, has_mask_key
 from sb3_stateful.networks.distributions import DiscreteDistribution
 from sb3_stateful.networks.heads import ActorOutput, PolicyOutput
+from sb3_stateful.networks.normalizer import ObservationNormalizer
 
 Pair = tuple[Tensor, ...]
 
@@ -31,6 +33,15 @@ _WRONG_ALGORITHM = (
     "or MADDPG. For a spiking actor without state, use PopSANPolicy with PPO and A2C, PopSANTD3Policy, "
     "PopSANSACPolicy or SpikingDQNPolicy."
 )
+
+
+_NETWORK = "To change the network, give it a features_extractor_class or a core, or override unroll."
+_INSTEAD = dict.fromkeys(("forward", "predict_values", "get_distribution", "_predict", "extract_features"), _NETWORK)
+_INSTEAD |= {
+    "evaluate_actions": f"To add a term to the loss, override StatefulPPO.extra_loss. {_NETWORK}",
+    "_get_action_dist_from_latent": "Override distribution instead.",
+    "_build_mlp_extractor": "Give it a net_arch or a core instead.",
+}
 
 
 class Packing(NamedTuple):
@@ -53,6 +64,28 @@ class Packing(NamedTuple):
         return state_from_rows(torch.cat([part.transpose(0, 1).flatten(1) for part in pair], 1), shapes)
 
 
+class _Rows:
+    """The order of sb3-contrib's rows, which hold one sequence after another. With no states, each row is one."""
+
+    def __init__(self, obs: Any, n_sequences: int | None, episode_starts: Any) -> None:
+        n_rows = len(tree_leaves(obs)[0])
+        self._n_sequences = n_sequences or n_rows
+        starts = torch.zeros(n_rows) if episode_starts is None else torch.as_tensor(episode_starts)
+        if n_rows % self._n_sequences or starts.numel() != n_rows:
+            raise ValueError(
+                f"The states are those of {self._n_sequences} sequences, so there must be a multiple of that many "
+                f"observations, each with an episode start. Got {n_rows} and {starts.numel()}."
+            )
+        self.starts = starts.reshape(self._n_sequences, -1).T
+
+    def time_first(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(0, (self._n_sequences, -1)).transpose(0, 1).flatten(0, 1)
+
+    def in_order(self, rows: Tensor) -> Tensor:
+        """Undo :meth:`time_first`."""
+        return rows.unflatten(0, (-1, self._n_sequences)).transpose(0, 1).flatten(0, 1)
+
+
 class RecurrentPPOInterface(RecurrentActorCriticPolicy):
     """The methods that stock ``RecurrentPPO`` calls, with its signatures, written in terms of a policy's own.
 
@@ -64,6 +97,13 @@ class RecurrentPPOInterface(RecurrentActorCriticPolicy):
     actor_features: Callable[..., Tensor]
     unroll_actor: Callable[..., ActorOutput]
     distribution: Callable[..., Distribution]
+    masks_for: Callable[..., Tensor | None]
+    masking: Tensor
+    normalizer: ObservationNormalizer | None
+
+    @property
+    def has_memory(self) -> bool:
+        return any(self._state_shapes)
 
     @cached_property
     def _state_shapes(self) -> list[list[torch.Size]]:
@@ -87,55 +127,87 @@ class RecurrentPPOInterface(RecurrentActorCriticPolicy):
         return super().__getattr__(name)
 
     def forward(  # type: ignore[override]
-        self, obs: Any, lstm_states: Any = None, episode_starts: Any = None, deterministic: bool = False
-    ) -> tuple[Tensor, Tensor, Tensor, RNNStates]:
-        if lstm_states is None:
+        self,
+        obs: Any,
+        lstm_states: Any = None,
+        episode_starts: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[Any, ...]:
+        """Without states, a policy that has no memory answers as stock PPO's does."""
+        if lstm_states is None and self.has_memory:
             raise ValueError(_WRONG_ALGORITHM.format(type(self).__name__))
-        output = self.unroll(obs, self.unpacked(*lstm_states), episode_starts.view(1, -1), self.observed_masks(obs))
-        actions = self._to_algorithm(output.distribution.get_actions(deterministic))
-        log_prob = output.distribution.log_prob(self._from_algorithm(actions))
-        return actions, output.values.unsqueeze(1), log_prob, self.packed(output.state, log_prob)
+        output, rows = self._run(obs, lstm_states, episode_starts, action_masks)
+        actions = self.to_env(output.distribution.get_actions(deterministic))
+        log_prob = output.distribution.log_prob(self.from_env(actions))
+        results = tuple(map(rows.in_order, (actions, output.values.unsqueeze(1), log_prob)))
+        return results if lstm_states is None else (*results, self.packed(output.state, lstm_states[0][0][0]))
 
-    def get_distribution(self, obs: Any, lstm_states: Pair, episode_starts: Tensor) -> tuple[Distribution, Pair]:  # type: ignore[override]
-        features, state = self.actor_features(obs), self.unpacked(lstm_states, lstm_states).actor
-        output = self.unroll_actor(features.unsqueeze(0), state, episode_starts.view(1, -1))
-        return self.distribution(output, self.observed_masks(obs)), self.lstm_actor.pack(output.state, features)
+    def get_distribution(  # type: ignore[override]
+        self, obs: Any, lstm_states: Any = None, episode_starts: Any = None, action_masks: Any = None
+    ) -> Any:
+        """The distribution, and the next states if any were given."""
+        rows = _Rows(obs, None if lstm_states is None else lstm_states[0].shape[1], episode_starts)
+        state = self._unpacked_or_none(lstm_states and (lstm_states, lstm_states)).actor
+        features = self.actor_features(tree_map(rows.time_first, obs))
+        output = self.unroll_actor(features.unflatten(0, rows.starts.shape), state, rows.starts)
+        output = output._replace(parameters=rows.in_order(output.parameters), latent=rows.in_order(output.latent))
+        distribution = self.distribution(output, self.masks_for(obs, action_masks, len(features)))
+        return (
+            distribution
+            if lstm_states is None
+            else (distribution, self.lstm_actor.pack(output.state, lstm_states[0][0]))
+        )
 
     def _predict(  # type: ignore[override]
-        self, observation: Any, lstm_states: Pair, episode_starts: Tensor, deterministic: bool = False
-    ) -> tuple[Tensor, Pair]:
+        self, observation: Any, lstm_states: Any = None, episode_starts: Any = None, deterministic: bool = False
+    ) -> Any:
+        if lstm_states is None:
+            return self.get_distribution(observation).get_actions(deterministic)
         distribution, lstm_states = self.get_distribution(observation, lstm_states, episode_starts)
         return distribution.get_actions(deterministic), lstm_states
 
-    def predict_values(self, obs: Any, lstm_states: Pair, episode_starts: Tensor) -> Tensor:  # type: ignore[override]
-        state = self.unpacked(lstm_states, lstm_states)
-        return self.unroll(obs, state, episode_starts.view(1, -1), None).values.unsqueeze(1)
+    def predict_values(self, obs: Any, lstm_states: Any = None, episode_starts: Any = None) -> Tensor:  # type: ignore[override]
+        rows = _Rows(obs, None if lstm_states is None else lstm_states[0].shape[1], episode_starts)
+        state = self._unpacked_or_none(lstm_states and (lstm_states, lstm_states))
+        return rows.in_order(self.unroll(tree_map(rows.time_first, obs), state, rows.starts, None).values.unsqueeze(1))
 
     def evaluate_actions(  # type: ignore[override]
-        self, obs: Any, actions: Tensor, lstm_states: RNNStates, episode_starts: Tensor
+        self, obs: Any, actions: Tensor, lstm_states: Any = None, episode_starts: Any = None, action_masks: Any = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        n_sequences = lstm_states.pi[0].shape[1]
+        if self.normalizer is not None and self.training and lstm_states is not None and not self.normalizer.is_used:
+            warnings.warn(
+                "normalize_observations has no effect, because only StatefulPPO moves the statistics.", stacklevel=2
+            )
+        if action_masks is None and (layout := self._observed_layout) is not None and self.masking >= 0:
+            action_masks = layout.newest(obs[MASK_KEY]).bool()
+            action_masks = action_masks | ~action_masks.any(1, keepdim=True)  # A padding row is all False.
+        output, rows = self._run(_inside(obs, self.observation_space), lstm_states, episode_starts, action_masks)
+        distribution = output.distribution
+        log_prob = distribution.log_prob(self.from_env(_inside(rows.time_first(actions), self.action_space)))
+        entropy = None if (entropy := distribution.entropy()) is None else rows.in_order(entropy)
+        return rows.in_order(output.values).unsqueeze(1), rows.in_order(log_prob), entropy
 
-        def time_first(rows: Tensor) -> Tensor:
-            return rows.unflatten(0, (n_sequences, -1)).transpose(0, 1).flatten(0, 1)
+    def _run(self, obs: Any, lstm_states: Any, episode_starts: Any, action_masks: Any) -> tuple[PolicyOutput, "_Rows"]:
+        state = self._unpacked_or_none(lstm_states)
+        rows = _Rows(obs, None if lstm_states is None else lstm_states[0][0].shape[1], episode_starts)
+        masks = self.masks_for(obs, action_masks, rows.starts.numel())
+        obs, masks = tree_map(rows.time_first, obs), None if masks is None else rows.time_first(masks)
+        return self.unroll(obs, state, rows.starts, masks), rows
 
-        def sequence_first(rows: Tensor) -> Tensor:
-            return rows.view(-1, n_sequences).T.flatten()
-
-        obs, masks = tree_map(time_first, obs), None
-        if (layout := self._observed_layout) is not None:
-            masks = layout.newest(obs[MASK_KEY]).bool()
-            masks = masks | ~masks.any(1, keepdim=True)  # A padding row is all False.
-        starts = episode_starts.view(n_sequences, -1).T
-        output = self.unroll(_inside(obs, self.observation_space), self.unpacked(*lstm_states), starts, masks)
-        actions = self._from_algorithm(_inside(time_first(actions), self.action_space))
-        log_prob, entropy = output.distribution.log_prob(actions), output.distribution.entropy()
-        values = sequence_first(output.values).unsqueeze(1)
-        return values, sequence_first(log_prob), None if entropy is None else sequence_first(entropy)
+    def _unpacked_or_none(self, lstm_states: Any) -> PolicyState:
+        if lstm_states is not None:
+            return self.unpacked(*lstm_states)
+        if self.has_memory:
+            raise ValueError(
+                f"This {type(self).__name__} has memory, so it cannot judge observations one by one. Give whole "
+                "episodes to evaluate_sequence, or pass lstm_states and episode_starts."
+            )
+        return PolicyState((), ())
 
     def packed(self, state: PolicyState, like: Tensor) -> RNNStates:
         pi, vf = (self.lstm_actor.pack(part, like) for part in state)
-        return RNNStates(pi, pi if self.shared_lstm else vf)
+        return RNNStates(pi, vf if state.critic else pi)
 
     def unpacked(self, pi: Pair, vf: Pair) -> PolicyState:
         return PolicyState(*map(self.lstm_actor.unpack, (pi, vf), self._state_shapes))
@@ -159,14 +231,24 @@ class RecurrentPPOInterface(RecurrentActorCriticPolicy):
             return (high + low) / 2, (high - low) / 2
         return torch.as_tensor(getattr(space, "start", 0)).to(like), 1
 
-    def _to_algorithm(self, actions: Tensor) -> Tensor:
+    def to_env(self, actions: Tensor) -> Tensor:
+        """From the distribution's actions to the env's, but for clipping."""
         offset, scale = self._offset_and_scale(actions)
         return (actions * scale + offset).reshape(-1, *self.action_space.shape or ())
 
-    def _from_algorithm(self, actions: Tensor) -> Tensor:
+    def from_env(self, actions: Tensor) -> Tensor:
         actions = actions.reshape(len(actions), -1).float()
         offset, scale = self._offset_and_scale(actions)
         return (actions - offset) / scale
+
+
+def warn_of_overrides(policy: RecurrentPPOInterface) -> None:
+    """Our algorithms call none of the methods above."""
+    for name, instead in _INSTEAD.items():
+        if getattr(type(policy), name) is not getattr(RecurrentPPOInterface, name):
+            warnings.warn(
+                f"{type(policy).__name__} overrides {name}, which StatefulPPO does not call. {instead}", stacklevel=5
+            )
 
 
 def _inside(rows: Any, space: spaces.Space) -> Any:

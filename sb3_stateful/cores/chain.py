@@ -1,8 +1,25 @@
-"""A core between two memoryless modules."""
+"""A core between two memoryless modules, and the lack of a core."""
 
 from torch import Tensor, nn
 
 from sb3_stateful.cores.base import Core, State, Unrolled
+
+
+class NoCore(Core):
+    """Passes its input on."""
+
+    def __init__(self, input_size: int) -> None:
+        super().__init__(input_size)
+        self.output_size = self.input_size
+
+    def initial_state(self, batch_size: int) -> State:
+        return ()
+
+    def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        return x, ()
+
+    def unroll(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
+        return Unrolled(x, (), {})
 
 
 class Chain(Core):

@@ -32,6 +32,12 @@ class Minibatch(NamedTuple):
     """bool ``[T, B]``, on the CPU."""
     state: PolicyState
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"StatefulPPO's minibatches are dense chunks and have no {name!r}, so a train() that was written for "
+            "another algorithm does not fit them. To add a term to the loss, override extra_loss(batch, output)."
+        )
+
 
 class Chunks:
     """A full rollout on the device. Chunk ``k`` of env ``e`` has the number ``k * n_envs + e``.
@@ -61,7 +67,7 @@ class Chunks:
         self._observations = _map(to_device, buffer.observations)
         self._actions, self._masks = to_device(buffer.actions), _map(to_device, buffer.action_masks)
         self._scalars = to_device(np.stack([buffer.values, buffer.log_probs, buffer.returns, buffer.advantages], -1))
-        self._starts = buffer.episode_starts.astype(bool).ravel()
+        self._starts, self._played = buffer.episode_starts.astype(bool).ravel(), buffer.played.ravel()
         self._state = PolicyState.joined(buffer.states)
         self._whole_rollout: list[Minibatch] = []
 
@@ -101,8 +107,9 @@ class Chunks:
         chunks = np.resize(order, (n_blocks, 1, width))
         steps = chunks // self._n_envs * self._length + np.arange(self._length)[:, None]
         # The last block repeats earlier chunks, and a short chunk its last step, so filler is valid input.
-        counted = (np.arange(chunks.size).reshape(chunks.shape) < len(order)) & (steps < self._n_steps)
         rows = np.minimum(steps, self._n_steps - 1) * self._n_envs + chunks % self._n_envs
+        counted = (np.arange(chunks.size).reshape(chunks.shape) < len(order)) & (steps < self._n_steps)
+        counted &= self._played[rows]
         starts = torch.from_numpy(self._starts[rows])
         row_index, chunk_index, is_counted = (
             torch.from_numpy(array.reshape(n_blocks, -1)).to(self._device, non_blocking=True)
@@ -119,7 +126,7 @@ class Chunks:
 
     def _weigh(self, advantages: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
         """The advantages and the weights of blocks of rows, ``[n_blocks, T * B]``."""
-        count = self._total(counted.sum(1, keepdim=True))
+        count = self._total(counted.sum(1, keepdim=True)).clamp(min=1)
         if self._normalize_advantage:
             centred = (advantages - self._total((advantages * counted).sum(1, keepdim=True)) / count) * counted
             std = (self._total(centred.square().sum(1, keepdim=True)) / (count - 1)).sqrt()

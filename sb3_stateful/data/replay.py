@@ -91,7 +91,7 @@ class TeamReplayBuffer:
         return self.batch_at(*self._draw(plan.n_windows(batch_size)), plan)
 
     def _draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The envs and rows of ``count`` transitions, uniformly. At least half of the filled rows are one."""
+        """The envs and rows of ``count`` transitions, uniformly. At least a quarter of the filled rows are one."""
         if not self._written.any():
             raise ValueError("The replay buffer is empty. Call learn(), or load_replay_buffer(), before train().")
         found, filled = np.empty((2, 0), int), min(self._written.max(), self.n_rows)

@@ -7,7 +7,6 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.preprocessing import get_obs_shape
-from torch import Tensor
 
 from sb3_stateful._memory import require_memory
 from sb3_stateful.cores.states import PolicyState
@@ -32,6 +31,8 @@ class ChunkBuffer(RolloutBuffer):
         self.actions = np.zeros((*size, self.action_dim), np.float32 if is_box else np.int64)
         self.rewards, self.returns, self.advantages = np.zeros((3, *size), np.float32)
         self.values, self.log_probs, self.episode_starts = np.zeros((3, *size), np.float32)
+        self.played = np.ones(size, bool)
+        """Unset in a row in which the env only reset, which nothing is learned from."""
         self.action_masks: np.ndarray | None = None
         self.states: list[PolicyState] = []
         self.pos, self.full = 0, False
@@ -42,8 +43,8 @@ class ChunkBuffer(RolloutBuffer):
         action: np.ndarray,
         reward: np.ndarray,
         episode_start: np.ndarray,
-        value: Tensor,
-        log_prob: Tensor,
+        value: np.ndarray,
+        log_prob: np.ndarray,
         masks: np.ndarray | None,
         state: PolicyState,
     ) -> None:
@@ -62,12 +63,20 @@ class ChunkBuffer(RolloutBuffer):
             self.action_masks[t] = masks
         self.actions[t] = action.reshape(self.n_envs, -1)
         self.rewards[t], self.episode_starts[t] = reward, episode_start
-        self.values[t], self.log_probs[t] = value.numpy(force=True).ravel(), log_prob.numpy(force=True)
+        self.values[t], self.log_probs[t] = value, log_prob
         self.pos += 1
         self.full = self.pos == self.buffer_size
 
     def get(self, batch_size: int | None = None) -> Iterator[Minibatch]:  # type: ignore[override]
         return Chunks(self, batch_size).epoch()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("hidden_states_", "cell_states_")):
+            raise AttributeError(
+                f"This buffer has no {name}, since it keeps state only where a chunk starts, in `states`. For the "
+                "state at every step, set model.rollout_buffer to one of sb3-contrib's recurrent buffers."
+            )
+        return object.__getattribute__(self, name)
 
 
 def _storage(space: spaces.Space, size: tuple[int, int]) -> Any:

@@ -64,7 +64,7 @@ def gradient_reach(model: StatefulPPO, env: GymEnv | None = None, plot: str | Pa
 
 
 def _last_rollout(model: StatefulPPO) -> _Rollout:
-    buffer = model.rollout_buffer
+    buffer = model.last_rollout()
     if not buffer.full:
         raise ValueError("This model holds no finished rollout. Call learn() first, or pass a separate env as env=.")
     starts = buffer.episode_starts.astype(bool)

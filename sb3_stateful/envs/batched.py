@@ -6,21 +6,27 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
+from sb3_stateful.envs.gymnasium_vector import GymnasiumVecEnv
 from sb3_stateful.envs.multi_agent import MultiAgentEnv, is_game
 from sb3_stateful.envs.spaces import check_action_space, check_observation_space
+from sb3_stateful.envs.supersuit import complete_supersuit
 
 
 def as_vec_env(env: Any, monitor: bool = False) -> VecEnv:
-    """A VecEnv of a Gymnasium env or a PettingZoo game. Unlike SB3's wrapping, this does not transpose images.
+    """A VecEnv of a Gymnasium env or vector env, or of a PettingZoo game. Images are not transposed.
 
     :param monitor: Whether a Gymnasium env gets a ``Monitor``. A game always does.
     """
+    if isinstance(env, VectorEnv):
+        return GymnasiumVecEnv.of(env)
     if isinstance(env, VecEnv):
+        complete_supersuit(innermost(env))
         return env
     if is_game(env):
         env, monitor = MultiAgentEnv(env), True
@@ -31,6 +37,7 @@ def as_vec_env(env: Any, monitor: bool = False) -> VecEnv:
 
 def for_team(env: Any, monitor: bool = True) -> VecEnv:
     """The env of an algorithm that gives each agent its own actor."""
+    env = as_vec_env(env) if isinstance(env, VectorEnv) else env
     if not is_game(env):
         _check_is_env(env)
         check_observation_space(env.observation_space)
@@ -44,11 +51,12 @@ def for_one_agent(env: Any, verbose: int = 0, monitor: bool = True) -> VecEnv:
             f"{type(env).__name__} is a PettingZoo game, but this algorithm trains one agent. Use MADDPG or MATD3."
         )
     _check_is_env(env)
+    env = as_vec_env(env) if isinstance(env, VectorEnv | VecEnv) else env
     if isinstance(env.observation_space, spaces.Space):  # SB3's own checks come next, and they give no remedy.
         check_observation_space(env.observation_space)
         check_action_space(env.action_space)
     vec_env = BaseAlgorithm._wrap_env(env, verbose, monitor)
-    if vec_env.has_attr("team_layout") and (n_agents := vec_env.get_attr("team_layout", 0)[0].n_agents) > 1:
+    if envs_have(vec_env, "team_layout") and (n_agents := vec_env.get_attr("team_layout", 0)[0].n_agents) > 1:
         warnings.warn(
             f"This MultiAgentEnv has {n_agents} agents, but this algorithm trains one actor, which sees everything "
             "and gives all their actions as one Gaussian, without masks. For an actor each, use MADDPG or MATD3.",
@@ -59,20 +67,33 @@ def for_one_agent(env: Any, verbose: int = 0, monitor: bool = True) -> VecEnv:
 
 def _check_is_env(env: Any) -> None:
     if isinstance(env, type) or not hasattr(env, "observation_space"):
-        raise TypeError(f"env must be a Gymnasium env, a VecEnv or a PettingZoo ParallelEnv, but got {env!r}.")
+        raise TypeError(f"env must be a Gymnasium env or VectorEnv, a VecEnv or a ParallelEnv, but got {env!r}.")
 
 
 def layers(env: VecEnv) -> Iterator[VecEnv]:
     """``env``, then each VecEnv that it wraps."""
     yield env
-    if isinstance(env, VecEnvWrapper):
+    if isinstance(env, VecEnvWrapper) and isinstance(env.venv, VecEnv):
         yield from layers(env.venv)
+
+
+def innermost(env: VecEnv) -> VecEnv:
+    return list(layers(env))[-1]
+
+
+def envs_have(env: VecEnv, name: str) -> bool:
+    """SB3's ``has_attr``, which only our own and SB3's VecEnvs can be trusted to answer."""
+    if isinstance(innermost(env), DummyVecEnv | SubprocVecEnv | GymnasiumVecEnv):
+        return env.has_attr(name)
+    try:
+        return env.get_attr(name)[0] is not None
+    except (AttributeError, NotImplementedError, IndexError, TypeError):  # These are what stubs of get_attr do.
+        return False
 
 
 def inner_envs(env: VecEnv) -> list[Any]:
     """The Gymnasium envs inside ``env``, if they are in this process."""
-    *_, innermost = layers(env)
-    return list(innermost.envs) if isinstance(innermost, DummyVecEnv) else []
+    return list(bare.envs) if isinstance(bare := innermost(env), DummyVecEnv) else []
 
 
 def overlap(first: VecEnv, second: VecEnv) -> bool:
@@ -80,6 +101,7 @@ def overlap(first: VecEnv, second: VecEnv) -> bool:
 
     def identities(env: VecEnv) -> set[int]:
         bare = [part.unwrapped for part in inner_envs(env)]
+        bare += [last.vector_env.unwrapped] if isinstance(last := innermost(env), GymnasiumVecEnv) else []
         return {id(getattr(part, "parallel_env", part)) for part in bare} | set(map(id, layers(env)))
 
     return not identities(first).isdisjoint(identities(second))

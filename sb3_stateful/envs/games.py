@@ -9,6 +9,7 @@ from stable_baselines3.common.utils import is_vectorized_observation
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_stateful._finite import check_finite
+from sb3_stateful.envs.batched import envs_have
 from sb3_stateful.envs.team import Team, TeamObservation, write_flat
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout
 
@@ -39,7 +40,8 @@ class JointGame:
         return self.team.unpack(row)._replace(features=raw[: self.team.n_features])
 
     def outcome(self, rewards: np.ndarray, infos: Infos) -> Outcome:
-        return Outcome(*(np.array([info[key] for info in infos]) for key in ("rewards", "truncations")))
+        nothing = np.zeros(self.team.n_agents, bool)  # A step that only resets has neither.
+        return Outcome(*(np.array([info.get(key, nothing) for info in infos]) for key in ("rewards", "truncations")))
 
     def env_actions(self, joint_actions: np.ndarray) -> np.ndarray:
         return joint_actions
@@ -119,7 +121,7 @@ def rebuild(description: dict[str, Any]) -> Game:
 
 
 def game_of(env: VecEnv) -> Game:
-    if not env.has_attr("team_layout"):
+    if not envs_have(env, "team_layout"):
         return SoloGame(env.observation_space, env.action_space)
     team, *others = env.get_attr("team_layout")
     if any(other != team for other in others):

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, unwrap_vec_normalize
 
-from sb3_stateful.envs.batched import inner_envs, layers
+from sb3_stateful.envs.batched import envs_have, inner_envs, layers
 from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, has_mask_key
 
@@ -92,7 +92,7 @@ class MaskReader:
             return
         env, found = self._env, []
         for name in _NEAR_MISSES:
-            if name != _METHOD and (_layer_with(env, name) is not None or env.has_attr(name)):
+            if name != _METHOD and (_layer_with(env, name) is not None or envs_have(env, name)):
                 found.append(f"{name}()")
             if any(name in parts_of(layer.observation_space) for layer in layers(env)):
                 found.append(f"obs[{name!r}]" + " inside a wrapper that drops it" * (name == MASK_KEY))
@@ -110,7 +110,7 @@ def _find_method(env: VecEnv) -> Callable[[], Any] | None:
     """The outermost ``action_masks()``, since a wrapper may change what the envs inside allow."""
     if (layer := _layer_with(env, _METHOD)) is not None:
         return getattr(layer, _METHOD)
-    if env.has_attr(_METHOD):
+    if envs_have(env, _METHOD):
         return partial(env.env_method, _METHOD)
     if any(has_it := [part.has_wrapper_attr(_METHOD) for part in inner_envs(env)]):
         raise ValueError(

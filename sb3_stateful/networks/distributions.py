@@ -109,6 +109,14 @@ class DiscreteDistribution(sb3.Distribution):
         columns = flat.split([sum(sizes) for sizes in self._group_sizes], 1)
         return [_padded(part, sizes, filler) for part, sizes in zip(columns, self._group_sizes, strict=True)]
 
+    @property
+    def probs(self) -> Tensor:
+        """``[N, width]``, laid out as a mask is."""
+        if not self._has_axes:
+            return self.groups[0].probs
+        pairs = zip(self.groups, self._group_sizes, strict=True)
+        return torch.cat([group.probs[:, axis, :size] for group, sizes in pairs for axis, size in enumerate(sizes)], 1)
+
     def _summed(self, by_group: list[Tensor]) -> Tensor:
         return torch.cat(by_group, 1).sum(1) if self._has_axes else by_group[0]
 

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import Tensor, nn
 
-from sb3_stateful.cores import State
+from sb3_stateful.cores import MLPCore, State
+from sb3_stateful.cores.chain import NoCore
 from sb3_stateful.cores.states import PolicyState
 from sb3_stateful.networks.distributions import DiscreteDistribution
 
@@ -22,9 +24,11 @@ class ActorOutput(NamedTuple):
     latent: Tensor
     """What gSDE's noise multiplies."""
     memory: Tensor
-    """The core's output, which a critic that shares the core reads."""
+    """What the layers after the core read, and so does a critic that shares the core."""
     state: State
     stats: dict[str, Tensor]
+    features: Tensor
+    """``[T, B, F]``: what the core itself gave."""
 
 
 class PolicyOutput(NamedTuple):
@@ -34,6 +38,16 @@ class PolicyOutput(NamedTuple):
     values: Tensor
     state: PolicyState
     actor: ActorOutput
+
+
+class Decision(NamedTuple):
+    """One sampled step of every env."""
+
+    actions: np.ndarray
+    """The distribution's, before they are clipped, rescaled or shifted."""
+    values: np.ndarray
+    log_probs: np.ndarray
+    state: PolicyState
 
 
 def hidden_layers(
@@ -56,9 +70,12 @@ def action_head(policy: ActorCriticPolicy, input_size: int) -> nn.Module:
 
 
 def init_orthogonally(policy: ActorCriticPolicy, action_net: nn.Module | None) -> None:
-    """With SB3's gains. Cores are left out, since each has an initialisation of its own."""
+    """With SB3's gains. Cores with memory are left out, since each has an initialisation of its own."""
     hidden = [policy.pi_features_extractor, policy.vf_features_extractor, policy.mlp_extractor]
+    hidden += [core for core in policy.children() if isinstance(core, MLPCore)]
     gains = dict.fromkeys(hidden, 2**0.5) | {action_net: 0.01, policy.value_net: 1.0}
+    if isinstance(policy.actor_core, NoCore) and not policy.share_features_extractor:  # Stock PPO draws these last.
+        gains = dict(sorted(gains.items(), key=lambda pair: pair[0] in hidden[:2]))
     for module, gain in gains.items():
         if module is not None:
             module.apply(partial(policy.init_weights, gain=gain))

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor, nn
 
 from sb3_stateful._finite import check_finite
@@ -26,9 +27,25 @@ from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, has_mask_key
 from sb3_stateful.networks.actor import Actor
 from sb3_stateful.networks.distributions import make_distribution, n_parameters, with_parameters
 from sb3_stateful.networks.features import Observation, preprocess
-from sb3_stateful.networks.heads import ActorOutput, PolicyOutput, action_head, hidden_layers, init_orthogonally
+from sb3_stateful.networks.heads import (
+    ActorOutput,
+    Decision,
+    PolicyOutput,
+    action_head,
+    hidden_layers,
+    init_orthogonally,
+)
+from sb3_stateful.networks.normalizer import ObservationNormalizer
 from sb3_stateful.networks.picklable import Picklable
 from sb3_stateful.networks.predict import DroppedStateWatch, refuse_reset_pair, start_flags
+from sb3_stateful.networks.sequences import (
+    SequenceDistribution,
+    SequenceOutput,
+    as_sequence,
+    flags_of,
+    mask_rows,
+    sequence_rows,
+)
 from sb3_stateful.networks.spec import NetworkSpec
 from sb3_stateful.networks.spiking import SpikingRecipe
 
@@ -49,6 +66,10 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
     :param shared_lstm: Whether the critic reads the actor's core, which its loss then does not train.
     :param enable_critic_lstm: Whether the critic has a core of its own. With neither, it has no memory.
     :param critic_only_keys: Keys of a Dict observation that only the critic sees. Acting does not need them.
+    :param normalize_observations: Whether to keep running statistics of the Box observations, and scale them to mean 0
+        and deviation 1. :class:`StatefulPPO` moves the statistics after each update.
+    :param skip_connection: Whether the layers after a core also read its input, so that the present need not pass
+        through the memory.
     :param options: Those of SB3's ``ActorCriticPolicy``. ``activation_fn`` may be a name, such as ``"relu"``.
     """
 
@@ -73,15 +94,19 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
         shared_lstm: bool = False,
         enable_critic_lstm: bool = True,
         critic_only_keys: Sequence[str] = (),
+        normalize_observations: bool = False,
+        skip_connection: bool = False,
         **options: Any,
     ) -> None:
         options |= {"core": core, "core_kwargs": core_kwargs, "lstm_kwargs": lstm_kwargs}
         options |= {"lstm_hidden_size": lstm_hidden_size, "n_lstm_layers": n_lstm_layers}
         options |= {"shared_lstm": shared_lstm, "enable_critic_lstm": enable_critic_lstm}
         options |= {"critic_only_keys": critic_only_keys}
+        options |= {"normalize_observations": normalize_observations, "skip_connection": skip_connection}
         own = {name for cls in type(self).mro() if issubclass(cls, RecurrentPolicy) for name in option_names(cls)}
         self.spec = spec = NetworkSpec(type(self).__name__, options, {*own, *_SB3_OPTIONS}, self._spiking)
         self.shared_lstm, self.enable_critic_lstm = spec.options["shared_lstm"], spec.options["enable_critic_lstm"]
+        self.skip_connection = spec.options["skip_connection"]
         self.actor_space = _without(observation_space, critic_only_keys)
         for_sb3 = spec.for_sb3(observation_space, _SB3_OPTIONS)
         if self.actor_space is not observation_space:
@@ -99,6 +124,8 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
         self.spec.check_networks("pi", "vf")
         if self.shared_lstm and self.enable_critic_lstm:
             raise ValueError("shared_lstm=True needs enable_critic_lstm=False: the critic can use only one core.")
+        if self.skip_connection and self.spec.spiking is not None:
+            raise ValueError("A spiking actor has no layers after its core for skip_connection to feed. Leave it out.")
         if for_sb3.get("squash_output") and not for_sb3.get("use_sde"):
             raise ValueError("squash_output=True needs gSDE. Pass use_sde=True to the algorithm.")
         if self.shared_lstm and not for_sb3.get("share_features_extractor", True):
@@ -115,12 +142,15 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
             self.features_extractor = self.pi_features_extractor = extractor
             self.features_dim = extractor.features_dim
         self.action_dist = make_distribution(self.action_space, self.dist_kwargs)
+        self.normalizer = (
+            ObservationNormalizer(self.observation_space) if spec.options["normalize_observations"] else None
+        )
         self.actor_core = spec.actor_core(self.features_dim, n_parameters(self.action_dist), self.actor_space)
-        actor_size: Any = (self.actor_core.core if spikes else self.actor_core).output_size  # type: ignore[union-attr]
+        actor_size = self._width_after(self.actor_core.core if spikes else self.actor_core)
 
         critic_input = int(self.vf_features_extractor.features_dim)
         self.critic_core = spec.core(critic_input) if self.enable_critic_lstm else None
-        critic_size: Any = actor_size if self.critic_core is None else self.critic_core.output_size
+        critic_size = actor_size if self.critic_core is None else self._width_after(self.critic_core)
         self.critic = None if self.shared_lstm or self.enable_critic_lstm else nn.Linear(critic_input, critic_size)
 
         layers = self.net_arch if isinstance(self.net_arch, dict) else dict.fromkeys(("pi", "vf"), self.net_arch)
@@ -133,6 +163,22 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
         if spikes:  # The decoder gives the logits or means.
             self.action_net = nn.Identity()
         self.optimizer = spec.optimizer(self.parameters(), lr_schedule(1), self.optimizer_kwargs)
+        self._built_optimizer, self._known_parameters = self.optimizer, list(self.parameters())
+
+    def _width_after(self, core: Any) -> int:
+        return core.output_size + self.skip_connection * core.input_size
+
+    def _after_core(self, features: Tensor, output: Tensor) -> Tensor:
+        """From a core's input and output, ``[T, B, ...]``, to the rows that the next layer reads."""
+        return (torch.cat([features, output], 2) if self.skip_connection else output).flatten(0, 1)
+
+    def optimize_new_parameters(self) -> None:
+        """Hand the optimiser the parameters that were added after it was built, unless a user has replaced it."""
+        if self.optimizer is self._built_optimizer:
+            groups, parameters = self.optimizer.param_groups, list(self.parameters())
+            known = {*self._known_parameters, *(each for group in groups for each in group["params"])}
+            groups[0]["params"] += [each for each in parameters if each not in known]
+            self._known_parameters[:] = parameters
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return BaseModel._get_constructor_parameters(self) | {"lr_schedule": self._dummy_schedule} | self.spec.options
@@ -165,30 +211,84 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
             memory = actor.memory.detach()
         else:
             if not self.share_features_extractor:
-                features = self.vf_features_extractor(preprocess(obs, self.observation_space, self.normalize_images))
+                features = self.vf_features_extractor(self._preprocessed(obs, self.observation_space))
             if self.critic_core is None:
                 memory = self.critic(features)  # type: ignore[misc]
             else:
-                output, critic_state, _ = self.critic_core.unroll(
-                    features.reshape(*starts.shape, -1), critic_state, starts
-                )
-                memory = output.flatten(0, 1)
+                features = features.reshape(*starts.shape, -1)
+                output, critic_state, _ = self.critic_core.unroll(features, critic_state, starts)
+                memory = self._after_core(features, output)
         values = self.value_net(self.mlp_extractor.forward_critic(memory)).squeeze(1)
         return PolicyOutput(self.distribution(actor, masks), values, PolicyState(actor.state, critic_state), actor)
 
     def actor_features(self, obs: Observation) -> Tensor:
         """What ``actor_core`` is fed, ``[N, F]``."""
-        return self.pi_features_extractor(preprocess(obs, self.actor_space, self.normalize_images))
+        return self.pi_features_extractor(self._preprocessed(obs, self.actor_space))
+
+    def _preprocessed(self, obs: Observation, space: spaces.Space) -> Observation:
+        return preprocess(obs if self.normalizer is None else self.normalizer(obs), space, self.normalize_images)
 
     def unroll_actor(self, features: Tensor, state: State, starts: Tensor) -> ActorOutput:
         """Run the actor alone on ``features``, ``[T, B, F]``."""
         output, state, stats = self.actor_core.unroll(features, state, starts)
-        memory = output.flatten(0, 1)
+        memory = self._after_core(features, output)
         latent = self.mlp_extractor.forward_actor(memory)
-        return ActorOutput(self.action_net(latent), latent, memory, state, stats)
+        return ActorOutput(self.action_net(latent), latent, memory, state, stats, output)
 
     def distribution(self, actor: ActorOutput, masks: Tensor | None) -> Distribution:
         return with_parameters(self, actor.parameters, actor.latent, masks)
+
+    @torch.no_grad()
+    def decide(self, obs: Any, state: PolicyState, starts: np.ndarray, masks: np.ndarray | None) -> Decision:
+        """Sample one step for a rollout, from arrays that have been checked."""
+        legal = None if masks is None else torch.as_tensor(masks, device=self.device)
+        output = self.unroll(obs_as_tensor(obs, self.device), state, torch.from_numpy(starts[None]), legal)
+        actions = output.distribution.sample()
+        results = actions, output.values, output.distribution.log_prob(actions)
+        return Decision(*(each.numpy(force=True) for each in results), output.state)
+
+    def evaluate_sequence(
+        self,
+        observations: Any,
+        actions: Any = None,
+        state: PolicyState | None = None,
+        episode_starts: Any = None,
+        action_masks: Any = None,
+    ) -> SequenceOutput:
+        """Run the actor and the critic over whole sequences, with gradients. Arguments are arrays or tensors.
+
+        :param observations: ``[T, B, ...]``, or a dict of those, as the training env gives them.
+        :param actions: ``[T, B, ...]``, as the env takes them. They are only needed for ``log_prob``.
+        :param state: The ``state`` that an earlier call returned. ``None`` starts afresh.
+        :param episode_starts: ``[T, B]``, set where the state is to be reset before that step.
+        :param action_masks: ``[T, B, width]``. They take precedence over masks in the observations.
+        :return: ``distribution`` (with ``probs`` or ``stddev``, ``log_prob``, ``entropy``, ``sample`` and ``mode``),
+            ``values`` and ``log_prob`` of shape ``[T, B]``, the ``features`` that the actor's core gives, its ``stats``
+            such as spikes, and the last ``state``.
+        """
+        rows, shape = sequence_rows(observations, self.observation_space, self.device)
+        if state is not None and not isinstance(state, PolicyState):
+            raise ValueError(
+                f"state must be what evaluate_sequence returned, but got a {type(state).__name__}. That of predict "
+                "lacks the critic's part. Pass None, with the episode from its start."
+            )
+        if action_masks is not None:
+            action_masks = mask_rows(action_masks, shape)
+        starts = torch.zeros(shape, dtype=torch.bool) if episode_starts is None else flags_of(episode_starts, shape)
+        if state is None:  # Through a reset, the gradient reaches an initial state that is learned.
+            state, starts[0] = self.initial_state(shape[1]), True
+        masks = self.masks_for(rows, action_masks, shape.numel())
+        output = self.as_sequence(self.unroll(rows, state, starts, masks), shape)
+        if actions is None:
+            return output
+        actions = as_sequence("actions", actions, self.action_space, self.device, shape)
+        return output._replace(log_prob=output.distribution.log_prob(actions))
+
+    def as_sequence(self, output: PolicyOutput, shape: torch.Size) -> SequenceOutput:
+        """What :meth:`unroll` gave, with its rows unflattened to ``shape``, ``[T, B]``."""
+        distribution = SequenceDistribution(output.distribution, shape, self.to_env, self.from_env)
+        actor = output.actor
+        return SequenceOutput(distribution, output.values.view(shape), None, actor.features, actor.stats, output.state)
 
     def env_actions(self, actions: np.ndarray) -> np.ndarray:
         """Turn the distribution's actions, ``[N, ...]``, into members of the action space."""
@@ -226,7 +326,7 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
             starts = start_flags(episode_start, n_envs)
             last_state = state_from_arrays(state, start_state(self.actor_core, n_envs, features.device))
             output = self.unroll_actor(features.unsqueeze(0), last_state, starts)
-            distribution = self.distribution(output, self._masks(obs, action_masks, n_envs))
+            distribution = self.distribution(output, self.masks_for(obs, action_masks, n_envs))
             actions = self.env_actions(distribution.get_actions(flag("deterministic", deterministic)).numpy(force=True))
         self._dropped_state.observe(state is None and bool(last_state) and not starts.all())
         return actions if is_batch else actions.squeeze(0), state_to_arrays(output.state)
@@ -245,7 +345,8 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
             check_finite("observation", obs.numpy(force=True))  # type: ignore[union-attr]
         return obs, is_batch
 
-    def _masks(self, obs: Observation, action_masks: Any, n_envs: int) -> Tensor | None:
+    def masks_for(self, obs: Observation, action_masks: Any, n_envs: int) -> Tensor | None:
+        """The masks that a user gave, checked, or else those in ``obs``."""
         if action_masks is not None:
             return torch.as_tensor(MaskLayout(self.action_space).validate(action_masks, n_envs), device=self.device)
         masking = float(self.masking)
@@ -254,7 +355,7 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
         if masking > 0 and not self._warned_of_masks:
             self._warned_of_masks = True
             warnings.warn(
-                "This model was trained with action masks, but predict got none, so it may choose an illegal "
+                "This model was trained with action masks, but got none, so it may choose an illegal "
                 "action. Pass action_masks=..., or evaluate with sb3_stateful.evaluate_policy, which finds them.",
                 stacklevel=4,
             )

@@ -70,4 +70,4 @@ class SpikingPolicy(RecurrentPolicy):
         (output, state, stats), activity = self.actor_core.unroll_with_activity(features, state, starts)
         needs_rates = self.use_sde or self.shared_lstm
         rates = (activity.mean(2) if needs_rates else output).flatten(0, 1)
-        return ActorOutput(output.flatten(0, 1), rates, rates, state, stats)
+        return ActorOutput(output.flatten(0, 1), rates, rates, state, stats, output)

@@ -10,7 +10,8 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_stateful._finite import check_finite
-from sb3_stateful.envs.batched import layers, overlap
+from sb3_stateful.envs.batched import innermost, overlap
+from sb3_stateful.envs.episodes import only_reset
 from sb3_stateful.envs.masks import MaskReader
 from sb3_stateful.envs.normalization import KeptFinite
 
@@ -43,6 +44,11 @@ class Step(NamedTuple):
     """The same before ``VecNormalize``."""
     dones: np.ndarray
     infos: list[dict[str, Any]]
+
+    @property
+    def played(self) -> np.ndarray:
+        """bool ``[n_envs]``, set unless the env ignored its action and only reset."""
+        return ~only_reset(self.dones, self.infos)
 
     def truncated(self, following: Record) -> tuple[list[int], Any]:
         """The envs whose episodes stop here without having terminated, and a batch of their final observations.
@@ -80,7 +86,7 @@ class Collector:
         """Play ``env`` from now on. The record is kept, so drop it unless that env is in step with it."""
         self.env, self._initial_state, self._reader = env, initial_state, None
         if env is not None:
-            self._normalize, (*_, self._innermost) = unwrap_vec_normalize(env), layers(env)
+            self._normalize, self._innermost = unwrap_vec_normalize(env), innermost(env)
             self._note_resets()
         with _LOCK:
             _COLLECTORS.add(self)
@@ -132,7 +138,7 @@ class Collector:
         masks = self._reader.from_infos(dones, infos) if self._reader else None
         self._note_resets()
         self.record = Record(observations, raw, np.array(dones, bool), masks, state)
-        return Step(before, self.record, rewards, raw_rewards, dones, infos)
+        return Step(before, self.record, rewards, raw_rewards, np.asarray(dones, bool), infos)
 
     def _checked(self, observations: Any) -> tuple[Any, Any]:
         """Copies, since an env may write its next observations into the same arrays. Then the raw ones, if any."""

@@ -46,6 +46,9 @@ def main(folder, rank):
     model.save(folder / f"model{rank}")
     results |= {"trained": weights(model), "steps": model.num_timesteps, "statistics": env.obs_rms, "raw": env.raw}
 
+    model = small_model(policy_kwargs={"normalize_observations": True}).learn(64)
+    results |= {"observed": model.rollout_buffer.observations, "scale": model.policy.normalizer.parts[0].state_dict()}
+
     with pytest.raises(ValueError, match="same n_steps"):
         small_model(n_steps=16 + rank).learn(1)
     (folder / f"results{rank}").write_bytes(pickle.dumps(results))

@@ -44,7 +44,7 @@ def test_settings_changed_between_calls_take_effect():
         ({"bptt_step": 4}, "Did you mean 'bptt_steps'"),
         ({"batch_size": 0}, "batch_size"),
         ({"clip_range_vf": -1}, "clip_range_vf"),
-        ({"policy": "MlpPolicy"}, "RecurrentPolicy"),
+        ({"policy": "LstmPolicy"}, "RecurrentPolicy"),
         ({"firing_rate_coef": 1}, "needs a spiking actor"),
     ],
 )

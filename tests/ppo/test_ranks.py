@@ -14,7 +14,7 @@ from tests.envs import Recall
 from tests.ppo.ranks_worker import ONE_UPDATE
 from tests.training import assert_close, collect, logged, small_model, weights
 
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +67,13 @@ def test_normalisation_counts_every_ranks_observations_once(run):
         assert rank["statistics"].count == pytest.approx(len(everything), abs=1e-3)
         np.testing.assert_allclose(rank["statistics"].mean, everything.mean(0), rtol=1e-4)
         np.testing.assert_allclose(rank["statistics"].var, everything.var(0), rtol=1e-4)
+
+
+def test_the_policys_own_statistics_count_every_ranks_observations(run):
+    everything = np.concatenate([rank["observed"] for rank in run["ranks"]]).reshape(-1, 3)
+    for rank in run["ranks"]:
+        np.testing.assert_allclose(rank["scale"]["mean"], everything.mean(0), atol=1e-6)
+        np.testing.assert_allclose(rank["scale"]["scale"], 1 / everything.std(0), rtol=1e-5)
 
 
 def test_only_rank_0_logs_and_saves(run):

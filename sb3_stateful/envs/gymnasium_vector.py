@@ -1,0 +1,183 @@
+"""Gymnasium's vector envs, in each autoreset mode, as SB3's."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
+from torch.utils._pytree import tree_map
+
+from sb3_stateful.envs.episodes import ONLY_RESET, EpisodeInfos
+from sb3_stateful.masking.layout import MaskLayout
+
+
+class GymnasiumVecEnv(VecEnv):
+    """An env that spends a step on its reset repeats its last observation and mask for that step.
+
+    The step then counts as an episode of its own, with :data:`ONLY_RESET` in its info and no statistics. So state,
+    stacked frames and advantages all stop on either side of it.
+    """
+
+    def __init__(self, env: VectorEnv) -> None:
+        if not hasattr(env, "single_observation_space"):
+            raise TypeError(
+                f"{type(env).__name__} has no single_observation_space, which a Gymnasium VectorEnv needs. From "
+                "SuperSuit, ask for base_class='stable_baselines3'."
+            )
+        self.vector_env, self._mode = env, _autoreset_mode(env)
+        self._episodes, self._resets_next = EpisodeInfos(env.num_envs), np.zeros(env.num_envs, bool)
+        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
+
+    @classmethod
+    def of(cls, env: VectorEnv) -> "GymnasiumVecEnv":
+        """An env keeps its one adapter, which knows where its episodes stand whichever model plays it."""
+        if "_sb3_adapter" not in vars(env):
+            vars(env)["_sb3_adapter"] = cls(env)
+        return vars(env)["_sb3_adapter"]
+
+    def reset(self) -> Any:
+        observations, info = self.vector_env.reset(seed=self._seeds[0], options=self._options[0] or None)
+        self._reset_seeds()
+        self._reset_options()
+        self._episodes.restart()
+        self._resets_next[:] = False
+        self.reset_infos = self._by_env(info)
+        self._last = tree_map(np.array, observations), list(self.reset_infos)
+        return self._last[0]
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> Any:
+        observations, rewards, terminated, truncated, info = self.vector_env.step(self._actions)
+        observations, infos = tree_map(np.array, observations), self._by_env(info)
+        rewards, ended = np.array(rewards, np.float32), np.logical_or(terminated, truncated)
+        for env in np.flatnonzero(ended).tolist():
+            self._end_episode(env, observations, infos)
+        dones = self._episodes.add(rewards, terminated, truncated, infos)
+        if self._mode is AutoresetMode.DISABLED and ended.any():
+            observations = self._reset_some(ended, observations)
+        elif self._mode is AutoresetMode.NEXT_STEP:
+            idle, self._resets_next = self._resets_next, ended
+            self._last = observations, list(infos)
+            self._episodes.restart(idle)
+            for env in np.flatnonzero(idle).tolist():
+                self.reset_infos[env] = infos[env]
+                infos[env] = {ONLY_RESET: True, "terminal_observation": _row(observations, env)}
+            dones |= idle
+        return observations, rewards, dones, infos
+
+    def _end_episode(self, env: int, observations: Any, infos: list[dict[str, Any]]) -> None:
+        if self._mode is AutoresetMode.SAME_STEP:
+            self.reset_infos[env] = info = infos[env]
+            statistics = {"episode": info.pop("episode")} if "episode" in info else {}
+            infos[env] = info.pop("final_info", {}) | statistics | {"terminal_observation": info.pop("final_obs")}
+            return
+        infos[env]["terminal_observation"] = _row(observations, env)
+        if self._mode is AutoresetMode.NEXT_STEP:  # A final observation's mask may allow nothing.
+            last_observations, last_infos = self._last
+            _copy_rows(last_observations, observations, env)
+            self.reset_infos[env] = dict(last_infos[env])
+
+    def _reset_some(self, ended: np.ndarray, observations: Any) -> Any:
+        fresh, info = self.vector_env.reset(options={"reset_mask": ended.copy()})
+        _copy_rows(fresh, observations, ended)
+        for env, each in enumerate(self._by_env(info)):
+            if ended[env]:
+                self.reset_infos[env] = each
+        return observations
+
+    def _by_env(self, info: Any) -> list[dict[str, Any]]:
+        """Gymnasium holds an array under each key, and under ``_key`` the envs that gave it."""
+        if isinstance(info, list):
+            return [dict(each) for each in info]
+        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        for key, values in info.items():
+            if not (str(key).startswith("_") and key[1:] in info):
+                values = self._by_env(values) if isinstance(values, dict) else copy.copy(values)
+                for env in np.flatnonzero(info.get(f"_{key}", np.ones(self.num_envs))):
+                    infos[env][key] = values[env] if getattr(values, "ndim", isinstance(values, list)) else values
+        return infos
+
+    def _layers(self) -> Iterator[VectorEnv]:
+        env = self.vector_env
+        while isinstance(env, VectorWrapper):
+            yield env
+            env = env.env
+        yield env
+
+    def _layer_with(self, name: str) -> VectorEnv | None:
+        return next((layer for layer in self._layers() if hasattr(layer, name)), None)
+
+    def _call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        return list(self.vector_env.unwrapped.call(name, *args, **kwargs))  # type: ignore[attr-defined]
+
+    def has_attr(self, attr_name: str) -> bool:
+        """Asking an ``AsyncVectorEnv`` for an attribute that is missing would end its processes."""
+        if self._layer_with(attr_name) is not None:
+            return True
+        return hasattr(self.vector_env.unwrapped, "call") and all(self._call("has_wrapper_attr", attr_name))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        if not self.has_attr(attr_name):
+            raise AttributeError(f"{self.vector_env} has no attribute {attr_name!r}.")
+        layer = self._layer_with(attr_name)
+        values = [getattr(layer, attr_name)] * self.num_envs if layer else self._call("get_wrapper_attr", attr_name)
+        return [values[env] for env in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        _require_all_envs(indices)
+        if (layer := self._layer_with(attr_name)) is not None:
+            setattr(layer, attr_name, value)
+        else:
+            self._call("set_wrapper_attr", attr_name, value)
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        _require_all_envs(indices)
+        layer = self._layer_with(method_name)
+        results = getattr(layer, method_name)(*args, **kwargs) if layer else self._call(method_name, *args, **kwargs)
+        if method_name == "action_masks" and self._resets_next.any() and not isinstance(self.action_space, spaces.Box):
+            anything = np.ones(MaskLayout(self.action_space).width, bool)
+            return [anything if is_idle else mask for mask, is_idle in zip(results, self._resets_next, strict=True)]
+        return results
+
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
+        return [wrapper_class is Monitor for _ in self._get_indices(indices)]
+
+    def get_images(self) -> Any:
+        return self.vector_env.render()
+
+    def close(self) -> None:
+        self.vector_env.close()
+
+
+def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    """The attribute comes first, since vector envs of one class of env can share their ``metadata``."""
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    if mode is None:
+        warnings.warn(
+            f"{type(env).__name__} has no metadata['autoreset_mode'], so it is taken to reset in the step after an "
+            "episode's last, which is Gymnasium's default. Set that entry.",
+            stacklevel=2,
+        )
+    return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+
+
+def _row(batch: Any, env: int) -> Any:
+    return tree_map(lambda part: part[env].copy(), batch)
+
+
+def _copy_rows(source: Any, target: Any, envs: Any) -> None:
+    for key in target if isinstance(target, dict) else [...]:
+        target[key][envs] = source[key][envs]
+
+
+def _require_all_envs(indices: VecEnvIndices) -> None:
+    if indices is not None:
+        raise ValueError(f"A Gymnasium vector env reaches all its envs at once, but got {indices=}. Leave them out.")

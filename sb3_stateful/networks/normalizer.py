@@ -1,0 +1,65 @@
+"""Running statistics of the observations, as a layer of the policy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from torch import Tensor, nn
+
+from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.masking.layout import MASK_KEY
+
+_LEAST_VARIANCE = 1e-16
+
+
+class ObservationNormalizer(nn.Module):
+    """Gives mean 0 and deviation 1 to each Box that is neither a mask nor an image. Only :meth:`update` changes it."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__()
+        boxes = {key: part for key, part in parts_of(space).items() if isinstance(part, spaces.Box) and key != MASK_KEY}
+        self.keys = [key for key, box in boxes.items() if not is_image_space(box)]
+        self.parts = nn.ModuleList(RunningScale(boxes[key].shape) for key in self.keys)
+
+    @property
+    def is_used(self) -> bool:
+        return any(part.count for part in self.parts)
+
+    def forward(self, obs: Any) -> Any:
+        """``obs`` may lack some keys."""
+        if not isinstance(obs, dict):
+            return self.parts[0](obs) if self.keys else obs
+        return obs | {key: part(obs[key]) for key, part in zip(self.keys, self.parts, strict=True) if key in obs}
+
+    def update(self, observations: Any, counted: np.ndarray, total: Callable[[Tensor], Tensor]) -> None:
+        """Take in the rows of ``observations``, arrays of shape ``[T, B, ...]``, where ``counted`` is set.
+
+        :param total: Sums a tensor over all ranks.
+        """
+        for key, part in zip(self.keys, self.parts, strict=True):
+            part.update((observations if key is None else observations[key])[counted], total)  # type: ignore[operator]
+
+
+class RunningScale(nn.Module):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.count, self.mean = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(shape))
+        self.variance, self.scale = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x.float() - self.mean) * self.scale
+
+    def update(self, rows: np.ndarray, total: Callable[[Tensor], Tensor]) -> None:
+        offsets = torch.as_tensor(rows, device=self.mean.device).double() - self.mean
+        count = self.count + total(offsets.new_tensor(len(rows)))
+        shift = total(offsets.sum(0)) / count.clamp(min=1)
+        squares = self.count * (self.variance + shift.square()) + total((offsets - shift).square().sum(0))
+        variance = squares / count.clamp(min=1)
+        self.count.copy_(count)
+        self.mean.add_(shift)
+        self.variance.copy_(variance)
+        # A feature that has never varied keeps its scale. Nothing is clipped, so its first change would be huge.
+        self.scale.copy_(torch.where(variance > _LEAST_VARIANCE, variance.rsqrt(), 1))

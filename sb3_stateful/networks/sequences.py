@@ -1,0 +1,134 @@
+"""What researchers are handed: whole sequences, time first, with actions as the env takes them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.preprocessing import is_image_space
+from torch import Tensor
+
+from sb3_stateful.cores.states import PolicyState
+
+
+class SequenceDistribution:
+    """The action distribution at each step. Every result starts with the axes ``[T, B]``.
+
+    :param rows: The same distributions, with those two axes flattened.
+    :param to_env: Turns the actions of ``rows`` into the env's, and ``from_env`` turns them back.
+    """
+
+    def __init__(
+        self,
+        rows: Distribution,
+        shape: torch.Size,
+        to_env: Callable[[Tensor], Tensor],
+        from_env: Callable[[Tensor], Tensor],
+    ) -> None:
+        self._rows: Any = rows
+        self._shape, self._to_env, self._from_env = shape, to_env, from_env
+
+    @property
+    def probs(self) -> Tensor:
+        """For discrete actions, the probability of each choice, laid out as a mask is."""
+        return self._rows.probs.unflatten(0, self._shape)
+
+    @property
+    def stddev(self) -> Tensor:
+        """For Box actions, the Gaussian's, before any squashing."""
+        return self._rows.distribution.stddev.unflatten(0, self._shape)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        return self._rows.log_prob(self._from_env(actions.flatten(0, 1))).view(self._shape)
+
+    def entropy(self) -> Tensor | None:
+        """It is ``None`` for squashed gSDE actions, which have no formula for it."""
+        return None if (entropy := self._rows.entropy()) is None else entropy.view(self._shape)
+
+    def sample(self) -> Tensor:
+        return self._to_env(self._rows.sample()).unflatten(0, self._shape)
+
+    def mode(self) -> Tensor:
+        return self._to_env(self._rows.mode()).unflatten(0, self._shape)
+
+
+class SequenceOutput(NamedTuple):
+    distribution: SequenceDistribution
+    values: Tensor
+    """``[T, B]``"""
+    log_prob: Tensor | None
+    """``[T, B]``, if actions were given."""
+    features: Tensor
+    """``[T, B, F]``: the output of the actor's core."""
+    stats: dict[str, Tensor]
+    """The measurements of the actor's core, such as its spikes, each ``[T, B, ...]``."""
+    state: PolicyState
+    """The state after the last step."""
+
+
+class SequenceBatch(NamedTuple):
+    """A minibatch. Each tensor starts with the axes ``[T, B]``."""
+
+    observations: Any
+    actions: Tensor
+    episode_starts: Tensor
+    weights: Tensor
+    """Each row's share of a mean. It is 0 in a row that must not be learned from."""
+    action_masks: Tensor | None
+    returns: Tensor
+    advantages: Tensor
+
+
+def sequence_rows(observations: Any, space: spaces.Space, device: torch.device) -> tuple[Any, torch.Size]:
+    """A user's observations, checked and flattened to ``[T * B, ...]``, and then ``[T, B]``."""
+    if not isinstance(space, spaces.Dict):
+        tensor = as_sequence("observations", observations, space, device)
+        return tensor.flatten(0, 1), tensor.shape[:2]
+    if not isinstance(observations, Mapping) or not space.keys() <= observations.keys():
+        raise ValueError(f"observations must be one dict with the keys {list(space)}, each of shape [T, B, ...].")
+    shape = torch.Size(np.shape(observations[next(iter(space))])[:2])
+    parts = {key: as_sequence(f"observations[{key!r}]", observations[key], space[key], device, shape) for key in space}
+    return {key: part.flatten(0, 1) for key, part in parts.items()}, shape
+
+
+def flags_of(episode_starts: Any, shape: torch.Size) -> Tensor:
+    flags = as_sequence("episode_starts", episode_starts, spaces.Discrete(2), torch.device("cpu"), shape)
+    return flags.to(torch.bool, copy=True)
+
+
+def mask_rows(action_masks: Any, shape: torch.Size) -> Tensor:
+    masks = _tensor(action_masks)
+    if masks.ndim != 3 or masks.shape[:2] != shape:
+        raise ValueError(
+            f"action_masks must have the shape [{shape[0]}, {shape[1]}, width], but got {list(masks.shape)}."
+        )
+    return masks.flatten(0, 1)
+
+
+def _tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+
+
+def as_sequence(
+    name: str, value: Any, space: spaces.Space, device: torch.device, steps_and_envs: torch.Size | None = None
+) -> Tensor:
+    """Check that ``value`` is ``[T, B]`` members of ``space``. An image may have its channels last, as in its env."""
+    tensor, shape = _tensor(value), space.shape or ()
+    if is_image_space(space) and tensor.ndim == 5 and tensor.shape[2:] != shape:
+        tensor = tensor.movedim(4, 2)
+    if tensor.ndim < 2 or tensor.shape != (*(steps_and_envs or tensor.shape[:2]), *shape) or not tensor.numel():
+        raise ValueError(
+            f"{name} must have the shape [{', '.join(map(str, (*(steps_and_envs or 'TB'), *shape)))}], with time "
+            f"first, but got {list(tensor.shape)}. For a single episode, add an axis with [:, None]."
+        )
+    if tensor.is_floating_point() and not tensor.isfinite().all():
+        raise ValueError(
+            f"{name} holds NaN or infinity, at step {int(tensor.isfinite().logical_not().nonzero()[0, 0])}."
+        )
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        choices, sizes = tensor.numpy(force=True) - space.start, getattr(space, "nvec", getattr(space, "n", None))
+        if (is_outside := (choices < 0) | (choices >= sizes) | (choices % 1 != 0)).any():
+            raise ValueError(f"{name} holds a value outside {space}, at step {np.argwhere(is_outside)[0, 0]}.")
+    return tensor.to(device)
