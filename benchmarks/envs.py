@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import TransformObservation
+from sb3_contrib.common.wrappers import ActionMasker
 
 
 def _with_zeros_at(env: gym.Env, hidden: list[int]) -> gym.Env:
@@ -19,6 +20,11 @@ def cartpole_no_vel() -> gym.Env:
 
 def pendulum_no_vel() -> gym.Env:
     return _with_zeros_at(gym.make("Pendulum-v1"), [2])
+
+
+def masked_taxi() -> gym.Env:
+    """MaskablePPO reads masks only from ``action_masks()``."""
+    return ActionMasker(gym.make("Taxi-v4"), lambda env: env.unwrapped.action_mask(env.unwrapped.s))
 
 
 def popgym(name: str) -> gym.Env:

@@ -13,7 +13,7 @@ LEVELS = [
     ["kernels"],
     ["cores", "masking"],
     ["envs", "wrappers"],
-    ["data"],
+    ["data", "plans"],
     ["networks"],
     ["compat"],
     ["policies", "training"],

@@ -15,6 +15,12 @@ def small_model(env=Noise, n_envs=2, policy="RecurrentPolicy", algorithm=Statefu
     return algorithm(policy, env, policy_kwargs=policy_kwargs, **settings)
 
 
+def in_torch(model):
+    """A hook keeps a policy off its plans."""
+    model.policy.register_forward_hook(lambda *_: None)
+    return model
+
+
 def collect(model):
     """Fill the rollout buffer, and leave the weights as they were."""
     _, callback = model._setup_learn(10**6, reset_num_timesteps=False)

@@ -19,6 +19,9 @@ from benchmarks.speed.timing import Bench
 SECTIONS = {
     "training": training.first_steps,
     "whole-run": training.whole_run,
+    "no-memory": training.without_memory,
+    "predict": training.predict,
+    "threads": training.threads,
     "recurrent": cores.recurrent,
     "linear": cores.linear,
     "spiking": cores.spiking,

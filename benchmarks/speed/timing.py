@@ -64,13 +64,13 @@ def print_header(*names: str) -> None:
     print_row(["---"] * len(names))
 
 
-def print_ratios(label: str, rounds: list[list[float | None]], unit: str) -> None:
+def print_ratios(label: str, rounds: list[list[float | None]], unit: str, *more: str) -> None:
     """Each round holds our seconds first, then each other candidate's."""
     ours, *others = zip(*rounds, strict=True)
     cells = [label, f"{statistics.median(ours) * (1000 if unit == 'ms' else 1):.2f} {unit}"]
     for theirs in others:
         cells.append("missing" if theirs[0] is None else spread([b / a for a, b in zip(ours, theirs, strict=True)]))
-    print_row(cells)
+    print_row([*cells, *more])
 
 
 def spread(ratios: list[float]) -> str:

@@ -4,11 +4,15 @@ import importlib.util
 import warnings
 from functools import partial
 
+import torch
+
 from benchmarks.experiments import Settings, load_settings, make_model, merged
-from benchmarks.speed.timing import Bench, print_header, print_ratios, print_row
+from benchmarks.speed.timing import Bench, Job, print_header, print_ratios, print_row
+from sb3_stateful.diagnostics import speed_report
 
 OURS = {"algorithm": "sb3_stateful:StatefulPPO", "policy": "MlpLstmPolicy"}
 SB3_CONTRIB = OURS | {"algorithm": "sb3_contrib:RecurrentPPO"}
+_STEPS = 8192
 
 DEFAULTS = {"env": "CartPole-v1", "n_envs": 1, "model": {}}
 _MEMORY_TASK = {
@@ -40,36 +44,81 @@ def _candidates(work: Settings) -> list[Settings]:
     return [work | OURS, work | SB3_CONTRIB, work | floor]
 
 
-def _seconds(bench: Bench, settings: Settings, seed: int, steps: int) -> float:
+def _seconds(bench: Bench, settings: Settings, seed: int, steps: int, shares: list[float] | None = None) -> float:
+    """:param shares: The share of the time that our model spent in its envs is added to these."""
     with warnings.catch_warnings(action="ignore"):
-        return bench.seconds(partial(make_model(settings, seed, str(bench.device)).learn, steps))
+        model = make_model(settings, seed, str(bench.device))
+        seconds = bench.seconds(partial(model.learn, steps))
+    if shares is not None and settings["algorithm"] == OURS["algorithm"]:
+        shares.append(speed_report(model).seconds["env"] / seconds)
+    return seconds
 
 
 def _warm_up(bench: Bench, settings: Settings) -> float:
-    return _seconds(bench, merged(settings, {"model": {"n_steps": 32, "n_epochs": 2}}), 0, 1)
+    return _seconds(bench, merged(settings, {"model": {"n_steps": 64, "n_epochs": 2}}), 0, 1)
 
 
-def _compare(bench: Bench, label: str, steps: int, rounds: int) -> None:
-    if "env_kwargs" in _WORK[label] and importlib.util.find_spec("popgym") is None:
-        return print_row([label, *["missing"] * 3])
-    candidates = _candidates(_WORK[label])
+def _compare(bench: Bench, label: str, candidates: list[Settings], steps: int, rounds: int) -> None:
+    if "popgym" in candidates[0]["env"] and importlib.util.find_spec("popgym") is None:
+        return print_row([label, *["missing"] * len(candidates)])
     for settings in candidates:
         _warm_up(bench, settings)
-    print_ratios(label, [[_seconds(bench, s, seed, steps) for s in candidates] for seed in range(rounds)], "s")
+    shares: list[float] = []
+    times = [[_seconds(bench, each, seed, steps, shares) for each in candidates] for seed in range(rounds)]
+    print_ratios(label, times, "s", f"{sum(shares) / len(shares):.0%}")
 
 
 def compile_time(bench: Bench) -> None:
-    _warm_up(bench, DEFAULTS | SB3_CONTRIB)  # torch's own first-call costs
+    _warm_up(bench, DEFAULTS | SB3_CONTRIB)  # This pays torch's own first-call costs.
     first, second = (_warm_up(bench, DEFAULTS | OURS) for _ in range(2))
     print(f"Compiling what an LSTM policy needs, once: {first - second:.1f} s")
 
 
 def first_steps(bench: Bench) -> None:
-    print_header("First 8,192 steps", "Ours", "sb3-contrib", "PPO, no memory")
-    for label in _WORK:
-        _compare(bench, label, 8192, bench.rounds)
+    print_header("First 8,192 steps", "Ours", "sb3-contrib", "PPO, no memory", "Our time in the env")
+    for label, work in _WORK.items():
+        _compare(bench, label, _candidates(work), _STEPS, bench.rounds)
 
 
 def whole_run(bench: Bench) -> None:
-    print_header("100,000 steps, once", "Ours", "sb3-contrib", "PPO, no memory")
-    _compare(bench, next(iter(_WORK)), 100_000, 1)
+    print_header("100,000 steps, once", "Ours", "sb3-contrib", "PPO, no memory", "Our time in the env")
+    label, work = next(iter(_WORK.items()))
+    _compare(bench, label, _candidates(work), 100_000, 1)
+
+
+def without_memory(bench: Bench) -> None:
+    print_header("MlpPolicy's defaults", "Ours", "Theirs", "Our time in the env")
+    ours = DEFAULTS | OURS | {"policy": "MlpPolicy"}
+    peers = [("CartPole, PPO", "CartPole-v1", "stable_baselines3:PPO", _STEPS)]
+    peers += [("Taxi with masks, MaskablePPO", "benchmarks.envs:masked_taxi", "sb3_contrib:MaskablePPO", _STEPS)]
+    if importlib.util.find_spec("sbx") is not None:  # JAX compiles for each new model, so it also gets a long run.
+        peers += [
+            (f"CartPole, SBX's PPO, {steps:,} steps", "CartPole-v1", "sbx:PPO", steps) for steps in (_STEPS, 100_000)
+        ]
+    for label, env, peer, steps in peers:
+        candidates = [ours | {"env": env}, ours | {"env": env, "algorithm": peer}]
+        _compare(bench, label, candidates, steps, bench.rounds if steps == _STEPS else 1)
+
+
+def predict(bench: Bench) -> None:
+    def one_step(algorithm: Settings) -> Job:
+        settings = merged(DEFAULTS | algorithm, {"model": {"policy_kwargs": {"lstm_hidden_size": 64}}})
+        model = make_model(settings, 0, str(bench.device))
+        observation = model.get_env().reset()[0]
+        return partial(model.predict, observation, model.predict(observation)[1], deterministic=True)
+
+    print_header("predict", "Ours", "sb3-contrib")
+    bench.compare_calls("One observation, LSTM 64", [partial(one_step, each) for each in (OURS, SB3_CONTRIB)])
+
+
+def threads(bench: Bench) -> None:
+    def seconds(n_threads: int, seed: int) -> float:
+        torch.set_num_threads(n_threads)
+        return _seconds(bench, DEFAULTS | OURS, seed, _STEPS)
+
+    before = torch.get_num_threads()
+    print_header("First 8,192 steps", "Two threads", "One thread")
+    print_ratios(
+        "CartPole, RecurrentPPO's defaults", [[seconds(2, seed), seconds(1, seed)] for seed in range(bench.rounds)], "s"
+    )
+    torch.set_num_threads(before)

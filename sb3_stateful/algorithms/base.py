@@ -1,10 +1,12 @@
 """What all our algorithms add to SB3's base: checked options, a collector, and files that hold all it takes to act."""
 
 import copy
+import functools
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Self
+from time import perf_counter
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -32,6 +34,9 @@ from sb3_stateful.networks.reparametrized import picklable
 from sb3_stateful.training import saving
 from sb3_stateful.training.collector import Collector, Record, Step
 from sb3_stateful.training.firing import FiringRates
+from sb3_stateful.training.timing import Timing
+
+Train = TypeVar("Train", bound=Callable[..., None])
 
 # The options that only take effect while the model is built, and how to change each afterwards.
 _FIXED = {
@@ -61,6 +66,23 @@ def _record_field(field: str) -> property:
             )
 
     return property(read, write)
+
+
+def timed_update(train: Train) -> Train:
+    """Count an algorithm's ``train`` as the update in :func:`speed_report`."""
+
+    @functools.wraps(train)
+    def timed(model: "StatefulAlgorithm", *args: Any, **kwargs: Any) -> None:
+        began = perf_counter()
+        train(model, *args, **kwargs)
+        model.collector.timing.update += perf_counter() - began
+
+    return cast(Train, timed)
+
+
+def is_watching(callback: BaseCallback) -> bool:
+    """Whether it is more than what SB3 makes of ``callback=None``."""
+    return type(callback) is not ConvertCallback or callback.callback is not None
 
 
 class StatefulAlgorithm(BaseAlgorithm):
@@ -157,11 +179,16 @@ class StatefulAlgorithm(BaseAlgorithm):
             reset_num_timesteps=reset_num_timesteps,
             progress_bar=progress_bar,
         )
+        self.collector.timing = Timing()
         try:
             with torch.enable_grad():  # Ctrl-C can land between the two halves of a no_grad, and leave gradients off.
-                return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset, progress_bar)  # type: ignore[safe-super]
+                super().learn(total_timesteps, callback, log_interval, tb_log_name, reset, progress_bar)  # type: ignore[safe-super]
         finally:
             self._shown = None
+            self.collector.timing.stop(self.policy.planner.obstacles)
+        if self.verbose:
+            print(self.collector.timing.report.line)
+        return self
 
     def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
@@ -193,11 +220,12 @@ class StatefulAlgorithm(BaseAlgorithm):
     def _report(self, step: Step, callback: BaseCallback, locals_: Callable[[], dict[str, Any]]) -> bool:
         """Show a step to the callback, if there is one, and count its finished episodes. Return whether to go on."""
         go_on = True
-        if type(callback) is not ConvertCallback or callback.callback is not None:
-            self._shown = step.before
+        if is_watching(callback):
+            self._shown, began = step.before, perf_counter()
             callback.update_locals(locals_())
             go_on = callback.on_step()
             self._shown = None
+            self.collector.timing.callbacks += perf_counter() - began
         self._update_info_buffer(step.infos, step.dones)
         return go_on
 

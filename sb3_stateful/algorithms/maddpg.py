@@ -14,6 +14,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor
 
 from sb3_stateful._options import option_names, reject_unknown
+from sb3_stateful.algorithms.base import timed_update
 from sb3_stateful.algorithms.maddpg_loss import actor_losses, critic_losses, td_targets
 from sb3_stateful.algorithms.off_policy import OffPolicy
 from sb3_stateful.cores import Core
@@ -129,10 +130,12 @@ class MADDPG(OffPolicy):
         """The agents' names, in the order of every array that has an entry for each."""
         return list(self.policy.team.agents)
 
+    @timed_update
     def train(self, gradient_steps: int, batch_size: int = 256) -> None:
         """Update every agent ``gradient_steps`` times. Only after the last update is the device waited for."""
         self.policy.set_training_mode(True)
         self._update_learning_rate([self.policy.actor_optimizer, self.policy.critic_optimizer])
+        self.policy.planner.obstacles["update"] = "only PPO's update has a plan"
         steps = self._steps()
         updates = [self._update(self._sample(batch_size), steps) for _ in range(gradient_steps)]
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")

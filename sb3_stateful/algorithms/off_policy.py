@@ -1,10 +1,10 @@
 """What off-policy algorithms share: exploring as a team, and replay in windows. One agent is a team of one."""
 
 import io
+from time import perf_counter
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
@@ -132,7 +132,9 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):
         while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
             record = self.collector.current()
             action_masks = self.collector.masks(record)
+            began = perf_counter()
             buffer_actions, state = self._explore(record, action_masks, action_noise, learning_starts)
+            self.collector.timing.acting += perf_counter() - began
             actions = self.policy.game.env_actions(self.policy.team.decode(buffer_actions))
             step = self.collector.step(actions, state)
             new_obs, rewards, dones, infos = step.after.observations, step.rewards, step.dones, step.infos
@@ -160,7 +162,7 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):
             self.num_timesteps < learning_starts,
         )
         self.policy.note_masks(observed.masks)
-        starts = torch.from_numpy(record.starts[None])
+        starts = record.starts[None]
         actions, state = self.policy.act(observed, record.state, starts, deterministic=False, at_random=is_warm_up)
         if noise is not None and not is_warm_up:
             continuous = self.policy.team.continuous

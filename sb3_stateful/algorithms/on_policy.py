@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import partial
+from time import perf_counter
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +20,7 @@ from torch.optim import Optimizer
 
 from sb3_stateful._files import PathOrFile
 from sb3_stateful._options import call_options
-from sb3_stateful.algorithms.base import StatefulAlgorithm
+from sb3_stateful.algorithms.base import StatefulAlgorithm, is_watching
 from sb3_stateful.compat.buffers import MirroredBuffer
 from sb3_stateful.compat.recurrent_ppo import warn_of_overrides
 from sb3_stateful.compat.sb3_contrib_policies import FEED_FORWARD
@@ -29,7 +31,7 @@ from sb3_stateful.envs.normalization import running_statistics
 from sb3_stateful.networks.heads import Decision
 from sb3_stateful.policies.feed_forward import FeedForwardPolicy
 from sb3_stateful.policies.recurrent import RecurrentPolicy
-from sb3_stateful.training.collector import Step
+from sb3_stateful.training.collector import Record, Step
 from sb3_stateful.training.ranks import ProgressBar, Ranks
 
 _SAME_ON_ALL_RANKS = ("n_envs", "n_steps", "batch_size", "bptt_steps", "n_epochs", "target_kl", "num_timesteps")
@@ -166,7 +168,7 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
         buffer.reset()
         callback.on_rollout_start()
         callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
-        go_on = all(self._collect_step(callback, buffer) for _ in range(n_rollout_steps))
+        go_on = self._fill(buffer, callback)
         self._ranks.merge_statistics(running_statistics(self._vec_normalize_env))
         go_on, self.num_timesteps = self._ranks.agree(go_on, self.num_timesteps)
         if go_on:
@@ -185,22 +187,31 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
             self._mirror = MirroredBuffer(buffer, self.policy.packed, self.bptt_steps)
         return self._mirror
 
-    def _collect_step(self, callback: BaseCallback, buffer: ChunkBuffer) -> bool:
-        n_steps, policy = buffer.pos, self.policy
-        if self.use_sde and (n_steps == 0 or (self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0)):
-            policy.reset_noise(buffer.n_envs)
-        record = self.collector.current()
-        masks = self.collector.masks(record)
-        decision = policy.decide(record.observations, record.state, record.starts, masks)
-        step = self.collector.step(env_actions := policy.env_actions(decision.actions), decision.state)
-        self.num_timesteps += buffer.n_envs * self._ranks.size
-        if not self._report(step, callback, lambda: self._locals(step, decision, env_actions, masks, n_steps)):
-            return False
-        rewards = step.rewards
-        if True in self.collector.current().starts.tolist():
-            rewards, buffer.played[n_steps] = self._bootstrapped(step), step.played
-        actions, values, log_probs, _ = decision
-        buffer.add(record.observations, actions, rewards, record.starts, values, log_probs, masks, record.state)
+    def _fill(self, buffer: ChunkBuffer, callback: BaseCallback) -> bool:
+        collector, policy, decide, is_watched = self.collector, self.policy, None, is_watching(callback)
+        noise_steps = buffer.buffer_size if self.sde_sample_freq <= 0 else self.sde_sample_freq
+        record = collector.current()
+        for n_steps in range(buffer.buffer_size):
+            masks, began = collector.masks(record), perf_counter()
+            if self.use_sde and n_steps % noise_steps == 0:
+                policy.reset_noise(buffer.n_envs)
+            if decide is None or is_watched:
+                decide = policy.decider(record.observations, record.state, record.starts, masks)
+            actions, values, log_probs, state = decision = decide(
+                record.observations, record.state, record.starts, masks
+            )
+            env_actions = policy.env_actions(actions)
+            collector.timing.acting += perf_counter() - began
+
+            step = collector.step(env_actions, state)
+            self.num_timesteps += buffer.n_envs * self._ranks.size
+            if not self._report(step, callback, partial(self._locals, step, decision, env_actions, masks, n_steps)):
+                return False
+            rewards, following = step.rewards, collector.current() if is_watched else step.after
+            if True in following.starts.tolist():
+                rewards, buffer.played[n_steps] = self._bootstrapped(step, following), step.played
+            buffer.add(record.observations, actions, rewards, record.starts, values, log_probs, masks, record.state)
+            record = following
         return True
 
     def _locals(self, step: Step, decision: Decision, env_actions: Any, masks: Any, n_steps: int) -> dict[str, Any]:
@@ -233,9 +244,9 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
         if lstm_states is not None and (record := self.collector.record) is not None:
             self.collector.record = record._replace(state=self.policy.unpacked(*lstm_states))
 
-    def _bootstrapped(self, step: Step) -> np.ndarray:
+    def _bootstrapped(self, step: Step, following: Record) -> np.ndarray:
         """The rewards. Where an episode stops without terminating, the value of what would have followed is added."""
-        envs, final_observations = step.truncated(self.collector.current())
+        envs, final_observations = step.truncated(following)
         if not envs:
             return step.rewards
         values = self._values(final_observations, step.after.state.map(lambda part: part[envs]))

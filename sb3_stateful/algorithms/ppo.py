@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from sb3_stateful._options import option_defaults, option_names, reject_unknown
+from sb3_stateful.algorithms.base import timed_update
 from sb3_stateful.algorithms.on_policy import OnPolicy, is_feed_forward
 from sb3_stateful.algorithms.ppo_log import UpdateLog
 from sb3_stateful.algorithms.ppo_loss import TERMS, LossSettings, mean_firing_rate, ppo_loss
@@ -160,6 +162,7 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         """
         return None
 
+    @timed_update
     def train(self) -> None:
         """Update the policy on the rollout in the buffer. Only ``target_kl`` makes a minibatch wait for the device."""
         self.policy.set_training_mode(True)
@@ -168,25 +171,37 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         self.policy.masking.fill_(1 if has_masks else 0 if self.use_masking else -1)
         settings, log = self._loss_settings(), UpdateLog(self._ranks)
         steps = GuardedSteps(self.policy.optimizer, self.max_grad_norm, self._ranks)
+        loss_of = None
         for epoch, batch in self._minibatches():
-            loss, terms, spikes = self._loss(batch, settings)
+            loss_of = loss_of or self._loss_function(batch, settings, steps)
+            (loss, terms, spikes), gradients = loss_of(batch)
             log.add(epoch, terms, spikes, batch.weights)
             if self.target_kl is not None and self._ranks.total(terms[_KL]) > 1.5 * self.target_kl:
                 if self.verbose:
                     print(f"Stopping this update in epoch {epoch}: the KL divergence has passed its limit")
                 break
-            steps.take(loss)
+            steps.take(loss, gradients)
         steps.raise_if_any_was_skipped()
         log.log(self.logger, self._firing_rates)
         self._log_model(settings)
         self._update_normalizer()
 
-    def _loss(self, batch: Minibatch, settings: LossSettings) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def _loss_function(self, example: Minibatch, settings: LossSettings, steps: GuardedSteps) -> Callable[..., Any]:
+        """From a minibatch to what :meth:`_loss` gives, and the gradients too if a plan can compute them."""
+        obstacle = "extra_loss runs in torch" if self._has_extra_loss else steps.obstacle
+        scheduled = torch.tensor(settings, dtype=torch.float64)  # As a tensor, it is an input of the plan.
+        key = self.ent_coef == 0, self.firing_rate_coef, torch.get_num_threads()
+        job = self.policy.planner.differentiation(
+            self.policy, self._loss, steps.trained, (example, scheduled), key, obstacle
+        )
+        return lambda batch: job(batch, scheduled)
+
+    def _loss(self, batch: Minibatch, settings: LossSettings | Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The loss, its :data:`TERMS` followed by any extra loss, and the actor's spikes by layer."""
         output = self.policy.unroll(batch.observations, batch.state, batch.starts, batch.masks)
         distribution, values, _, actor = output
         log_prob = distribution.log_prob(batch.actions)
-        with torch.set_grad_enabled(settings.ent_coef != 0):
+        with torch.set_grad_enabled(self.ent_coef != 0):
             entropy = distribution.entropy()
         loss, terms = ppo_loss(log_prob, entropy, values, batch, settings)
         spikes = spikes_in(actor.stats)

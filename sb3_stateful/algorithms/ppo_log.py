@@ -19,7 +19,7 @@ class UpdateLog:
     def add(self, epoch: int, terms: Tensor, spikes: dict[str, Tensor], weights: Tensor) -> None:
         if not self._terms:  # The first minibatch replays the weights that acted.
             self._rates = {name: mean_firing_rate([layer.detach()], weights) for name, layer in spikes.items()}
-        self._terms.append(terms)
+        self._terms.append(terms.clone())  # A plan overwrites them.
         self._epochs.append(epoch)
 
     def log(self, logger: Logger, firing_rates: FiringRates) -> None:

@@ -21,16 +21,18 @@ class LossSettings(NamedTuple):
 
 
 def ppo_loss(
-    log_prob: Tensor, entropy: Tensor | None, values: Tensor, batch: Minibatch, settings: LossSettings
+    log_prob: Tensor, entropy: Tensor | None, values: Tensor, batch: Minibatch, settings: LossSettings | Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the loss, and the :data:`TERMS` without gradients. The arguments are ``[T * B]``.
 
     :param entropy: ``None`` where the distribution has no formula for it, and then it is estimated.
+    :param settings: They may be a tensor on the CPU.
     """
     entropy = -log_prob if entropy is None else entropy
     targets = (batch.old_log_prob, batch.old_values, batch.returns, batch.advantages, batch.weights)
     if backend_for(values) != "cpu":
-        return reference_loss(log_prob, entropy, values, targets, settings)
+        plain = LossSettings(*settings.tolist()) if isinstance(settings, Tensor) else settings
+        return reference_loss(log_prob, entropy, values, targets, plain)
     from sb3_stateful.kernels.cpu.ppo_loss import FusedLoss  # Importing the package must load no compiler.
 
     return FusedLoss.apply(log_prob, entropy, values, targets, settings)

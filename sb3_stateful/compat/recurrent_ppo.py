@@ -217,13 +217,6 @@ class RecurrentPPOInterface(RecurrentActorCriticPolicy):
         is_observed = has_mask_key(self.observation_space)
         return self.action_dist.layout if is_observed and isinstance(self.action_dist, DiscreteDistribution) else None
 
-    def observed_masks(self, obs: Any) -> Tensor | None:
-        """The masks in a batch of observations, which are the only ones that a stock algorithm can pass on."""
-        if (layout := self._observed_layout) is None:
-            return None
-        masks = layout.newest(obs[MASK_KEY])
-        return torch.as_tensor(layout.validate(masks, len(masks)), device=masks.device)
-
     def _offset_and_scale(self, like: Tensor) -> tuple[Tensor, Tensor | int]:
         space = self.action_space
         if self.squash_output and isinstance(space, spaces.Box):

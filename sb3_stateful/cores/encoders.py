@@ -67,7 +67,7 @@ class RangedEncoder(Encoder):
         """
         intensity = intensity.unsqueeze(1)
         with torch.no_grad():
-            elapsed = torch.arange(1, self.ticks + 1, device=intensity.device).view(-1, 1, 1)
+            elapsed = torch.arange(1, self.ticks + 1, dtype=torch.float32, device=intensity.device).view(-1, 1, 1)
             fired = ((intensity * (elapsed / 0.999)) + charge).floor_()
             spikes = torch.cat([fired[:, :1], fired.diff(dim=1)], 1).clamp_(max=1)
         return spikes + (intensity - intensity.detach()) if intensity.requires_grad else spikes

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sb3_stateful._finite import is_finite
 from sb3_stateful.cores.base import State
 
 
@@ -25,27 +26,39 @@ class PolicyState(NamedTuple):
         return PolicyState(*(tuple(map(torch.cat, zip(*network, strict=True))) for network in (actors, critics)))
 
 
-def state_to_arrays(state: State) -> tuple[np.ndarray, ...]:
-    """Put the env on axis 1, as ``predict`` does: ``[B, L, H]`` is ``[L, B, H]`` and ``[B, H]`` is ``[1, B, H]``."""
-    return tuple((part.transpose(0, 1) if part.ndim > 2 else part[None]).numpy(force=True).copy() for part in state)
+def env_on_axis_1(state: State) -> State:
+    """The layout of ``predict``, in which ``[B, L, H]`` is ``[L, B, H]`` and ``[B, H]`` is ``[1, B, H]``."""
+    return tuple(part.transpose(0, 1) if part.ndim > 2 else part[None] for part in state)
 
 
-def state_from_arrays(arrays: Any, initial: State) -> State:
-    """Undo :func:`state_to_arrays`. ``initial`` is the initial state for as many envs, and stands for ``None``."""
-    if arrays is None:
+def env_on_axis_0(parts: Sequence[Tensor] | None, initial: State) -> State:
+    """Undo :func:`env_on_axis_1`. ``initial`` is the initial state for as many envs, and stands for ``None``."""
+    if parts is None:
         return initial
-    expected = [(p.shape[1], p.shape[0], *p.shape[2:]) if p.ndim > 2 else (1, *p.shape) for p in initial]
-    received = [tuple(np.shape(array)) for array in arrays]
+    expected, received = ([tuple(part.shape) for part in each] for each in (env_on_axis_1(initial), parts))
     if received != expected:
         raise ValueError(
             f"For this batch of observations the state must have shapes {expected}, with the env on axis 1, "
             f"but got {received}. Pass the state that predict returned for the same envs, or None to start afresh."
         )
-    parts = (torch.as_tensor(np.array(array, np.float32)).to(like) for array, like in zip(arrays, initial, strict=True))
-    state = tuple(part.transpose(0, 1) if like.ndim > 2 else part[0] for part, like in zip(parts, initial, strict=True))
-    if not all(part.isfinite().all() for part in state):
+    pairs = zip(parts, initial, strict=True)
+    return tuple((part.transpose(0, 1) if like.ndim > 2 else part[0]).to(like) for part, like in pairs)
+
+
+def checked_arrays(state: Any) -> list[np.ndarray]:
+    """The parts of a state that a user gave to ``predict``."""
+    arrays = [] if state is None else [np.array(part, np.float32) for part in state]
+    if not all(map(is_finite, arrays)):
         raise ValueError("The state holds NaN or infinity. Pass the state that predict returned, or None.")
-    return state
+    return arrays
+
+
+def state_to_arrays(state: State) -> tuple[np.ndarray, ...]:
+    return tuple(part.numpy(force=True).copy() for part in env_on_axis_1(state))
+
+
+def state_from_arrays(state: Any, initial: State) -> State:
+    return env_on_axis_0(None if state is None else list(map(torch.from_numpy, checked_arrays(state))), initial)
 
 
 def state_to_rows(state: State, like: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.preprocessing import get_obs_shape
+from torch import Tensor
 
 from sb3_stateful._memory import require_memory
 from sb3_stateful.cores.states import PolicyState
@@ -67,16 +68,28 @@ class ChunkBuffer(RolloutBuffer):
         self.pos += 1
         self.full = self.pos == self.buffer_size
 
+    def compute_returns_and_advantage(self, last_values: Tensor, dones: np.ndarray) -> None:
+        """SB3's generalised advantage estimate, with only what must be a loop left in one."""
+        goes_on = 1 - np.concatenate([self.episode_starts[1:], np.float32(dones)[None]])
+        next_values = np.concatenate([self.values[1:], last_values.numpy(force=True).reshape(1, -1)])
+        self.advantages[:] = self.rewards + self.gamma * next_values * goes_on - self.values
+        later = np.zeros(self.n_envs, np.float32)
+        for advantage, decay in zip(self.advantages[::-1], self.gamma * self.gae_lambda * goes_on[::-1], strict=True):
+            advantage += decay * later
+            later = advantage
+        self.returns = self.advantages + self.values
+
     def get(self, batch_size: int | None = None) -> Iterator[Minibatch]:  # type: ignore[override]
         return Chunks(self, batch_size).epoch()
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith(("hidden_states_", "cell_states_")):
-            raise AttributeError(
-                f"This buffer has no {name}, since it keeps state only where a chunk starts, in `states`. For the "
-                "state at every step, set model.rollout_buffer to one of sb3-contrib's recurrent buffers."
-            )
-        return object.__getattribute__(self, name)
+    @property
+    def hidden_states_pi(self) -> np.ndarray:
+        raise AttributeError(
+            "This buffer keeps state only where a chunk starts, in `states`. For the state at every step, set "
+            "model.rollout_buffer to one of sb3-contrib's recurrent buffers."
+        )
+
+    hidden_states_vf = cell_states_pi = cell_states_vf = hidden_states_pi
 
 
 def _storage(space: spaces.Space, size: tuple[int, int]) -> Any:

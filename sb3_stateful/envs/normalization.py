@@ -107,7 +107,7 @@ class KeptFinite:
     """One NaN would ruin VecNormalize's statistics for good. If that happens inside ``with``, they are put back."""
 
     def __init__(self, normalize: VecNormalize | None) -> None:
-        self._before = [(statistics, vars(statistics).copy()) for statistics in running_statistics(normalize)]
+        self._before = [(each, vars(each).copy()) for each in running_statistics(normalize)] if normalize else ()
 
     def __enter__(self) -> None:
         pass

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from sb3_stateful.kernels import arguments, cuda, one_step, reference
 from sb3_stateful.kernels.cuda.self_check import self_check
+from sb3_stateful.kernels.tape import tape
 
 Scan = TypeVar("Scan", bound=Callable[..., Any])
 
-# This is read from the environment, and not from numba, so that acting with an LSTM or a GRU loads no compiler.
+# This is read from the environment, and not from numba, so that asking loads no compiler.
 _IS_JIT_DISABLED = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
 _LEAST_ROWS = 64  # With fewer rows than this, torch's own linear is quicker.
 
@@ -87,7 +88,7 @@ def _dispatched(scan: Scan, for_one_step: Scan | None = None) -> Scan:
         backend = backend_for(x)
         if backend == "reference" or x.numel() == 0:
             return scan(x, starts, *rest)
-        if for_one_step is not None and x.shape[0] == 1:
+        if for_one_step is not None and x.shape[0] == 1 and tape.get() is None:
             return for_one_step(x, starts, *rest)
         fused = _on_cuda(scan, x, rest) if backend == "cuda" else _load(backend, scan.__name__)
         return fused(x, starts, *rest)

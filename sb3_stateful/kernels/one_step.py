@@ -1,4 +1,4 @@
-"""The gated scans for ``T = 1``, as in acting. There is no loop to fuse, so torch's own cells are quickest."""
+"""The gated scans for ``T = 1`` outside a plan. There is no loop to fuse, so torch's own cells are quickest."""
 
 import torch
 from torch import Tensor

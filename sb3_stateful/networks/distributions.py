@@ -63,7 +63,16 @@ class SDEDistribution(sb3.StateDependentNoiseDistribution):
     def sample_weights(self, log_std: Tensor, batch_size: int = 1) -> None:
         std = self.get_std(log_std)
         noise = std * torch.randn(1 + batch_size, *std.shape, device=std.device)
-        self.exploration_mat, self.exploration_matrices = noise[0], noise[1:]
+        last = vars(self).get("_noise")
+        is_alike = last is not None and (last.shape, last.device, last.dtype) == (
+            noise.shape,
+            noise.device,
+            noise.dtype,
+        )
+        if is_alike:  # A plan reads the noise where it is.
+            last.copy_(noise)
+        else:
+            self._noise, self.exploration_mat, self.exploration_matrices = noise, noise[0], noise[1:]
 
     def proba_distribution(self, mean_actions: Tensor, log_std: Tensor, latent_sde: Tensor) -> Self:
         new = _twin(self)

@@ -4,8 +4,9 @@ import warnings
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import maybe_transpose
+from stable_baselines3.common.utils import is_vectorized_observation
 
 
 def refuse_reset_pair(observation: Any) -> None:
@@ -13,15 +14,27 @@ def refuse_reset_pair(observation: Any) -> None:
         raise ValueError("predict got the (obs, info) pair that a Gymnasium reset() returns. Pass obs alone.")
 
 
-def start_flags(episode_start: Any, n_envs: int) -> Tensor:
+def start_flags(episode_start: Any, n_envs: int) -> np.ndarray:
     """One flag per env, given as bools, ints or floats, as bool ``[1, n_envs]``."""
-    flags = np.zeros(n_envs) if episode_start is None else np.asarray(episode_start)
-    if flags.size != n_envs or (flags != flags.astype(bool)).any():
+    flags = np.zeros(n_envs, bool) if episode_start is None else np.asarray(episode_start)
+    if flags.size != n_envs or (flags.dtype != bool and (flags != flags.astype(bool)).any()):
         raise ValueError(
             f"episode_start must hold one flag, 0 or 1, for each of the {n_envs} envs, but got {episode_start!r}. "
             "Pass the dones of the last step, not the indices of the envs that ended."
         )
-    return torch.from_numpy(flags.astype(bool).reshape(1, n_envs))
+    return flags.astype(bool).reshape(1, n_envs)
+
+
+def as_batch(observation: Any, space: spaces.Space) -> tuple[np.ndarray, bool]:
+    """What SB3's ``obs_to_tensor`` does short of making a tensor. Return a new array, and whether it was a batch."""
+    array, shape = np.array(observation), space.shape or ()
+    if array.shape == shape:
+        return array[None], False
+    if array.shape[1:] != shape:
+        array = maybe_transpose(array, space)
+        is_batch = is_vectorized_observation(array, space)  # It raises for any other shape.
+        return array.reshape(-1, *shape), is_batch
+    return array, True
 
 
 class DroppedStateWatch:

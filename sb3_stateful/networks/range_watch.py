@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sb3_stateful.cores import Encoder
 from sb3_stateful.cores.encoders import RangedEncoder
+from sb3_stateful.kernels.tape import read_only, run
 
 
 class RangeWatch:
@@ -25,13 +26,19 @@ class RangeWatch:
             return
         if type(features) is not Tensor or features.is_meta:  # A tensor that is being traced holds no values.
             return
+        arrays = (read_only(each.numpy(force=True)) for each in (features, encoder.low, encoder.high))
+        run(self._count, *arrays)
+
+    def _count(self, features: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+        if self._rows >= self._MOST_ROWS:
+            return
         self._rows += len(features)
-        self._misses += ((features < encoder.low) | (features > encoder.high)).sum(0).numpy(force=True)
+        self._misses += ((features < low) | (features > high)).sum(0)
         if self._rows >= self._FEWEST_ROWS and (self._misses > self._rows / 2).any():
             worst = int(np.argmax(self._misses))
             warnings.warn(
-                f"Feature {worst} was outside the spike encoder's range [{encoder.low[worst]:g}, "
-                f"{encoder.high[worst]:g}] in {self._misses[worst] / self._rows:.0%} of the observations, and all "
+                f"Feature {worst} was outside the spike encoder's range [{low[worst]:g}, "
+                f"{high[worst]:g}] in {self._misses[worst] / self._rows:.0%} of the observations, and all "
                 "such values look alike to it. Normalise the observations with VecNormalize, or set "
                 "encoder_kwargs=dict(input_range=...) to (low, high) or to 'space'.",
                 stacklevel=2,

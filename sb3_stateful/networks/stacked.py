@@ -108,17 +108,17 @@ class Cores(nn.Module):
             outputs.append(core.unroll(inputs[burn_in:], state, own_starts[burn_in:]).output)
         return torch.stack(outputs)
 
-    def step(self, x: Tensor, state: State, starts: Tensor, acting: Tensor) -> tuple[Tensor, State]:
+    def step(self, x: Tensor, state: State, starts: Tensor, acting: Tensor | None) -> tuple[Tensor, State]:
         """One step on ``x``, ``[N, 1, B, F]``. An agent waits in its initial state for as long as it does not act.
 
         :param starts: bool ``[1, B]``, on the CPU.
-        :param acting: bool ``[N, B]``, on the CPU.
+        :param acting: bool ``[N, B]``, or ``None`` if all do.
         """
         outputs: list[Tensor] = []
         new_state: list[Tensor] = []
         for index, core in enumerate(self.by_agent):
             output, parts, _ = core.unroll(x[index], state[index * self.n_parts : (index + 1) * self.n_parts], starts)
-            if not acting[index].all():
+            if acting is not None:
                 acts = acting[index].to(x.device)
                 parts = tuple(
                     torch.where(acts.view(-1, *[1] * (part.ndim - 1)), part, fresh)

@@ -57,13 +57,13 @@ class BlockActors(nn.Module):
             x = self.cores.replay(x, steps.starts[self.block.agents], steps.burn_in)
         return x if self.head is None else self.head(x), self.own(steps.masks[steps.burn_in :], self.block.masks)
 
-    def step(self, features: Tensor, state: State, starts: Tensor, acting: Tensor) -> tuple[Tensor, State]:
+    def step(self, features: Tensor, state: State, starts: Tensor, acting: Tensor | None) -> tuple[Tensor, State]:
         """The outputs, ``[agents, 1, B, width]``, for ``features``, ``[1, B, n_features]``. See :meth:`Cores.step`."""
         x = self.own(features, self.block.features)
         if self.cores is not None:
-            if isinstance(core := self.cores.by_agent[0], SpikingActor) and acting[self.block.agents].all():
+            if isinstance(core := self.cores.by_agent[0], SpikingActor) and acting is None:
                 self._range_watch.observe(core.encoder, x.flatten(0, 2))
-            x, state = self.cores.step(x, state, starts, acting[self.block.agents])
+            x, state = self.cores.step(x, state, starts, None if acting is None else acting[self.block.agents])
         return x if self.head is None else self.head(x), state
 
     def spikes(self, steps: Steps) -> list[dict[str, Tensor]]:

@@ -35,6 +35,7 @@ from sb3_stateful.networks.targets import Targets
 from sb3_stateful.networks.team_actors import BlockActors, joined
 from sb3_stateful.networks.team_critics import CriticInputs, Critics
 from sb3_stateful.networks.team_features import needs_extractor
+from sb3_stateful.plans.planner import Planner, Results
 
 _EXTRACTOR = ("features_extractor_class", "features_extractor_kwargs")
 _COMMON = ("net_arch", "activation_fn", "optimizer_class", "optimizer_kwargs", *_EXTRACTOR)
@@ -96,7 +97,7 @@ class TeamPolicy(Picklable, BasePolicy):
         self.masked = nn.Buffer(torch.zeros(self.team.n_agents))
         self._unmasked_columns = np.ones(self.team.mask_width, bool)
         stamp_format_version(self)
-        self._dropped_state = DroppedStateWatch()
+        self._dropped_state, self.planner = DroppedStateWatch(), Planner()
         self.eval()
 
     def _read_options(self, name: str, options: dict[str, Any]) -> NetworkSpec:
@@ -149,9 +150,8 @@ class TeamPolicy(Picklable, BasePolicy):
         with_cores = (actors.cores for actors in self.actor if actors.cores is not None)
         return tuple(part for cores in with_cores for part in cores.initial_state(n_envs, self.device))
 
-    @torch.no_grad()
     def act(
-        self, observed: TeamObservation, state: State, starts: Tensor, deterministic: bool, at_random: bool = False
+        self, observed: TeamObservation, state: State, starts: np.ndarray, deterministic: bool, at_random: bool = False
     ) -> tuple[np.ndarray, State]:
         """The encoded actions, ``[B, action_width]``, and the new state.
 
@@ -159,15 +159,22 @@ class TeamPolicy(Picklable, BasePolicy):
         :param at_random: Whether to choose uniformly among legal actions. The state still moves on.
         """
         self.set_training_mode(False)
-        features, masks = (torch.tensor(part[None], device=self.device) for part in (observed.features, observed.masks))
-        acting, chosen, new_state = torch.from_numpy(observed.acting.T), [], []
-        for actors in self.actor:
-            own_state, state = state[: actors.n_state_parts], state[actors.n_state_parts :]
-            outputs, own_state = actors.step(features, own_state, starts, acting)
-            kind, legal = actors.block.actions, actors.own(masks, actors.block.masks)
-            chosen.append(kind.random(legal) if at_random else kind.encode(outputs, legal, not deterministic))
-            new_state += own_state
-        return joined(chosen)[0].numpy(force=True), tuple(new_state)
+        all_act = bool(observed.acting.all())
+
+        def step(features: Tensor, masks: Tensor, acting: Tensor, starts: Tensor, *state: Tensor) -> Results:
+            features, masks, chosen, new_state = features.to(self.device), masks.to(self.device), [], []
+            for actors in self.actor:
+                own_state, state = state[: actors.n_state_parts], state[actors.n_state_parts :]
+                outputs, own_state = actors.step(features, own_state, starts, None if all_act else acting)
+                kind, legal = actors.block.actions, actors.own(masks, actors.block.masks)
+                chosen.append(kind.random(legal) if at_random else kind.encode(outputs, legal, not deterministic))
+                new_state += own_state
+            return [joined(chosen)[0]], new_state
+
+        inputs = [*map(np.array, (observed.features[None], observed.masks[None], observed.acting.T, starts)), *state]
+        key = all_act, deterministic, at_random
+        (actions,), parts = self.planner.inference("acting", self, step, inputs, key)(inputs)
+        return actions, tuple(parts)
 
     def decide(
         self, observed: TeamObservation, state: tuple[np.ndarray, ...] | None, episode_start: Any, deterministic: bool

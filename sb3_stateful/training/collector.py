@@ -4,6 +4,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from sb3_stateful.envs.batched import innermost, overlap
 from sb3_stateful.envs.episodes import only_reset
 from sb3_stateful.envs.masks import MaskReader
 from sb3_stateful.envs.normalization import KeptFinite
+from sb3_stateful.training.timing import Timing
 
 
 class Record(NamedTuple):
@@ -78,6 +80,7 @@ class Collector:
     def __init__(self) -> None:
         self.record: Record | None = None
         self.env: VecEnv | None = None
+        self.timing = Timing()
         self._use_masking = True
         self._reader: MaskReader | None = None
         self._reset_infos: Sequence[Any] = ()
@@ -131,7 +134,10 @@ class Collector:
         before, self.record = self.record, None
         assert before is not None and self.env is not None
         with KeptFinite(self._normalize):
+            began = perf_counter()
             observations, rewards, dones, infos = self.env.step(actions)
+            self.timing.env += perf_counter() - began
+            self.timing.n_steps += len(dones)
             observations, raw = self._checked(observations)
             raw_rewards = rewards if self._normalize is None else self._normalize.old_reward
             check_finite("reward", raw_rewards)

@@ -1,12 +1,13 @@
 """Clipped optimiser steps that a non-finite loss or gradient cannot get through."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from sb3_stateful.kernels.backend import backend_for
 from sb3_stateful.training.ranks import Ranks
@@ -28,27 +29,52 @@ class GuardedSteps:
     ) -> None:
         self._optimizer, self._max_grad_norm, self._ranks, self._clip = optimizer, max_grad_norm, ranks, clip
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self._trained = [parameter for parameter in self._parameters if parameter.requires_grad]
+        self.trained = [parameter for parameter in self._parameters if parameter.requires_grad]
         self._kernel: Any = None
+        self._gradients: Sequence[Tensor | None] | None = None
         self._n_steps = 0
         self._n_skipped: Tensor | int = 0
 
-    def take(self, loss: Tensor) -> None:
-        """Backpropagate ``loss``, clip and step, or skip the step if anything is not finite."""
-        for parameter in self._parameters:
-            parameter.grad = None
-        if not (self._trained and loss.requires_grad):
-            return
-        loss.backward(inputs=None if self._clip is None else self._trained)
+    @property
+    def obstacle(self) -> str | None:
+        """Why a plan cannot serve all these steps, if it cannot."""
+        optimizer = self._optimizer
+        hooks = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+        hooks += [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+        if any(hooks) or "step" in vars(optimizer) or not type(optimizer).__module__.startswith("torch.optim."):
+            return "the optimiser has hooks or is not one of torch's, so a step may replace the weights"
+        if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in self.trained):
+            return "a weight has a hook on its gradient"
+        return None if self.trained else "every weight is frozen"
+
+    def take(self, loss: Tensor, gradients: Sequence[Tensor | None] | None = None) -> None:
+        """Backpropagate ``loss``, clip and step, or skip the step if anything is not finite.
+
+        :param gradients: Those of :attr:`trained`, if a plan has computed them. It gives the same tensors every time.
+        """
+        is_repeat = (
+            gradients is not None and gradients is self._gradients and (self._ranks is None or self._ranks.size == 1)
+        )
+        if not is_repeat:
+            for parameter in self._parameters:
+                parameter.grad = None
+            if gradients is not None:
+                for parameter, gradient in zip(self.trained, gradients, strict=True):
+                    parameter.grad = gradient
+            elif self.trained and loss.requires_grad:
+                loss.backward(inputs=None if self._clip is None else self.trained)
+            if all(parameter.grad is None for parameter in self.trained):
+                return
+        self._gradients = gradients
         loss, max_norm = loss.detach(), self._max_grad_norm
         if self._ranks is not None:
-            loss = self._ranks.sum_gradients(self._trained, loss)
+            loss = self._ranks.sum_gradients(self.trained, loss)
         if self._clip is not None:
             loss, max_norm = loss + self._clip(max_norm), math.inf
         self._n_steps += 1
         if self._kernel is None and self._n_steps <= 2:  # An optimiser has no state until its first step.
             self._kernel = self._find_kernel()
-        stepped = None if self._kernel is None else self._kernel(loss, max_norm)
+        stepped = None if self._kernel is None else self._kernel(loss, max_norm, is_repeat)
         self._n_skipped = self._n_skipped + (self._step_in_torch(loss, max_norm) if stepped is None else not stepped)
 
     def _find_kernel(self) -> Any:
@@ -62,8 +88,8 @@ class GuardedSteps:
     def _step_in_torch(self, loss: Tensor, max_norm: float) -> Tensor:
         """Return 1 if the step was skipped. A fused optimiser decides that on the device, so nothing waits."""
         if self._clip is None:
-            norm = torch.nn.utils.get_total_norm([p.grad for p in self._trained if p.grad is not None])
-            torch.nn.utils.clip_grads_with_norm_(self._trained, max_norm, norm)
+            norm = torch.nn.utils.get_total_norm([p.grad for p in self.trained if p.grad is not None])
+            torch.nn.utils.clip_grads_with_norm_(self.trained, max_norm, norm)
             loss = loss + norm
         skip, optimizer = loss.isfinite().logical_not().float(), self._optimizer
         if all(group.get("fused") for group in optimizer.param_groups):

@@ -25,11 +25,12 @@ _UNSUPPORTED_OPTIONS = ("weight_decay", "amsgrad", "maximize", "differentiable")
 class AdamStep:
     """Steps a plain ``torch.optim.Adam`` through the addresses of its tensors.
 
-    It looks them up at every step, since a user may replace any of them between two steps.
+    It looks them up at every step unless it is told not to, since a user may replace any of them between two steps.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
+        self._found: tuple[list[Tensor], Array] | None = None
 
     @classmethod
     def of(cls, optimizer: torch.optim.Optimizer) -> "AdamStep | None":
@@ -40,20 +41,19 @@ class AdamStep:
         is_worth_it = 0 < sum(map(Tensor.numel, parameters)) <= _MOST_ELEMENTS
         return cls(optimizer) if is_worth_it and backend_for(parameters[0]) == "cpu" else None
 
-    def __call__(self, loss: Tensor, max_grad_norm: float) -> bool | None:
+    def __call__(self, loss: Tensor, max_grad_norm: float, same_tensors: bool = False) -> bool | None:
         """Clip the gradients in place and step, unless they or ``loss`` are not finite. Return whether it stepped.
 
         ``None`` means that nothing was changed, and leaves this step to torch. That happens when the optimiser has
         gained a hook or an option, when a parameter has no state yet, and when a tensor is not as the kernel needs it.
+
+        :param same_tensors: Whether the gradients are those of the last step, with no code of a user's run since.
         """
-        if not _is_plain_adam(self._optimizer):
+        if not same_tensors or self._found is None:
+            self._found = self._look_up()
+        if self._found is None:
             return None
-        group, state = self._optimizer.param_groups[0], self._optimizer.state
-        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-        rows = [_row(parameter, state.get(parameter, {})) for parameter in parameters]
-        if not rows or None in rows:
-            return None
-        table = np.array(rows, np.int64)
+        (parameters, table), group = self._found, self._optimizer.param_groups[0]
         norm = math.sqrt(_squared_norm(table))
         if not math.isfinite(norm + loss.item()):
             return False
@@ -61,6 +61,15 @@ class AdamStep:
         _step(table, *map(float, (scale, group["lr"], *group["betas"], group["eps"])))
         torch.autograd.graph.increment_version(parameters)
         return True
+
+    def _look_up(self) -> tuple[list[Tensor], Array] | None:
+        if not _is_plain_adam(self._optimizer):
+            return None
+        parameters = [
+            parameter for parameter in self._optimizer.param_groups[0]["params"] if parameter.grad is not None
+        ]
+        rows = [_row(parameter, self._optimizer.state.get(parameter, {})) for parameter in parameters]
+        return None if not rows or None in rows else (parameters, np.array(rows, np.int64))
 
 
 def _is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:

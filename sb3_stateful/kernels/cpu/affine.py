@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sb3_stateful.kernels.cpu.jit import Array, copy, empty, flushed, kernel, restart, view, zeros
 from sb3_stateful.kernels.first_order import first_order
+from sb3_stateful.kernels.tape import run
 
 
 def affine(drive: Tensor, starts: Tensor, h: Tensor, decay: Tensor, turn: Tensor | None) -> Tensor:
@@ -69,7 +70,7 @@ class _Scan(torch.autograd.Function):
     def forward(ctx: Any, drive: Tensor, starts: Tensor, h: Tensor, decay: Tensor, turn: Tensor | None) -> Any:
         ctx.save_for_backward(starts, decay, turn)
         ctx.before, out = empty(*drive.shape), empty(*drive.shape)
-        _forward(view(starts), view(drive), *_factors(decay, turn, len(h)), copy(h), ctx.before, out)
+        run(_forward, view(starts), view(drive), *_factors(decay, turn, len(h)), copy(h), ctx.before, out)
         return torch.from_numpy(out)
 
     @staticmethod
@@ -78,7 +79,7 @@ class _Scan(torch.autograd.Function):
         starts, decay, turn = ctx.saved_tensors
         factors = _factors(decay, turn, d_out.shape[1])
         grads = (zeros(*d_out.shape[1:]), empty(*d_out.shape), *(zeros(*part.shape) for part in factors))
-        _backward(view(starts), *factors, ctx.before, view(d_out), *grads)
+        run(_backward, view(starts), *factors, ctx.before, view(d_out), *grads)
         d_h, d_drive, d_decay, d_turn = map(torch.from_numpy, grads)
         return d_drive, None, d_h, d_decay.sum_to_size(decay.shape), None if turn is None else d_turn
 
@@ -86,4 +87,4 @@ class _Scan(torch.autograd.Function):
 def _factors(decay: Tensor, turn: Tensor | None, batch_size: int) -> tuple[Array, Array]:
     if decay.ndim == 1:
         decay = decay.expand(1, batch_size, -1)
-    return view(decay), empty(0) if turn is None else view(turn)
+    return view(decay), view(decay.new_empty(0) if turn is None else turn)

@@ -5,8 +5,10 @@ from others. It also runs whatever it finds on disk.
 """
 
 import contextlib
+import functools
 import hashlib
 import pickle
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -31,12 +33,19 @@ class KernelCache(FunctionCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         with contextlib.suppress(OSError):
-            return super().load_overload(signature, context)
+            if (compiled := super().load_overload(signature, context)) is not None:
+                return compiled
+        _announce_compiling()
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
         with contextlib.suppress(OSError):
             super().save_overload(signature, result)
+
+
+@functools.cache
+def _announce_compiling() -> None:
+    print("sb3-stateful is compiling its CPU kernels. They are cached, so this happens once.", file=sys.stderr)
 
 
 class _SealedFiles(IndexDataCacheFile):

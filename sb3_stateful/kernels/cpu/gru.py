@@ -21,7 +21,7 @@ from sb3_stateful.kernels.cpu.jit import (
     zeros,
 )
 from sb3_stateful.kernels.cpu.linear import product
-from sb3_stateful.kernels.cpu.matmul import multiply, pack, product_space
+from sb3_stateful.kernels.cpu.matmul import multiply, pack, prepare_feedback, product_space
 from sb3_stateful.kernels.first_order import first_order
 from sb3_stateful.kernels.reference import GateWeights
 
@@ -111,11 +111,11 @@ class _Scan(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, starts: Tensor, h: Tensor, *weights: Any) -> Tensor:
         weight_ih, weight_hh, bias_ih, bias_hh = weights
         steps, (batch_size, n) = len(x), h.shape
-        gates = view(product(x.flatten(0, 1), weight_ih.T, bias_ih)).reshape(steps, batch_size, -1)
-        bias = zeros(3 * n) if bias_hh is None else view(bias_hh)
-        panels = pack(weight_hh.T)
+        gates = product(x.flatten(0, 1), weight_ih.T, bias_ih).numpy().reshape(steps, batch_size, -1)
+        bias = view(h.new_zeros(3 * n) if bias_hh is None else bias_hh)
+        panels, feedback = prepare_feedback(h, starts, weight_hh)
         h_before, recalled, outputs = (empty(steps, batch_size, n) for _ in range(3))
-        arrays = (product_space(batch_size, panels), bias, gates, copy(h), h_before, recalled, outputs)
+        arrays = (feedback, bias, gates, copy(h), h_before, recalled, outputs)
         launch(_forward, batch_size, gates.size * n, view(starts), panels, *arrays)
         ctx.save_for_backward(x, starts, weight_ih, weight_hh)
         ctx.history = gates, h_before, recalled

@@ -1,9 +1,12 @@
 """What the numba kernels share: compiling, launching, and scalar functions that vectorise.
 
-Every constant in a kernel is a float32. One Python float would turn its whole loop into float64.
+Every constant in a kernel is a float32. One Python float would turn its whole loop into float64. Outside a kernel,
+values are computed only by torch or through ``tape.run``, since a plan would not see anything else.
 """
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
@@ -15,6 +18,7 @@ from numpy import float32
 from torch import Tensor
 
 from sb3_stateful.kernels.cpu.cache import KernelCache
+from sb3_stateful.kernels.tape import read_only, run
 
 Array = np.ndarray
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -40,6 +44,11 @@ def summing_kernel(function: Function) -> Function:
     return kernel(function, fastmath={"contract", "reassoc"})
 
 
+def compiled_once(dispatcher: Any, *signature: Any) -> Callable[[], Callable[..., None]]:
+    """Return a getter of the kernel's one build, for arrays whose strides would otherwise each get their own."""
+    return functools.cache(lambda: dispatcher.compile(signature))
+
+
 def inlined(function: Function) -> Function:
     """Compile into the kernels that call it, so that their loops still vectorise."""
     return cast(Function, numba.njit(function, forceinline=True, **_OPTIONS))
@@ -52,25 +61,30 @@ def n_threads_for(work: int) -> int:
 
 def launch(scan: Callable[..., None], batch_size: int, work: int, *args: Any) -> None:
     """Call ``scan(first_row, end_row, *args)`` on the batch, in several threads if ``work`` is worth it."""
-    n_threads = min(n_threads_for(work), batch_size)
-    if n_threads < 2:
-        return scan(0, batch_size, *args)
-    edges = [batch_size * i // n_threads for i in range(n_threads + 1)]
-    with ThreadPoolExecutor(n_threads - 1) as pool:  # A pool that outlived the call would not survive a fork.
-        others = [pool.submit(scan, edges[i], edges[i + 1], *args) for i in range(1, n_threads)]
+    if (n_threads := min(n_threads_for(work), batch_size)) < 2:
+        run(scan, 0, batch_size, *args)
+    else:
+        run(_in_threads, scan, [batch_size * i // n_threads for i in range(n_threads + 1)], *args)
+
+
+def _in_threads(scan: Callable[..., None], edges: list[int], *args: Any) -> None:
+    with ThreadPoolExecutor(len(edges) - 2) as pool:  # A pool that outlived the call would not survive a fork.
+        others = [pool.submit(scan, first, end, *args) for first, end in itertools.pairwise(edges[1:])]
         scan(0, edges[1], *args)
         for other in others:
             other.result()
 
 
 def view(tensor: Tensor) -> Array:
-    """The tensor's memory as a C-contiguous array. It is copied only if it is not contiguous."""
-    return np.ascontiguousarray(tensor.numpy(force=True))
+    """The tensor's memory as a C-contiguous array to read. It is copied only if it is not contiguous."""
+    return read_only(tensor.numpy(force=True) if tensor.is_contiguous() else copy(tensor))
 
 
 def copy(tensor: Tensor) -> Array:
     """A C-contiguous copy, for a kernel to write to."""
-    return tensor.numpy(force=True).copy()
+    source = read_only(tensor.numpy(force=True))
+    run(np.copyto, target := np.empty(source.shape, source.dtype), source)
+    return target
 
 
 def empty(*shape: int) -> Array:
@@ -79,7 +93,8 @@ def empty(*shape: int) -> Array:
 
 
 def zeros(*shape: int) -> Array:
-    return np.zeros(shape, float32)
+    run(np.ndarray.fill, array := np.empty(shape, float32), 0)
+    return array
 
 
 # tanh(x) = x P(x^2) / Q(x^2): a minimax fit on [0, _LIMIT], with a relative error of 1e-8.

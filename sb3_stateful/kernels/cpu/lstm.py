@@ -20,7 +20,7 @@ from sb3_stateful.kernels.cpu.jit import (
     view,
 )
 from sb3_stateful.kernels.cpu.linear import product
-from sb3_stateful.kernels.cpu.matmul import multiply, pack, product_space
+from sb3_stateful.kernels.cpu.matmul import multiply, pack, prepare_feedback, product_space
 from sb3_stateful.kernels.first_order import first_order
 from sb3_stateful.kernels.reference import GateWeights
 
@@ -110,11 +110,11 @@ class _Scan(torch.autograd.Function):
         weight_ih, weight_hh, bias_ih, bias_hh = weights
         steps, (batch_size, n) = len(x), h.shape
         bias = bias_hh if bias_ih is None else bias_ih if bias_hh is None else bias_ih + bias_hh
-        gates = view(product(x.flatten(0, 1), weight_ih.T, bias)).reshape(steps, batch_size, -1)
-        panels = pack(weight_hh.T)
+        gates = product(x.flatten(0, 1), weight_ih.T, bias).numpy().reshape(steps, batch_size, -1)
+        panels, feedback = prepare_feedback(h, starts, weight_hh)
         h_before, c_before, outputs = (empty(steps, batch_size, n) for _ in range(3))
         c_last = copy(c)
-        arrays = (product_space(batch_size, panels), gates, copy(h), c_last, h_before, c_before, outputs)
+        arrays = (feedback, gates, copy(h), c_last, h_before, c_before, outputs)
         launch(_forward, batch_size, gates.size * n, view(starts), panels, *arrays)
         ctx.save_for_backward(x, starts, weight_ih, weight_hh)
         ctx.history = gates, h_before, c_before

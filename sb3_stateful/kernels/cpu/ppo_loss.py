@@ -8,13 +8,14 @@ from torch import Tensor
 
 from sb3_stateful.kernels.cpu.jit import Array, kernel, view, zeros
 from sb3_stateful.kernels.first_order import first_order
+from sb3_stateful.kernels.tape import run
 
 
 @kernel
 def _evaluate(outputs: Any, targets: Any, settings: Any, terms: Array, gradients: Array) -> None:
     log_prob, entropy, values = outputs
     old_log_prob, old_values, returns, advantages, weights = targets
-    clip_range, clip_range_vf, ent_coef, vf_coef = settings
+    clip_range, clip_range_vf, ent_coef, vf_coef = settings[0], settings[1], settings[2], settings[3]
     policy_loss = value_loss = entropy_loss = divergence = clipped = distance = 0.0
     for i in range(len(weights)):
         weight = weights[i]
@@ -60,9 +61,8 @@ class FusedLoss(torch.autograd.Function):
                 f"{[list(shape) for shape in shapes]}. Flatten them to [T * B]."
             )
         terms, ctx.gradients = zeros(7), zeros(3, len(values))
-        _evaluate(
-            tuple(map(view, outputs)), tuple(map(view, targets)), tuple(map(float, settings)), terms, ctx.gradients
-        )
+        settings = view(torch.as_tensor(settings, dtype=torch.float64))
+        run(_evaluate, tuple(map(view, outputs)), tuple(map(view, targets)), settings, terms, ctx.gradients)
         ctx.set_materialize_grads(False)
         all_terms = torch.from_numpy(terms)
         ctx.mark_non_differentiable(all_terms)
@@ -71,4 +71,4 @@ class FusedLoss(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, d_loss: Tensor, _: None) -> Any:
-        return *map(torch.from_numpy, ctx.gradients * d_loss.item()), None, None
+        return *(torch.from_numpy(ctx.gradients) * d_loss), None, None

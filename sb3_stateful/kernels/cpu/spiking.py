@@ -32,13 +32,12 @@ from sb3_stateful.kernels.cpu.jit import (
     zeros,
 )
 from sb3_stateful.kernels.cpu.linear import product
-from sb3_stateful.kernels.cpu.matmul import PANEL, multiply, pack
+from sb3_stateful.kernels.cpu.matmul import NO_PANELS, PANEL, multiply, pack, prepare_feedback
 from sb3_stateful.kernels.first_order import first_order
 from sb3_stateful.kernels.neuron import SURROGATES, Neuron, NeuronState, NeuronWeights
 
 _ATAN, _FAST_SIGMOID, _SIGMOID = map(SURROGATES.index, ("atan", "fast_sigmoid", "sigmoid"))
 _PI = float32(math.pi)
-_NO_PANELS = empty(0, 0, 0)
 
 
 def spiking(
@@ -197,7 +196,7 @@ def _factors(neuron: Neuron, alpha: Tensor | None, recurrent: Tensor | None) -> 
 
 
 def _constants(beta: Tensor, threshold: Tensor, alpha: Tensor | None) -> tuple[Array, ...]:
-    return view(beta), view(threshold), zeros(len(beta)) if alpha is None else view(alpha)
+    return view(beta), view(threshold), view(torch.zeros_like(beta) if alpha is None else alpha)
 
 
 def _feedback(batch_size: int, n: int) -> Array:
@@ -214,8 +213,11 @@ class _Scan(torch.autograd.Function):
         factors = _factors(neuron, alpha, recurrent)
         state = tuple(zeros(batch_size, n) if part is None else copy(part) for part in tensors[:3])
         history = tuple(empty(length, batch_size, n) for length in (steps, 0 if is_plain else steps, steps))
-        panels = _NO_PANELS if recurrent is None else pack(recurrent.T)
-        arrays = (_constants(beta, threshold, alpha), panels, _feedback(batch_size, n), view(drive))
+        if recurrent is None:
+            panels, feedback = NO_PANELS, zeros(batch_size, n)
+        else:
+            panels, feedback = prepare_feedback(last_spikes, starts, recurrent)
+        arrays = (_constants(beta, threshold, alpha), panels, feedback, view(drive))
         launch(_forward, batch_size, _work(drive, panels), view(starts), factors, *arrays, state, history)
 
         membranes, currents, spikes = map(torch.from_numpy, history)
@@ -229,8 +231,8 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, d_spikes: Tensor, d_membrane: Tensor, d_current: Tensor) -> Any:
         starts, current, last_spikes, beta, threshold, alpha, recurrent, *history = ctx.saved_tensors
         _, batch_size, n = d_spikes.shape
-        panels = _NO_PANELS if recurrent is None else pack(recurrent)
-        first_current = zeros(0, n) if current is None else view(current)
+        panels = NO_PANELS if recurrent is None else pack(recurrent)
+        first_current = view(beta.new_empty(0, n) if current is None else current)
         d_state = (copy(d_membrane), copy(d_current), _feedback(batch_size, n))
         d_constants, d_drive = zeros(3, batch_size, n), empty(*d_spikes.shape)
         inputs = (_constants(beta, threshold, alpha), panels, first_current, tuple(map(view, history)))
@@ -239,12 +241,16 @@ class _Scan(torch.autograd.Function):
 
         d_recurrent = None
         if ctx.needs_input_grad[-1]:
-            heard = torch.cat([last_spikes.unsqueeze(0), history[-1][:-1]])
-            heard.numpy()[view(starts)] = 0
+            heard = torch.cat([last_spikes.unsqueeze(0), history[-1][:-1]]).masked_fill_(starts.unsqueeze(2), 0)
             d_recurrent = product(torch.from_numpy(d_drive).flatten(0, 1).T, heard.flatten(0, 1))
-        arrays = (d_drive, None, None, *(part[:, :n] for part in d_state), *d_constants.sum(1))
-        wanted = zip(arrays, ctx.needs_input_grad[:-1], strict=True)
-        return *(torch.from_numpy(array) if needed else None for array, needed in wanted), d_recurrent
+        of_state, of_constants = (
+            (torch.from_numpy(part[:, :n]) for part in d_state),
+            torch.from_numpy(d_constants).sum(1),
+        )
+        wanted = zip(
+            (torch.from_numpy(d_drive), None, None, *of_state, *of_constants), ctx.needs_input_grad, strict=False
+        )
+        return *(gradient if needed else None for gradient, needed in wanted), d_recurrent
 
 
 def _work(drive: Tensor, panels: Array) -> int:

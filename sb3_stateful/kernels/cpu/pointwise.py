@@ -1,0 +1,102 @@
+"""The activations, softmax and sums between matrix products. Arrays are contiguous, and ``out`` comes first."""
+
+import math
+
+from sb3_stateful.kernels.cpu import jit
+from sb3_stateful.kernels.cpu.jit import ONE, ZERO, Array, kernel
+
+
+@kernel
+def tanh(out: Array, x: Array) -> None:
+    for i in range(len(out)):
+        out[i] = jit.tanh(x[i])
+
+
+@kernel
+def tanh_backward(out: Array, d_y: Array, y: Array) -> None:
+    for i in range(len(out)):
+        out[i] = d_y[i] * (ONE - y[i] * y[i])
+
+
+@kernel
+def sigmoid(out: Array, x: Array) -> None:
+    for i in range(len(out)):
+        out[i] = jit.sigmoid(x[i])
+
+
+@kernel
+def sigmoid_backward(out: Array, d_y: Array, y: Array) -> None:
+    for i in range(len(out)):
+        out[i] = d_y[i] * y[i] * (ONE - y[i])
+
+
+@kernel
+def without_infinity(out: Array, x: Array) -> None:
+    """Replace minus infinity with 0."""
+    for i in range(len(out)):
+        out[i] = ZERO if x[i] == -math.inf else x[i]
+
+
+@kernel
+def relu(out: Array, x: Array) -> None:
+    for i in range(len(out)):
+        out[i] = ZERO if x[i] < ZERO else x[i]
+
+
+@kernel
+def relu_backward(out: Array, d_y: Array, y: Array) -> None:
+    for i in range(len(out)):
+        gradient = d_y[i]
+        out[i] = ZERO if y[i] <= ZERO else gradient
+
+
+@kernel
+def log_softmax(out: Array, x: Array) -> None:
+    for i in range(len(out)):
+        largest, total = x[i, 0], ZERO
+        for value in x[i]:
+            largest = max(largest, value)
+        for value in x[i]:
+            total += math.exp(value - largest)
+        log_total = math.log(total)
+        for j in range(x.shape[1]):
+            out[i, j] = x[i, j] - largest - log_total
+
+
+@kernel
+def log_softmax_backward(out: Array, d_y: Array, y: Array) -> None:
+    for i in range(len(out)):
+        total = ZERO
+        for value in d_y[i]:
+            total += value
+        for j in range(y.shape[1]):
+            out[i, j] = d_y[i, j] - math.exp(y[i, j]) * total
+
+
+@kernel
+def total(out: Array, x: Array) -> None:
+    """Sum ``[A, N, B]`` to ``[A, B]``."""
+    for a in range(len(out)):
+        for b in range(x.shape[2]):
+            out[a, b] = ZERO
+        for n in range(x.shape[1]):
+            for b in range(x.shape[2]):
+                out[a, b] += x[a, n, b]
+
+
+@kernel
+def scatter(out: Array, columns: Array, values: Array, kept: float) -> None:
+    """Set one column of each row to ``kept`` times itself, plus a value."""
+    for i in range(len(out)):
+        if not 0 <= columns[i] < out.shape[1]:
+            raise IndexError("A discrete observation or action is outside its space.")
+        out[i, columns[i]] = kept * out[i, columns[i]] + values[i]
+
+
+@kernel
+def gather(out: Array, x: Array, columns: Array) -> None:
+    """Take one column of each row."""
+    for i in range(len(out)):
+        if not 0 <= columns[i] < x.shape[1]:
+            raise IndexError("An action is outside its space.")
+        out[i] = x[i, columns[i]]

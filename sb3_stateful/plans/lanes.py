@@ -1,0 +1,78 @@
+"""Sharing a plan's calls out among threads, so that independent parts, such as actor and critic, run side by side.
+
+Each call computes the same thing in whichever thread it runs, so the results do not depend on the sharing.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from sb3_stateful.kernels.tape import Call
+
+Step = Callable[[], Any]
+
+_WAKING = 1e-4  # It takes a thread about this many seconds to hear from another.
+_LEAST_GAIN = 1e-3  # Starting threads, and taking turns with the interpreter, costs less than this many seconds.
+
+
+def in_lanes(calls: list[Call], steps: list[Step], seconds: list[float], n_threads: int) -> list[Step]:
+    """One step that makes all of ``steps`` in threads, or else ``steps`` if that would not be quicker."""
+    if sum(seconds) < 2 * _LEAST_GAIN:
+        return steps
+    lanes: list[list[int]] = [[] for _ in range(n_threads)]
+    lane_of: list[int] = []
+    ends: list[float] = []
+    awaited: list[list[int]] = []
+    for index, needs in enumerate(_needs(calls)):
+        starts = [
+            max(
+                [ends[lane[-1]] if lane else _WAKING * (number > 0)]
+                + [ends[i] + _WAKING * (lane_of[i] != number) for i in needs]
+            )
+            for number, lane in enumerate(lanes)
+        ]
+        chosen = int(np.argmin(starts))
+        lanes[chosen].append(index)
+        lane_of.append(chosen)
+        ends.append(starts[chosen] + seconds[index])
+        awaited.append(list({lane_of[i]: i for i in needs if lane_of[i] != chosen}.values()))
+    if max(ends) > sum(seconds) - _LEAST_GAIN:
+        return steps
+    return [functools.partial(_run, [[(i, steps[i], awaited[i]) for i in lane] for lane in lanes if lane])]
+
+
+def _needs(calls: list[Call]) -> list[list[int]]:
+    """For each call, the earlier ones that it shares memory with, where either writes to it."""
+    rows = [(i, *byte_bounds(array), array.flags.writeable) for i, call in enumerate(calls) for array in call.arrays()]
+    index, low, high, writes = np.array(rows, np.int64).T
+    clashes = (low[:, None] < high) & (low < high[:, None]) & (writes[:, None] | writes > 0) & (index < index[:, None])
+    return [np.unique(index[clashes[index == i].any(0)]).tolist() for i in range(len(calls))]
+
+
+def _run(lanes: list[list[tuple[int, Step, list[int]]]]) -> None:
+    done = {index: threading.Event() for lane in lanes for *_, awaited in lane for index in awaited}
+
+    @np.errstate(all="ignore")
+    def run_lane(lane: list[tuple[int, Step, list[int]]]) -> None:
+        try:
+            for index, step, awaited in lane:
+                for other in awaited:
+                    done[other].wait()
+                step()
+                if index in done:
+                    done[index].set()
+        except BaseException:  # The other threads must not wait for ever.
+            for event in done.values():
+                event.set()
+            raise
+
+    with ThreadPoolExecutor(len(lanes) - 1) as pool:  # A pool that outlived the call would not survive a fork.
+        others = [pool.submit(run_lane, lane) for lane in lanes[1:]]
+        run_lane(lanes[0])
+        for other in others:
+            other.result()

@@ -1,0 +1,186 @@
+"""Choosing between a plan and torch."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from sb3_stateful.kernels.backend import backend_for
+from sb3_stateful.plans.guard import Guard, obstacle_in
+
+if TYPE_CHECKING:
+    from sb3_stateful.plans.recorder import Plan
+
+Results = tuple[Sequence[Tensor], Sequence[Tensor]]
+Inference = Callable[[Sequence[Any]], tuple[list[np.ndarray], list[Tensor]]]
+
+_MOST_PLANS = 16  # This is for each job.
+_MOST_WASTED = 8  # Recording takes as long as some dozens of calls, so a policy that keeps changing stays in torch.
+_ON_CPU = torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+class Planner:
+    """A policy's plans. A copy of the policy, or its file, gets none.
+
+    The functions that it gives out serve arguments of the same shapes, until code of a user's may have changed the
+    policy. Each takes a ``key``, which stands for all that the work depends on apart from its arguments and the policy.
+    """
+
+    def __init__(self) -> None:
+        self.obstacles: dict[str, str | None] = {}
+        """For each job, why it last ran in torch, or ``None`` if it ran compiled."""
+        self._recorded: dict[Hashable, tuple[Guard, Plan | None, str | None]] = {}
+        self._n_wasted: collections.Counter[str] = collections.Counter()
+        self._culprit = "policy"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Planner, ()
+
+    def inference(
+        self, job: str, policy: nn.Module, function: Callable[..., Results], example: Sequence[Any], key: Hashable
+    ) -> Inference:
+        """``function`` without gradients. Of the two lists of tensors that it returns, the first becomes arrays.
+
+        :param example: Arrays or tensors, which ``function`` gets as tensors on the same devices.
+        """
+
+        def recorded(*tensors: Tensor) -> Any:
+            with torch.no_grad():
+                return [[each.numpy(force=True) for each in results] for results in function(*tensors)]
+
+        plan = self._plan(job, policy, recorded, example, key)
+        return functools.partial(_infer_in_torch, function) if plan is None else functools.partial(_infer, plan)
+
+    def differentiation(
+        self,
+        policy: nn.Module,
+        loss_of: Callable[..., Any],
+        weights: list[Tensor],
+        example: tuple[Any, ...],
+        key: Hashable,
+        obstacle: str | None,
+    ) -> Callable[..., tuple[Any, list[Tensor | None] | None]]:
+        """A function that returns what ``loss_of`` does, with the loss first, and then the gradients of ``weights``.
+
+        Those are ``None`` on the torch path, where the loss has a graph. A plan overwrites its last results.
+
+        :param obstacle: Why the caller cannot use a plan, if it cannot.
+        """
+
+        def recorded(*tensors: Tensor) -> Any:
+            inputs = iter(tensors)
+            result = loss_of(*tree_map_only(Tensor, lambda _: next(inputs), example))
+            gradients = torch.autograd.grad(result[0], weights, allow_unused=True) if result[0].requires_grad else ()
+            return tree_map_only(Tensor, Tensor.detach, result), _apart(gradients) or [None] * len(weights)
+
+        self.obstacles["update"], key = obstacle, (key, *map(id, weights))
+        if obstacle is not None or (plan := self._plan("update", policy, recorded, _tensors_in(example), key)) is None:
+            return lambda *args: (loss_of(*args), None)
+        targets = list(map(torch.from_numpy, plan.inputs))
+
+        def replayed(*args: Any) -> Any:
+            torch._foreach_copy_(targets, _tensors_in(args))
+            plan.replay()
+            return plan.result
+
+        return replayed
+
+    def _plan(self, job: str, policy: nn.Module, function: Any, example: Sequence[Any], key: Any) -> "Plan | None":
+        key = job, key, *[(each.shape, each.dtype) for each in example]
+        if (found := self._recorded.get(key)) is not None and not found[0].holds():
+            self._recorded, found = {}, None  # The other plans are as stale, and hold the old weights.
+            self._n_wasted[job] += 1
+        elif found is not None and self._n_wasted:
+            del self._n_wasted[job]
+        if found is None or not _can_compile(_ON_CPU):
+            if (obstacle := self._obstacle(job, policy)) is not None:
+                self.obstacles[job] = obstacle
+                return None
+            found = self._recorded[key] = _record(policy, function, example)
+        _, plan, self.obstacles[job] = found
+        return plan
+
+    def _obstacle(self, job: str, policy: nn.Module) -> str | None:
+        if not _can_compile(next(policy.parameters())):
+            return "plans need float32 weights on the CPU, numba's compiler, and neither autocast nor anomaly detection"
+        # The torch path asks at every call, so the part that was in the way last time is asked first.
+        for name, part in itertools.chain(self._suspect(policy), _parts(policy)):
+            if (obstacle := obstacle_in(part)) is not None:
+                self._culprit = name
+                return f"{name} {obstacle}"
+        if self._n_wasted[job] >= _MOST_WASTED:
+            return "the policy's modules or tensors kept being replaced"
+        if sum(key[0] == job for key in list(self._recorded)) >= _MOST_PLANS:  # type: ignore[index]
+            return f"it has already been compiled for {_MOST_PLANS} other shapes of input"
+        return None
+
+    def _suspect(self, policy: nn.Module) -> list[tuple[str, Any]]:
+        try:
+            return [(self._culprit, functools.reduce(getattr, self._culprit.split(".")[1:], policy))]
+        except AttributeError:
+            return []
+
+
+def _can_compile(weight: Tensor) -> bool:
+    return backend_for(weight) == "cpu" and not torch.is_anomaly_enabled()
+
+
+def _parts(policy: nn.Module) -> Iterator[tuple[str, Any]]:
+    yield from policy.named_modules(prefix="policy")
+    if "action_dist" in vars(policy):
+        yield "policy.action_dist", policy.action_dist
+
+
+def _record(policy: nn.Module, function: Any, example: Sequence[Any]) -> tuple[Guard, "Plan | None", str | None]:
+    from sb3_stateful.plans.recorder import Plan, UnrecordableError  # Importing the package must load no compiler.
+
+    try:
+        plan, obstacle = Plan(function, [torch.as_tensor(each).numpy(force=True) for each in example]), None
+    except UnrecordableError as error:
+        plan, obstacle = None, str(error)
+    return Guard([part for _, part in _parts(policy)]), plan, obstacle
+
+
+def _infer(plan: "Plan", args: Sequence[Any]) -> tuple[list[np.ndarray], list[Tensor]]:
+    with plan.lock:
+        for target, source in zip(plan.inputs, args, strict=True):
+            target[...] = source if type(source) is np.ndarray else source.numpy(force=True)
+        plan.replay()
+        hosted, kept = plan.result
+        return [each.copy() for each in hosted], [torch.from_numpy(each.copy()) for each in kept]
+
+
+@torch.no_grad()
+def _infer_in_torch(function: Callable[..., Results], args: Sequence[Any]) -> tuple[list[np.ndarray], list[Tensor]]:
+    hosted, kept = function(*(torch.from_numpy(each) if isinstance(each, np.ndarray) else each for each in args))
+    return [each.numpy(force=True).copy() for each in hosted], list(kept)
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    """``tree_leaves``, in a tenth of the time."""
+    found = []
+    for part in value.values() if isinstance(value, dict) else value:
+        if isinstance(part, Tensor):
+            found.append(part)
+        elif part:
+            found += _tensors_in(part)
+    return found
+
+
+def _apart(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Each in dense memory of its own, since clipping works in place. Two biases that are added get one gradient."""
+    seen: set[int] = set()
+
+    def own(gradient: Tensor) -> Tensor:
+        if gradient.data_ptr() in seen or not gradient.is_contiguous():
+            gradient = gradient.clone(memory_format=torch.contiguous_format)
+        seen.add(gradient.data_ptr())
+        return gradient
+
+    return [None if each is None else own(each) for each in gradients]

@@ -1,0 +1,144 @@
+"""A plan never outlives what it recorded, and the report says what ran."""
+
+import copy
+import threading
+
+import numpy as np
+import pytest
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+from sb3_stateful import MADDPG, StatefulPPO
+from sb3_stateful.diagnostics import speed_report
+from sb3_stateful.plans import recorder
+from tests.algorithms import tiny
+from tests.envs import Noise
+from tests.training import assert_close, in_torch, small_model, weights
+
+OPTIONS = {"activation_fn": "leakyrelu", "ortho_init": False}
+
+
+def new_optimizer(model):
+    model.policy.optimizer = torch.optim.SGD(model.policy.parameters(), 1)
+
+
+def new_head(model):
+    model.policy.value_net = nn.Linear(8, 1)
+    new_optimizer(model)
+
+
+def new_bias(model):
+    """It has one element and the old value, so only its identity tells it from the old one."""
+    model.policy.value_net.bias = nn.Parameter(model.policy.value_net.bias.detach().clone())
+    new_optimizer(model)
+
+
+def cell(model):
+    return model.policy.actor_core.layers[0]
+
+
+KEEP_PLANS = {
+    "in place": lambda model: cell(model).weight_hh.data.mul_(3),
+    "new memory": lambda model: nn.utils.vector_to_parameters(2 * weights(model), model.policy.parameters()),
+    "loaded": lambda model: model.set_parameters(small_model(policy_kwargs=OPTIONS, seed=7).get_parameters()),
+    "frozen": lambda model: cell(model).requires_grad_(False),
+    "optimiser": new_optimizer,
+    "cleared state": lambda model: model.policy.optimizer.state.clear(),
+    "layer": new_head,
+    "weight": new_bias,
+    "attribute": lambda model: setattr(model.policy.mlp_extractor.policy_net[1], "negative_slope", 2.0),
+    "entropy": lambda model: setattr(model, "ent_coef", 5),
+    "sizes": lambda model: (setattr(model, "n_steps", 12), setattr(model, "batch_size", 4)),
+}
+LEAVE_PLANS = {
+    "has hooks": lambda model: model.policy.value_net.register_forward_hook(lambda _, __, values: 2 * values),
+    "which pruning also adds": lambda model: prune.l1_unstructured(cell(model), "weight_hh", 0.5),
+    "ParametrizedLSTMCell": lambda model: parametrizations.weight_norm(cell(model), "weight_hh"),
+    "actor_features replaced": lambda model: setattr(model.policy, "actor_features", lambda obs: 2 * obs.float()),
+    "hook on its gradient": lambda model: cell(model).weight_hh.register_hook(lambda gradient: -gradient),
+    "optimiser has hooks": lambda model: model.policy.optimizer.register_step_post_hook(lambda *_: new_head(model)),
+}
+
+
+@pytest.mark.parametrize("name", [*KEEP_PLANS, *LEAVE_PLANS])
+def test_a_change_between_rollouts_has_the_effect_that_it_has_in_torch(name):
+    def trained(route, change):
+        model = route(small_model(policy_kwargs=OPTIONS, learning_rate=0.01)).learn(32)
+        model.predict(np.ones(3))
+        change(model)
+        _, state = model.learn(32, reset_num_timesteps=False).predict(np.ones(3))
+        return model, torch.cat([weights(model), torch.tensor(state[0]).flatten()])
+
+    change = (KEEP_PLANS | LEAVE_PLANS)[name]
+    (model, ours), (_, theirs) = trained(lambda model: model, change), trained(in_torch, change)
+    assert_close(ours, theirs, 1e-3)
+    reasons = speed_report(model).reasons
+    assert name in reasons["update"] if name in LEAVE_PLANS else not reasons
+
+
+def test_a_hook_that_a_callback_adds_runs_at_the_next_step_and_its_removal_brings_the_plan_back():
+    model, calls, handles = small_model(), [], []
+
+    def callback(*_):
+        if model.num_timesteps == 4:
+            handles.append(model.policy.action_net.register_forward_hook(lambda *_: calls.append(model.num_timesteps)))
+        elif model.num_timesteps == 8:
+            handles[0].remove()
+        return True
+
+    assert not speed_report(model.learn(32, callback)).reasons and calls == [4, 6]
+
+
+def test_predict_follows_a_weight_that_is_changed_between_two_calls_and_a_copy_has_its_own_plan():
+    policy = small_model().policy
+    assert policy.predict(np.ones(3), deterministic=True)[0] in (0, 1, 2)
+    twin = copy.deepcopy(policy)
+    for action in range(3):
+        policy.action_net.bias.data[action] = twin.action_net.bias.data[2 - action] = 10 * (action + 1)
+        assert [each.predict(np.ones(3), deterministic=True)[0] for each in (policy, twin)] == [action, 2 - action]
+
+
+def test_threads_that_predict_at_once_get_their_own_answers():
+    model, observations = small_model(), np.random.randn(4, 3)
+    expected, found = [model.predict(obs, None, [True])[1][0] for obs in observations], [[] for _ in observations]
+
+    def predict(index):
+        found[index] += [model.predict(observations[index], None, [True])[1][0] for _ in range(200)]
+
+    threads = [threading.Thread(target=predict, args=[index]) for index in range(4)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            step(thread)
+    assert all((np.array(states) == state).all() for states, state in zip(found, expected, strict=True))
+
+
+def test_plans_stop_being_made_for_ever_new_shapes_and_for_large_work(monkeypatch):
+    model = small_model()
+    for n_envs in range(1, 19):
+        assert len(model.predict(np.ones((n_envs, 3)), None, [True] * n_envs)[0]) == n_envs
+    assert "16 other shapes" in model.policy.planner.obstacles["predict"]
+    expected = weights(in_torch(small_model()).learn(32))
+    monkeypatch.setattr(recorder, "MOST_BYTES", 100)
+    model = small_model().learn(32)
+    assert "would gain nothing" in speed_report(model).reasons["update"]
+    assert torch.equal(weights(model), expected)
+
+
+def test_the_report_names_the_layer_that_runs_in_torch_and_verbose_says_it_in_a_line(capsys):
+    options = {"features_extractor_class": type("Mine", (FlattenExtractor,), {})}
+    report = speed_report(small_model(policy_kwargs=options, verbose=1).learn(64))
+    reason = "in torch, because policy.features_extractor is a Mine"
+    assert reason in str(report) and reason in capsys.readouterr().out.splitlines()[-1]
+    assert report.n_steps == 64 and report.seconds["callbacks"] == 0
+    assert all(report.seconds[part] > 0 for part in ("env", "acting", "update", "other"))
+
+
+def test_the_report_needs_one_of_our_models_that_has_learned():
+    assert speed_report(tiny(MADDPG).learn(16)).compiled == {"acting": True, "update": False}
+    with pytest.raises(ValueError, match="learn"):
+        speed_report(tiny(StatefulPPO))
+    with pytest.raises(ValueError, match="this package's algorithms"):
+        speed_report(PPO("MlpPolicy", Noise()))
