@@ -66,6 +66,8 @@ positive_int: Callable[[str, Any], int] = whole(1)
 
 def flag(name: str, value: Any) -> bool:
     """True or False, also from a number, from ``None``, or from YAML's words in quotes."""
+    if value is True or value is False:
+        return value
     plain = _FLAGS.get(value.strip().lower(), plain_number(value)) if isinstance(value, str) else plain_number(value)
     if not isinstance(plain, numbers.Real | None):
         raise ValueError(f"{name} must be True or False, but got {value!r}.")

@@ -17,6 +17,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from sb3_stateful._files import PathOrFile
 from sb3_stateful._options import call_options
@@ -28,7 +29,7 @@ from sb3_stateful.cores.states import PolicyState
 from sb3_stateful.data.chunks import Chunks, Minibatch
 from sb3_stateful.data.rollout import ChunkBuffer
 from sb3_stateful.envs.normalization import running_statistics
-from sb3_stateful.networks.heads import Decision
+from sb3_stateful.networks.inference import Decision, decider, look_ahead
 from sb3_stateful.policies.feed_forward import FeedForwardPolicy
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 from sb3_stateful.training.collector import Record, Step
@@ -196,7 +197,7 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
             if self.use_sde and n_steps % noise_steps == 0:
                 policy.reset_noise(buffer.n_envs)
             if decide is None or is_watched:
-                decide = policy.decider(record.observations, record.state, record.starts, masks)
+                decide = decider(policy, record.observations, record.state, record.starts, masks)
             actions, values, log_probs, state = decision = decide(
                 record.observations, record.state, record.starts, masks
             )
@@ -254,12 +255,10 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
         rewards[envs] += self.gamma * values.numpy(force=True)
         return rewards
 
-    @torch.no_grad()
     def _values(self, observations: Any, state: PolicyState) -> Tensor:
         """The values of observations that go on from ``state``."""
-        obs = obs_as_tensor(observations, self.device)
-        n_envs = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
-        return self.policy.unroll(obs, state, torch.zeros(1, n_envs, dtype=torch.bool), None).values
+        n_envs = len(tree_leaves(observations)[0])
+        return look_ahead(self.policy, "bootstrap", observations, state, np.zeros((1, n_envs), bool))[0]
 
     def last_rollout(self) -> ChunkBuffer:
         """The last rollout, with any changes that callbacks have made to it."""
@@ -271,7 +270,9 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
         chunks = Chunks(self.last_rollout(), self.batch_size, self.normalize_advantage, self._ranks.total)
         for epoch in range(self.n_epochs):
             if epoch and self.refresh_states:
-                chunks.refresh_states(lambda b, state: self.policy.unroll(b.observations, state, b.starts, None).state)
+                chunks.refresh_states(
+                    lambda b, state: look_ahead(self.policy, "refresh", b.observations, state, b.starts)[1]
+                )
             self._n_updates += 1
             yield from ((epoch, batch) for batch in chunks.epoch())
 

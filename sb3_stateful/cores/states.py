@@ -16,6 +16,14 @@ class PolicyState(NamedTuple):
     critic: State
     """Empty unless the critic has a core of its own."""
 
+    @property
+    def parts(self) -> State:
+        return self.actor + self.critic
+
+    def holding(self, parts: Sequence[Tensor]) -> "PolicyState":
+        """A state like this one, with other :attr:`parts`."""
+        return PolicyState(tuple(parts[: len(self.actor)]), tuple(parts[len(self.actor) :]))
+
     def map(self, function: Callable[[Any], Any]) -> "PolicyState":
         return PolicyState(tuple(map(function, self.actor)), tuple(map(function, self.critic)))
 
@@ -45,9 +53,11 @@ def env_on_axis_0(parts: Sequence[Tensor] | None, initial: State) -> State:
     return tuple((part.transpose(0, 1) if like.ndim > 2 else part[0]).to(like) for part, like in pairs)
 
 
-def checked_arrays(state: Any) -> list[np.ndarray]:
+def checked_arrays(state: Any) -> list[np.ndarray] | None:
     """The parts of a state that a user gave to ``predict``."""
-    arrays = [] if state is None else [np.array(part, np.float32) for part in state]
+    if state is None:
+        return None
+    arrays = [np.array(part, np.float32) for part in state]
     if not all(map(is_finite, arrays)):
         raise ValueError("The state holds NaN or infinity. Pass the state that predict returned, or None.")
     return arrays
@@ -58,7 +68,8 @@ def state_to_arrays(state: State) -> tuple[np.ndarray, ...]:
 
 
 def state_from_arrays(state: Any, initial: State) -> State:
-    return env_on_axis_0(None if state is None else list(map(torch.from_numpy, checked_arrays(state))), initial)
+    arrays = checked_arrays(state)
+    return env_on_axis_0(None if arrays is None else list(map(torch.from_numpy, arrays)), initial)
 
 
 def state_to_rows(state: State, like: Tensor) -> Tensor:

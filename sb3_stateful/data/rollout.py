@@ -70,7 +70,7 @@ class ChunkBuffer(RolloutBuffer):
 
     def compute_returns_and_advantage(self, last_values: Tensor, dones: np.ndarray) -> None:
         """SB3's generalised advantage estimate, with only what must be a loop left in one."""
-        goes_on = 1 - np.concatenate([self.episode_starts[1:], np.float32(dones)[None]])
+        goes_on = 1 - np.concatenate([self.episode_starts[1:], np.array([dones], np.float32)])
         next_values = np.concatenate([self.values[1:], last_values.numpy(force=True).reshape(1, -1)])
         self.advantages[:] = self.rewards + self.gamma * next_values * goes_on - self.values
         later = np.zeros(self.n_envs, np.float32)

@@ -63,7 +63,7 @@ class SDEDistribution(sb3.StateDependentNoiseDistribution):
     def sample_weights(self, log_std: Tensor, batch_size: int = 1) -> None:
         std = self.get_std(log_std)
         noise = std * torch.randn(1 + batch_size, *std.shape, device=std.device)
-        last = vars(self).get("_noise")
+        last: Any = vars(self).get("_noise")
         is_alike = last is not None and (last.shape, last.device, last.dtype) == (
             noise.shape,
             noise.device,

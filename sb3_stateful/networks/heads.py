@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
@@ -38,16 +37,6 @@ class PolicyOutput(NamedTuple):
     values: Tensor
     state: PolicyState
     actor: ActorOutput
-
-
-class Decision(NamedTuple):
-    """One sampled step of every env."""
-
-    actions: np.ndarray
-    """The distribution's, before they are clipped, rescaled or shifted."""
-    values: np.ndarray
-    log_probs: np.ndarray
-    state: PolicyState
 
 
 def hidden_layers(

@@ -8,6 +8,10 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import maybe_transpose
 from stable_baselines3.common.utils import is_vectorized_observation
 
+from sb3_stateful._finite import check_finite
+from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.masking.layout import MASK_KEY
+
 
 def refuse_reset_pair(observation: Any) -> None:
     if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
@@ -25,7 +29,25 @@ def start_flags(episode_start: Any, n_envs: int) -> np.ndarray:
     return flags.astype(bool).reshape(1, n_envs)
 
 
-def as_batch(observation: Any, space: spaces.Space) -> tuple[np.ndarray, bool]:
+def checked_batch(observation: Any, needed: spaces.Space, whole: spaces.Space) -> tuple[Any, int, bool]:
+    """A batch of new arrays, its size, and whether it came as one. Of a Dict, it keeps the ``needed`` keys and a mask."""
+    refuse_reset_pair(observation)
+    if not isinstance(needed, spaces.Dict):
+        array, is_batch = _as_batch(observation, needed)
+        check_finite("observation", array)
+        return array, len(array), is_batch
+    given = list(observation) if isinstance(observation, dict) else []
+    if not needed.keys() <= set(given):
+        raise ValueError(f"The observation must be a dict with the keys {list(needed)}, but its keys are {given}.")
+    kept = {key: part for key, part in parts_of(whole).items() if key in given and key in (*needed, MASK_KEY)}
+    read = {key: _as_batch(observation[key], part) for key, part in kept.items()}
+    check_finite("observation", batch := {key: array for key, (array, _) in read.items()})
+    if len(sizes := set(map(len, batch.values()))) > 1:
+        raise ValueError(f"Each key of the observation must hold as many envs, but they hold {sorted(sizes)}.")
+    return batch, sizes.pop(), any(is_batch for _, is_batch in read.values())
+
+
+def _as_batch(observation: Any, space: spaces.Space) -> tuple[np.ndarray, bool]:
     """What SB3's ``obs_to_tensor`` does short of making a tensor. Return a new array, and whether it was a batch."""
     array, shape = np.array(observation), space.shape or ()
     if array.shape == shape:

@@ -1,5 +1,6 @@
 """Whether a plan may stand in for some modules, and whether they are still what it recorded."""
 
+import operator
 import types
 from typing import Any
 
@@ -14,6 +15,8 @@ _ACTIVATIONS = (nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.SELU, nn.GELU, nn.SiL
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, MlpExtractor, FlattenExtractor)
 _KNOWN = {*_ACTIVATIONS, *_CONTAINERS, nn.Linear, nn.LSTMCell, nn.GRUCell, nn.LayerNorm, nn.Identity, nn.Flatten}
 _LIBRARIES = ("sb3_stateful", "torch", "stable_baselines3", "sb3_contrib", "abc", "typing")
+_MEMBERS = ("_modules", "_parameters", "_buffers")
+_BOOKKEEPING = vars(nn.Module()).keys()  # No layer that a plan takes depends on its mode, which is among these.
 _HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 
 
@@ -37,39 +40,27 @@ def obstacle_in(part: Any) -> str | None:
 class Guard:
     """Holds for as long as no attribute, child, hook or tensor of ``parts`` is added, removed or replaced.
 
-    A change of a tensor's values needs no new plan. All this is one comparison of dicts, since it runs at every step.
+    A change of a tensor's values needs no new plan. ``predict`` asks at every call, so no loop here is Python's.
     """
 
     def __init__(self, parts: list[Any]) -> None:
-        modules = [part for part in parts if isinstance(part, nn.Module)]
-        self._hooks = [vars(torch_module)[f"_global_{name}"] for name in _HOOKS]
-        self._hooks += [vars(module)[f"_{name}"] for module in modules for name in _HOOKS]
-        self._dicts = [vars(part) for part in parts]
-        self._dicts += [vars(module)[name] for module in modules for name in ("_modules", "_parameters", "_buffers")]
-        self._copies = [{name: _as_it_is(value) for name, value in each.items()} for each in self._dicts]
+        modules = [vars(part) for part in parts if isinstance(part, nn.Module)]
+        dicts = [*map(vars, parts), *(module[name] for module in modules for name in _MEMBERS)]
+        self._empty = [vars(torch_module)[f"_global_{name}"] for name in _HOOKS]
+        self._empty += [module[f"_{name}"] for module in modules for name in _HOOKS]
+        self._empty += [each for each in dicts if not each]
+        self._filled = list(filter(None, dicts))
+        self._size = sum(map(len, self._filled))
+        entries = [(each, name, each[name]) for each in dicts for name in each if name not in _BOOKKEEPING]
+        self._owners, self._names, self._values = zip(*entries, strict=True)
+        self._tensors = [value for value in self._values if isinstance(value, Tensor)]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._memory = list(map(Tensor.detach, self._tensors))  # While this is held, no other gets its address.
 
     def holds(self) -> bool:
-        return self._copies == self._dicts and not any(self._hooks)
-
-
-def _as_it_is(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return _SameTensor(value)
-    return _Same(value) if hasattr(value, "__array__") else value
-
-
-class _Same:
-    def __init__(self, value: Any) -> None:
-        self._value = value
-
-    def __eq__(self, other: Any) -> bool:
-        return other is self._value
-
-
-class _SameTensor:
-    def __init__(self, tensor: Tensor) -> None:
-        # Holding the memory keeps a later tensor from getting the same address.
-        self._tensor, self._memory, self._address = tensor, tensor.detach(), tensor.data_ptr()
-
-    def __eq__(self, other: Any) -> bool:
-        return other is self._tensor and other.data_ptr() == self._address
+        return (
+            sum(map(len, self._filled)) == self._size
+            and all(map(operator.is_, map(dict.get, self._owners, self._names), self._values))
+            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+            and not any(self._empty)
+        )

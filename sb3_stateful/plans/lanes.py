@@ -24,34 +24,39 @@ def in_lanes(calls: list[Call], steps: list[Step], seconds: list[float], n_threa
     """One step that makes all of ``steps`` in threads, or else ``steps`` if that would not be quicker."""
     if sum(seconds) < 2 * _LEAST_GAIN:
         return steps
+    needs = _needs(calls)
     lanes: list[list[int]] = [[] for _ in range(n_threads)]
-    lane_of: list[int] = []
-    ends: list[float] = []
-    awaited: list[list[int]] = []
-    for index, needs in enumerate(_needs(calls)):
-        starts = [
-            max(
-                [ends[lane[-1]] if lane else _WAKING * (number > 0)]
-                + [ends[i] + _WAKING * (lane_of[i] != number) for i in needs]
-            )
-            for number, lane in enumerate(lanes)
-        ]
-        chosen = int(np.argmin(starts))
-        lanes[chosen].append(index)
-        lane_of.append(chosen)
-        ends.append(starts[chosen] + seconds[index])
-        awaited.append(list({lane_of[i]: i for i in needs if lane_of[i] != chosen}.values()))
-    if max(ends) > sum(seconds) - _LEAST_GAIN:
+    lane_of: dict[int, int] = {}
+    ends: dict[int, float] = {}
+
+    def start(index: int, number: int) -> float:
+        free = ends[lanes[number][-1]] if lanes[number] else _WAKING * (number > 0)
+        return max([free, *(ends[each] + _WAKING * (lane_of[each] != number) for each in needs[index])])
+
+    while len(ends) < len(calls):  # Of the calls that are ready, the one that can start first goes next.
+        ready = (index for index in range(len(calls)) if index not in ends and needs[index] <= ends.keys())
+        began, index, number = min(
+            (start(index, number), index, number) for index in ready for number in range(n_threads)
+        )
+        lanes[number].append(index)
+        lane_of[index], ends[index] = number, began + seconds[index]
+    if max(ends.values()) > sum(seconds) - _LEAST_GAIN:
         return steps
-    return [functools.partial(_run, [[(i, steps[i], awaited[i]) for i in lane] for lane in lanes if lane])]
+
+    def awaited(index: int) -> list[int]:
+        """The last call that it needs in each other lane."""
+        others = (lane for lane in lanes if index not in lane)
+        return [last for lane in others for last in [each for each in lane if each in needs[index]][-1:]]
+
+    return [functools.partial(_run, [[(i, steps[i], awaited(i)) for i in lane] for lane in lanes if lane])]
 
 
-def _needs(calls: list[Call]) -> list[list[int]]:
+def _needs(calls: list[Call]) -> list[set[int]]:
     """For each call, the earlier ones that it shares memory with, where either writes to it."""
     rows = [(i, *byte_bounds(array), array.flags.writeable) for i, call in enumerate(calls) for array in call.arrays()]
     index, low, high, writes = np.array(rows, np.int64).T
     clashes = (low[:, None] < high) & (low < high[:, None]) & (writes[:, None] | writes > 0) & (index < index[:, None])
-    return [np.unique(index[clashes[index == i].any(0)]).tolist() for i in range(len(calls))]
+    return [set(index[clashes[index == i].any(0)].tolist()) for i in range(len(calls))]
 
 
 def _run(lanes: list[list[tuple[int, Step, list[int]]]]) -> None:

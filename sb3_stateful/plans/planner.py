@@ -22,7 +22,6 @@ Inference = Callable[[Sequence[Any]], tuple[list[np.ndarray], list[Tensor]]]
 
 _MOST_PLANS = 16  # This is for each job.
 _MOST_WASTED = 8  # Recording takes as long as some dozens of calls, so a policy that keeps changing stays in torch.
-_ON_CPU = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 class Planner:
@@ -37,7 +36,7 @@ class Planner:
         """For each job, why it last ran in torch, or ``None`` if it ran compiled."""
         self._recorded: dict[Hashable, tuple[Guard, Plan | None, str | None]] = {}
         self._n_wasted: collections.Counter[str] = collections.Counter()
-        self._culprit = "policy"
+        self._culprits: dict[str, str] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Planner, ()
@@ -98,21 +97,21 @@ class Planner:
             self._n_wasted[job] += 1
         elif found is not None and self._n_wasted:
             del self._n_wasted[job]
-        if found is None or not _can_compile(_ON_CPU):
+        if found is None or torch.is_autocast_enabled("cpu") or torch.is_anomaly_enabled():
             if (obstacle := self._obstacle(job, policy)) is not None:
                 self.obstacles[job] = obstacle
                 return None
-            found = self._recorded[key] = _record(policy, function, example)
+            found = self._recorded[key] = _record(job, policy, function, example)
         _, plan, self.obstacles[job] = found
         return plan
 
     def _obstacle(self, job: str, policy: nn.Module) -> str | None:
-        if not _can_compile(next(policy.parameters())):
+        if backend_for(next(policy.parameters())) != "cpu" or torch.is_anomaly_enabled():
             return "plans need float32 weights on the CPU, numba's compiler, and neither autocast nor anomaly detection"
         # The torch path asks at every call, so the part that was in the way last time is asked first.
-        for name, part in itertools.chain(self._suspect(policy), _parts(policy)):
+        for name, part in itertools.chain(self._suspect(job, policy), _parts(job, policy)):
             if (obstacle := obstacle_in(part)) is not None:
-                self._culprit = name
+                self._culprits[job] = name
                 return f"{name} {obstacle}"
         if self._n_wasted[job] >= _MOST_WASTED:
             return "the policy's modules or tensors kept being replaced"
@@ -120,31 +119,32 @@ class Planner:
             return f"it has already been compiled for {_MOST_PLANS} other shapes of input"
         return None
 
-    def _suspect(self, policy: nn.Module) -> list[tuple[str, Any]]:
+    def _suspect(self, job: str, policy: nn.Module) -> list[tuple[str, Any]]:
+        name = self._culprits.get(job, "policy")
         try:
-            return [(self._culprit, functools.reduce(getattr, self._culprit.split(".")[1:], policy))]
+            return [(name, functools.reduce(getattr, name.split(".")[1:], policy))]
         except AttributeError:
             return []
 
 
-def _can_compile(weight: Tensor) -> bool:
-    return backend_for(weight) == "cpu" and not torch.is_anomaly_enabled()
-
-
-def _parts(policy: nn.Module) -> Iterator[tuple[str, Any]]:
-    yield from policy.named_modules(prefix="policy")
+def _parts(job: str, policy: nn.Module) -> Iterator[tuple[str, Any]]:
+    """A policy may name, in ``unused_in``, the children that a job does not run."""
+    unused = tuple(f"policy.{name}." for name in getattr(policy, "unused_in", {}).get(job, ()))
+    yield from (pair for pair in policy.named_modules(prefix="policy") if not f"{pair[0]}.".startswith(unused))
     if "action_dist" in vars(policy):
         yield "policy.action_dist", policy.action_dist
 
 
-def _record(policy: nn.Module, function: Any, example: Sequence[Any]) -> tuple[Guard, "Plan | None", str | None]:
+def _record(
+    job: str, policy: nn.Module, function: Any, example: Sequence[Any]
+) -> tuple[Guard, "Plan | None", str | None]:
     from sb3_stateful.plans.recorder import Plan, UnrecordableError  # Importing the package must load no compiler.
 
     try:
         plan, obstacle = Plan(function, [torch.as_tensor(each).numpy(force=True) for each in example]), None
     except UnrecordableError as error:
         plan, obstacle = None, str(error)
-    return Guard([part for _, part in _parts(policy)]), plan, obstacle
+    return Guard([part for _, part in _parts(job, policy)]), plan, obstacle
 
 
 def _infer(plan: "Plan", args: Sequence[Any]) -> tuple[list[np.ndarray], list[Tensor]]:

@@ -1,7 +1,7 @@
 """The policy for any core."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +12,6 @@ from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
-from sb3_stateful._finite import check_finite
 from sb3_stateful._memory import WeightBudget
 from sb3_stateful._options import option_names
 from sb3_stateful._values import flag
@@ -20,7 +19,7 @@ from sb3_stateful.compat.recurrent_ppo import RecurrentPPOInterface
 from sb3_stateful.compat.versions import stamp_format_version
 from sb3_stateful.cores import Core, State
 from sb3_stateful.cores.base import start_state
-from sb3_stateful.cores.states import PolicyState, checked_arrays, env_on_axis_0, env_on_axis_1
+from sb3_stateful.cores.states import PolicyState, checked_arrays
 from sb3_stateful.envs.spaces import check_action_space, parts_of
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, has_mask_key
 from sb3_stateful.networks.actor import Actor
@@ -28,15 +27,15 @@ from sb3_stateful.networks.distributions import make_distribution, n_parameters,
 from sb3_stateful.networks.features import Observation, preprocess
 from sb3_stateful.networks.heads import (
     ActorOutput,
-    Decision,
     PolicyOutput,
     action_head,
     hidden_layers,
     init_orthogonally,
 )
+from sb3_stateful.networks.inference import act
 from sb3_stateful.networks.normalizer import ObservationNormalizer
 from sb3_stateful.networks.picklable import Picklable
-from sb3_stateful.networks.predict import DroppedStateWatch, as_batch, refuse_reset_pair, start_flags
+from sb3_stateful.networks.predict import DroppedStateWatch, checked_batch, start_flags
 from sb3_stateful.networks.sequences import (
     SequenceDistribution,
     SequenceOutput,
@@ -47,7 +46,7 @@ from sb3_stateful.networks.sequences import (
 )
 from sb3_stateful.networks.spec import NetworkSpec
 from sb3_stateful.networks.spiking import SpikingRecipe
-from sb3_stateful.plans.planner import Inference, Planner, Results
+from sb3_stateful.plans.planner import Planner
 
 _SB3_OPTIONS = option_names(ActorCriticPolicy)[3:]
 
@@ -78,6 +77,7 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
     action_net: nn.Module
     masking: Tensor
     """Above 0 if the last update used masks, and below 0 if they were switched off. Stock algorithms leave it at 0."""
+    unused_in: ClassVar = {"predict": ("critic_core", "critic", "mlp_extractor.value_net", "value_net")}
     _spiking: ClassVar[SpikingRecipe | None] = None
 
     def __init__(
@@ -239,39 +239,6 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
     def distribution(self, actor: ActorOutput, masks: Tensor | None) -> Distribution:
         return with_parameters(self, actor.parameters, actor.latent, masks)
 
-    def decider(self, obs: Any, state: PolicyState, starts: np.ndarray, masks: Any) -> Callable[..., Decision]:
-        """A function that samples a step of a rollout from checked arguments such as these.
-
-        It serves until code of a user's may have changed this policy.
-        """
-        n_parts = len(state.actor)
-
-        def step(obs: Observation, starts: Tensor, masks: Tensor | None, *parts: Tensor) -> Results:
-            output = self.unroll(obs, PolicyState(parts[:n_parts], parts[n_parts:]), starts[None], masks)
-            actions = output.distribution.sample()
-            return (actions, output.values, output.distribution.log_prob(actions)), sum(output.state, ())
-
-        def decide(obs: Any, state: PolicyState, starts: np.ndarray, masks: Any) -> Decision:
-            (actions, values, log_probs), parts = infer(_flat(obs, starts, masks, state.actor + state.critic))
-            return Decision(actions, values, log_probs, PolicyState(tuple(parts[:n_parts]), tuple(parts[n_parts:])))
-
-        infer = self._inference("acting", step, obs, masks, _flat(obs, starts, masks, sum(state, ())))
-        return decide
-
-    def _inference(
-        self, job: str, step: Callable[..., Results], obs: Any, masks: Any, flat: list[Any], key: Any = None
-    ) -> Inference:
-        """``step(obs, starts, masks, *state)`` on tensors, as a function of what :func:`_flat` gives."""
-        keys, has_masks = tuple(sorted(obs)) if isinstance(obs, dict) else None, masks is not None
-
-        def flat_step(starts: Tensor, *tensors: Tensor) -> Results:
-            n_inputs = (1 if keys is None else len(keys)) + has_masks
-            inputs = [each.to(self.device) for each in tensors[:n_inputs]]
-            obs = inputs[0] if keys is None else dict(zip(keys, inputs, strict=False))
-            return step(obs, starts, inputs[-1] if has_masks else None, *tensors[n_inputs:])
-
-        return self.planner.inference(job, self, flat_step, flat, (keys, has_masks, key))
-
     def evaluate_sequence(
         self,
         observations: Any,
@@ -345,41 +312,12 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
         """
         if self.training:
             self.set_training_mode(False)
-        obs, n_envs, is_batch = self._actor_input(observation)
-        starts, parts = start_flags(episode_start, n_envs), checked_arrays(state)
-        masks, deterministic = self._legal(obs, action_masks, n_envs), flag("deterministic", deterministic)
-
-        def step(obs: Observation, starts: Tensor, masks: Tensor | None, *parts: Tensor) -> Results:
-            last = env_on_axis_0(None if state is None else parts, start_state(self.actor_core, n_envs, self.device))
-            output = self.unroll_actor(self.actor_features(obs).unsqueeze(0), last, starts)
-            return (self.distribution(output, masks).get_actions(deterministic), *env_on_axis_1(output.state)), ()
-
-        flat = _flat(obs, starts, masks, parts)
-        (actions, *parts), _ = self._inference("predict", step, obs, masks, flat, (deterministic, state is None))(flat)
+        obs, n_envs, is_batch = checked_batch(observation, self.actor_space, self.observation_space)
+        starts, masks = start_flags(episode_start, n_envs), self._legal(obs, action_masks, n_envs)
+        actions, *parts = act(self, obs, checked_arrays(state), starts, masks, flag("deterministic", deterministic))
         self._dropped_state.observe(state is None and bool(parts) and not starts.all())
         actions = self.env_actions(actions)
         return actions if is_batch else actions.squeeze(0), tuple(parts)
-
-    def _actor_input(self, observation: Any) -> tuple[Any, int, bool]:
-        """A checked batch, its size, and whether it came as one."""
-        refuse_reset_pair(observation)
-        if not isinstance(self.actor_space, spaces.Dict):
-            obs, is_batch = as_batch(observation, self.actor_space)
-            check_finite("observation", obs)
-            return obs, len(obs), is_batch
-        needed, given = self.actor_space.spaces, list(observation) if isinstance(observation, dict) else []
-        if not needed.keys() <= set(given):
-            raise ValueError(f"The observation must be a dict with the keys {list(needed)}, but its keys are {given}.")
-        parts = parts_of(self.observation_space).items()
-        read = {
-            key: as_batch(observation[key], part)
-            for key, part in parts
-            if key in needed or (key == MASK_KEY and key in given)
-        }
-        check_finite("observation", batch := {key: array for key, (array, _) in read.items()})
-        if len(sizes := set(map(len, batch.values()))) > 1:
-            raise ValueError(f"Each key of the observation must hold as many envs, but they hold {sorted(sizes)}.")
-        return batch, sizes.pop(), any(is_batch for _, is_batch in read.values())
 
     def masks_for(self, obs: Observation, action_masks: Any, n_rows: int) -> Tensor | None:
         """The masks that a user gave, checked, or else those in ``obs``."""
@@ -390,9 +328,11 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
         layout = getattr(self.action_dist, "layout", None)
         if action_masks is not None:
             return (layout or MaskLayout(self.action_space)).validate(action_masks, n_rows)
+        if layout is None:
+            return None
         masking = self.masking.item()
         if masking >= 0 and isinstance(obs, dict) and MASK_KEY in obs:
-            return None if layout is None else layout.validate(layout.newest(obs[MASK_KEY]), n_rows)
+            return layout.validate(layout.newest(obs[MASK_KEY]), n_rows)
         if masking > 0 and not self._warned_of_masks:
             self._warned_of_masks = True
             warnings.warn(
@@ -420,11 +360,6 @@ class _Actor(Actor):
 
     def predict(self, obs: Any, starts: np.ndarray, masks: np.ndarray | None, state: Any) -> tuple[np.ndarray, Any]:
         return self._policy.predict(obs, state, starts, True, masks)
-
-
-def _flat(obs: Any, starts: np.ndarray, masks: np.ndarray | None, state: Sequence[Any]) -> list[Any]:
-    parts = [obs[key] for key in sorted(obs)] if isinstance(obs, dict) else [obs]
-    return [starts, *parts, *state] if masks is None else [starts, *parts, masks, *state]
 
 
 def _without(space: spaces.Space, keys: Sequence[str]) -> spaces.Space:

@@ -4,7 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -55,6 +55,7 @@ class TeamPolicy(Picklable, BasePolicy):
     :param options: That policy's ``policy_kwargs``.
     """
 
+    unused_in: ClassVar = {"acting": ("critic_inputs", "critic", "actor_target", "critic_target")}
     actor: Any
     """One :class:`BlockActors` for each of the team's blocks."""
     critic: Any

@@ -49,6 +49,8 @@ class Timing:
         """:param obstacles: For each job, why it did not run compiled, or ``None`` if it did."""
         seconds = {part: getattr(self, part) for part in ("env", "acting", "update", "callbacks")}
         seconds["other"] = perf_counter() - self._began - sum(seconds.values())
-        ran = {job: obstacles[job] for job in ("acting", "update") if job in obstacles and seconds[job]}
+        ran: dict[str, str | None] = {
+            job: obstacles[job] for job in ("acting", "update") if job in obstacles and seconds[job]
+        }
         reasons = {job: obstacle for job, obstacle in ran.items() if obstacle is not None}
         self.report = SpeedReport(self.n_steps, seconds, {job: job not in reasons for job in ran}, reasons)
