@@ -42,7 +42,7 @@ class Corridor(gym.Env):
 
 
 def expert_episode(seed):
-    """Observations, masks, actions and rewards. The expert knows the prize's door, and else takes the first safe one."""
+    """Observations, masks, actions and rewards. Before the prize's door, the expert takes the first safe one."""
     env, steps = Corridor(), []
     obs, _ = env.reset(seed=seed)
     for room in range(N_ROOMS):

@@ -208,6 +208,7 @@ def waits_between_steps(events):
 
 @pytest.mark.filterwarnings("ignore:The spiking layer")
 @pytest.mark.parametrize("run", RUNS)
+@pytest.mark.slow
 def test_learning_leaves_no_tensor_on_the_cpu_and_no_minibatch_waits(run, pretend_gpu):
     with pretend_gpu:
         model = make_model(run, "meta").learn(5)
@@ -216,6 +217,7 @@ def test_learning_leaves_no_tensor_on_the_cpu_and_no_minibatch_waits(run, preten
     assert all(state["exp_avg"].is_meta for state in model.policy.optimizer.state.values())
 
 
+@pytest.mark.slow
 def test_target_kl_waits_once_per_minibatch(pretend_gpu):
     with pretend_gpu:
         make_model("mlp core", "meta", target_kl=0.1).learn(5)

@@ -26,6 +26,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_code_blocks_run(page, monkeypatch):
     def shortened(learn):
         def learn_until_an_update(model, total_timesteps, *args, **kwargs):
@@ -45,6 +46,7 @@ def test_code_blocks_run(page, monkeypatch):
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_an_example_ends_with_a_picture_and_a_number(example, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(example), "--steps", "256"])
     learn, models = OffPolicyAlgorithm.learn, []

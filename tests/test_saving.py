@@ -37,6 +37,7 @@ def saved(kind, path):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.slow
 def test_a_kill_or_a_full_disk_leaves_a_file_that_loads(tmp_path):
     command, root = [sys.executable, "-m", "tests.killed_saves", tmp_path], Path(__file__).parents[1]
     subprocess.run(command, cwd=root, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)  # CUDA cannot fork

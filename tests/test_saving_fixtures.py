@@ -84,6 +84,7 @@ def test_a_released_model_keeps_its_episodes_in_progress_through_a_new_file(name
     assert expected[0][0].any()
 
 
+@pytest.mark.slow
 def test_an_env_and_a_replay_inside_a_released_file_go_on():
     model = MATD3.load(FOLDER / "matd3-shared")
     assert model.learn(4, reset_num_timesteps=False).replay_buffer.size() == 36

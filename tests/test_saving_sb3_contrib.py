@@ -62,6 +62,7 @@ def all_weights(policy):
 
 
 @pytest.mark.parametrize(("policy", "space", "options"), CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_a_checkpoint_acts_the_same_and_trains_on(policy, space, options, tmp_path):
     theirs = trained(policy, Noise(space, ACTIONS), options, learning_rate=1e-2)
     theirs.save(tmp_path / "theirs")

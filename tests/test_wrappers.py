@@ -75,6 +75,7 @@ class Bandit(gym.Env):
         return 0, float(action == self.arm), self.t == 10, False, {}
 
 
+@pytest.mark.slow
 def test_agent_learns_from_what_its_actions_paid():
     env = make_vec_env(lambda: PreviousActionReward(Bandit()), 16, seed=0)
     options = {"core": "gru", "lstm_hidden_size": 16, "activation_fn": "relu"}

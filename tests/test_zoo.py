@@ -17,6 +17,8 @@ from benchmarks.hyperparams import FOLDER, zoo_files
 from sb3_stateful import RecurrentPolicy, SpikingPolicy, StatefulPPO
 from sb3_stateful.cores import GRUCore
 
+pytestmark = pytest.mark.slow
+
 MANUAL = Path(__file__).parents[1] / "docs" / "rl-zoo.md"
 BRIEFLY = "-n 128 -params n_envs:2 n_steps:32 batch_size:32 n_epochs:1 --eval-freq 64 --eval-episodes 1 --seed 0"
 

@@ -30,7 +30,7 @@ def start_flags(episode_start: Any, n_envs: int) -> np.ndarray:
 
 
 def checked_batch(observation: Any, needed: spaces.Space, whole: spaces.Space) -> tuple[Any, int, bool]:
-    """A batch of new arrays, its size, and whether it came as one. Of a Dict, it keeps the ``needed`` keys and a mask."""
+    """A batch of new arrays, its size, and whether it came as one. A Dict keeps its mask and the ``needed`` keys."""
     refuse_reset_pair(observation)
     if not isinstance(needed, spaces.Dict):
         array, is_batch = _as_batch(observation, needed)

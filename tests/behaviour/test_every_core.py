@@ -24,6 +24,7 @@ def continuous():
 
 
 @each_core
+@pytest.mark.slow
 def test_a_seed_fixes_the_weights_and_another_gives_others(algorithm, core):
     untrained = weights(tiny(algorithm, core=core))
     first, again, other = (weights(tiny(algorithm, core=core, seed=seed).learn(16)) for seed in (0, 0, 1))

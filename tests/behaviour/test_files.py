@@ -84,6 +84,7 @@ def test_a_loaded_team_scores_on_a_bare_game_what_predict_agents_does(tmp_path):
     [parametrizations.weight_norm, lambda cell, name: prune.l1_unstructured(cell, name, 0.5)],
     ids=["parametrised", "pruned"],
 )
+@pytest.mark.slow
 def test_a_reparametrised_model_loads_again_and_trains_on(algorithm, change, tmp_path):
     model = tiny(algorithm, Far)
     change(cell := next(each for each in model.policy.modules() if isinstance(each, torch.nn.GRUCell)), "weight_hh")

@@ -65,6 +65,7 @@ class Strict(gym.Env):
 
 @each_algorithm
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_no_sequence_of_calls_leaves_a_model_out_of_step(algorithm, seed, monkeypatch):
     rng, masks = random.Random(seed), ("info", "method")[seed % 2]
 

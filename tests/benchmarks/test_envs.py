@@ -5,6 +5,7 @@ import pytest
 from benchmarks.envs import MaskedMineSweeper, minigrid_memory, popgym
 
 
+@pytest.mark.slow
 def test_remembered_minigrid_views_equal_those_drawn_afresh():
     pytest.importorskip("minigrid")
     ours, stock, rng = minigrid_memory(), gym.make("MiniGrid-MemoryS7-v0"), np.random.default_rng(0)

@@ -20,6 +20,7 @@ def seeds_run(monkeypatch):
     return seeds
 
 
+@pytest.mark.slow
 def test_interrupted_command_resumes_and_gives_the_same_results(tmp_path, monkeypatch, seeds_run):
     def interrupt(settings, seed, run=train.run):
         if seed == 2:
@@ -41,6 +42,7 @@ def test_interrupted_command_resumes_and_gives_the_same_results(tmp_path, monkey
 
 
 @pytest.mark.parametrize(("change", "seeds"), [("model.gamma=0.5", [1, 2, 1, 2]), ('title="Poles"', [1, 2])])
+@pytest.mark.slow
 def test_a_changed_setting_trains_again_and_a_changed_title_does_not(tmp_path, seeds_run, change, seeds):
     train.main(command(tmp_path))
     train.main(command(tmp_path, change))
@@ -69,6 +71,7 @@ def page(tmp_path):
     return tmp_path / "page.md"
 
 
+@pytest.mark.slow
 def test_report_puts_each_median_in_its_block_and_keeps_the_prose(tmp_path, page):
     for seed, score in enumerate([0.9, 0.1, 0.8], 1):
         write_result(tmp_path, "repeat-previous-easy", "lstm", seed, score)

@@ -116,6 +116,7 @@ def with_seed(make):
 
 
 @pytest.mark.parametrize("style", STYLES)
+@pytest.mark.slow
 def test_every_style_gives_snntorchs_spikes_and_keeps_the_invariants(style):
     core, native = SnnTorchCore(4, with_seed(STYLES[style])), with_seed(stack)
     x = torch.randn(10, 3, 4)
@@ -192,6 +193,7 @@ def test_nested_neurons_and_last_spikes_are_reset_when_an_episode_starts(make):
     torch.testing.assert_close([part[0] for part in restarted.state], [part[0] for part in carried.state])
 
 
+@pytest.mark.slow
 def test_dropped_models_are_freed():
     n_listed, neurons = len(snn.SpikingNeuron.instances), []
     for _ in range(100):
@@ -352,6 +354,7 @@ BOX, OFF_POLICY = spaces.Box(-1, 1, (2,)), {"learning_starts": 8, "batch_size": 
         (DQN, SpikingDQNPolicy, None, OFF_POLICY),
     ],
 )
+@pytest.mark.slow
 def test_a_policy_trains_copies_saves_and_loads(algorithm, policy, actions, options, make_net, tmp_path):
     policy_kwargs = {"core": SnnTorchCore, "core_kwargs": {"net": make_net()}, "ticks": 2}
     policy_kwargs["encoder_kwargs"] = {"population_size": 10}
@@ -373,6 +376,7 @@ def test_a_policy_trains_copies_saves_and_loads(algorithm, policy, actions, opti
         np.testing.assert_equal(other.predict(obs, deterministic=True), model.predict(obs, deterministic=True))
 
 
+@pytest.mark.slow
 def test_a_policy_starts_from_the_users_weights_replays_exactly_and_logs_each_layer():
     net = Hidden(3)
     model = StatefulPPO(

@@ -39,6 +39,7 @@ def test_a_steady_input_gives_the_spikes_of_the_equations(options, expected):
 
 @pytest.mark.parametrize(("reset", "delay"), RESETS)
 @pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.slow
 def test_every_layer_starts_at_a_healthy_rate(reset, delay, recurrent):
     inputs = torch.randn(40, 4, 20), (torch.rand(40, 4, 20) < 0.1).float()
     for beta, alpha, threshold in itertools.product([0, 0.5, 0.95, 1], [None, 0.5, 0.95, 1], [0.1, 5.0]):

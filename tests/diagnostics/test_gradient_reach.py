@@ -46,6 +46,7 @@ def make_model(env, core=Decay, policy="RecurrentPolicy", **settings):
 
 @pytest.mark.parametrize("plays", [False, True])
 @pytest.mark.parametrize(("n_steps", "bptt_steps"), [(16, 16), (16, 4), (16, 1), (17, 7), (100, 100)])
+@pytest.mark.slow
 def test_fixed_decay_gives_its_powers_and_then_exactly_zero(n_steps, bptt_steps, plays):
     model = make_model(Noise(length=1000), n_steps=n_steps, bptt_steps=bptt_steps).learn(1)
     reach = gradient_reach(model, Noise(length=1000) if plays else None)
@@ -74,17 +75,20 @@ def test_memoryless_core_reaches_no_earlier_step():
 
 
 @pytest.mark.parametrize("masks", ["method", "info", "observation"])
+@pytest.mark.slow
 def test_untrained_model_plays_an_env_with_its_masks(masks):
     reach = gradient_reach(make_model(Recall(masks)), Recall(masks))
     np.testing.assert_allclose(reach[:5], [1, 0.8, 0.64, 0.512, 0], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_image_env_is_transposed_as_in_training():
     space = spaces.Box(0, 255, (7, 7, 3), np.uint8)
     with torch.no_grad():
         assert gradient_reach(make_model(Noise(space)), Noise(space))[1] == pytest.approx(0.8)
 
 
+@pytest.mark.slow
 def test_raw_env_is_seen_through_the_models_statistics():
     space = spaces.Box(7, 7.001, (1,))
     env = VecNormalize(make_vec_env(lambda: Noise(space)))
@@ -92,6 +96,7 @@ def test_raw_env_is_seen_through_the_models_statistics():
     assert gradient_reach(make_model(env, Square), Noise(space))[0] == pytest.approx((7 - 1) / 2, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_training_goes_on_as_if_nothing_had_been_measured():
     def train(measures):
         env, other = (VecNormalize(make_vec_env(Noise, 2, seed=0)) for _ in range(2))
@@ -126,6 +131,7 @@ def test_what_cannot_be_measured_is_refused():
 
 
 @pytest.mark.parametrize("plays", [False, True])
+@pytest.mark.slow
 def test_plot_marks_bptt_steps_and_the_episode_length(tmp_path, monkeypatch, plays):
     figures, save = [], Figure.savefig
     monkeypatch.setattr(Figure, "savefig", lambda figure, path: (figures.append(figure), save(figure, path)))

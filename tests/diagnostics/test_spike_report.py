@@ -151,6 +151,7 @@ def test_masks_are_applied(masks):
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.slow
 def test_the_actor_sees_normalised_input_and_no_statistics_move(wrapped):
     env = VecNormalize(DummyVecEnv([lambda: Constant((51.0, 50.0, 49.0))]))
     env.obs_rms.mean[:] = 50
@@ -166,6 +167,7 @@ def test_the_text_shows_a_loss_as_a_loss():
     assert "which is 1.37 times the 0.09 nJ of a dense 3-4-2 MLP" in str(spike_report(wired_model(), Constant()))
 
 
+@pytest.mark.slow
 def test_the_raster_shows_the_spikes(tmp_path):
     report = spike_report(wired_model(), Constant())
     (panel,) = report.plot(tmp_path / "raster.png").axes

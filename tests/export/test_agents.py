@@ -13,6 +13,8 @@ from tests.episodes import predicted, random_episode
 from tests.export.run_alone import onnx_step, play, torch_step
 from tests.maddpg.games import Game, Mixed, vectorised
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"buffer_size": 200, "learning_starts": 16, "batch_size": 16, "seed": 0}
 GRU = {"core": "gru", "core_kwargs": {"hidden_size": 8}}
 

@@ -29,6 +29,8 @@ from tests.envs import Noise, Recall
 from tests.episodes import predicted, random_episode
 from tests.export import run_alone
 
+pytestmark = pytest.mark.slow
+
 WIDE = spaces.Box(-9, 9, (2,))
 SMALL = {"n_steps": 8, "batch_size": 8, "n_epochs": 1, "seed": 0}
 TINY_POPSAN = {"ticks": 2, "core_kwargs": {"hidden_size": [16]}}

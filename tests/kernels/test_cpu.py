@@ -13,6 +13,7 @@ from sb3_stateful.kernels.neuron import RESET_MECHANISMS, SURROGATES
 from tests.training import assert_close
 
 
+@pytest.mark.slow
 def test_tanh_is_as_exact_as_float32_and_keeps_nan():
     x = np.concatenate([np.linspace(-12, 12, 100_001), [1e-20, 1e30, np.inf, -np.inf, np.nan]]).astype(np.float32)
     with np.errstate(all="ignore"):
@@ -21,6 +22,7 @@ def test_tanh_is_as_exact_as_float32_and_keeps_nan():
 
 
 @pytest.mark.parametrize(("rows", "depth", "width"), [(1, 1, 1), (3, 5, 17), (7, 64, 64), (9, 33, 130)])
+@pytest.mark.slow
 def test_packed_product_equals_matmul(rows, depth, width):
     left, matrix = torch.randn(rows, depth), torch.randn(width, depth).T
     panels = matmul.pack(matrix)
@@ -47,6 +49,7 @@ def test_linear_over_a_sequence_equals_torch(n_in, n_out, has_bias, use_tiles, m
 
 @pytest.mark.parametrize("surrogate", SURROGATES)
 @pytest.mark.parametrize("reset", RESET_MECHANISMS)
+@pytest.mark.slow
 def test_every_neuron_is_fused_correctly(reset, surrogate):
     for recurrent, synaptic, delay, detach in itertools.product([False, True], repeat=4):
         options = {"reset_mechanism": reset, "reset_delay": delay, "detach_reset": detach, "recurrent": recurrent}

@@ -34,6 +34,7 @@ def test_the_plan_for_a_small_batch():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_every_pattern_of_resets_equals_the_reference_loop(name, device):
     inputs = cases.gated_inputs(name, steps=3, n_envs=2)
     for flags in itertools.product([False, True], repeat=6):

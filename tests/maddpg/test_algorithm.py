@@ -37,6 +37,7 @@ def episode(model, game):
 
 
 @pytest.mark.parametrize("learning_starts", [0, 1000])
+@pytest.mark.slow
 def test_exploration_covers_each_agents_range_and_never_leaves_it(learning_starts):
     """The game asserts the second part."""
     game = Game({"a": box(1, -3, 5), "b": box(3, -3, 5), "c": spaces.Box(0.1, 0.7, (2, 2), np.float64)})
@@ -54,6 +55,7 @@ def test_sb3s_noise_goes_to_the_continuous_actions_in_order():
     assert [*last["mover_0"], *last["mover_1"]] == [5, -3, -3, 5]
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_the_weights():
     first, again, other = (trained(seed=seed).policy.critic[0].head.weights for seed in (1, 1, 2))
     assert first.equal(again) and not first.equal(other)
@@ -74,6 +76,7 @@ def test_the_log_has_returns_and_losses_by_agent_and_follows_the_schedule(tmp_pa
     )
 
 
+@pytest.mark.slow
 def test_callbacks_tensorboard_and_the_progress_bar_work(tmp_path):
     model = MATD3("MlpPolicy", Mixed(), tensorboard_log=str(tmp_path), **BRIEF)
     evaluation = EvalCallback(vectorised(Mixed, 2), eval_freq=10, best_model_save_path=str(tmp_path), verbose=0)
@@ -85,6 +88,7 @@ def test_callbacks_tensorboard_and_the_progress_bar_work(tmp_path):
 
 
 @pytest.mark.parametrize("policy", SMALL)
+@pytest.mark.slow
 def test_a_loaded_model_and_a_loaded_policy_act_the_same(policy, tmp_path):
     model = trained(policy, share_parameters=True)
     model.save(tmp_path / "team")
@@ -96,6 +100,7 @@ def test_a_loaded_model_and_a_loaded_policy_act_the_same(policy, tmp_path):
     assert MATD3.load(tmp_path / "team", vectorised(Mixed, 3)).learn(30)._n_updates > model._n_updates
 
 
+@pytest.mark.slow
 def test_training_resumes_mid_episode_exactly_as_if_it_had_not_been_saved(tmp_path):
     models = [trained("RecurrentPolicy", Mixed(length=7), steps=25) for _ in range(2)]
     models[1].save(tmp_path / "team")
@@ -168,6 +173,7 @@ def test_one_agents_actor_is_a_plain_core_that_acts_the_same(policy):
 
 
 @pytest.mark.parametrize(("bias", "fault", "rate"), [(-100, "silent", 0), (100, "saturated", 1)])
+@pytest.mark.slow
 def test_a_layer_that_never_or_always_fires_is_named_once_with_its_agent(bias, fault, rate):
     options = {"buffer_size": 100, "learning_starts": 10, "batch_size": 32, "bptt_steps": 4, "burn_in": 1}
     model = MADDPG("SpikingPolicy", Mixed(lives={"mover_1": (1, 3)}), policy_kwargs=SMALL["SpikingPolicy"], **options)
@@ -198,6 +204,7 @@ class Doors(gym.Env):
 
 
 @pytest.mark.parametrize("wrapper", [None, MaskInObservation])
+@pytest.mark.slow
 def test_a_plain_env_is_a_game_with_one_agent_and_keeps_its_masks(wrapper):
     env = make_vec_env(Doors, 8, seed=0, wrapper_class=wrapper)
     options = {"learning_starts": 80, "logit_penalty": 0.05, "policy_kwargs": {"net_arch": [32, 32]}}
@@ -303,6 +310,7 @@ def test_without_agents_all_act_but_those_whose_masks_are_empty():
         model.predict_agents(observations, infos)
 
 
+@pytest.mark.slow
 def test_long_names_go_by_number_in_the_table_and_in_full_elsewhere(tmp_path, capsys):
     names = ["a" * 23, *(f"the_traffic_light_at_junction_number_{index}" for index in range(2))]
     model = trained("SpikingPolicy", Game(dict.fromkeys(names, box(1))), steps=0)
@@ -320,6 +328,7 @@ def test_a_bare_game_can_be_evaluated():
     assert evaluate_policy(model, Clock(length=2), 2) == (11, 0) and callback.last_mean_reward == 11
 
 
+@pytest.mark.slow
 def test_training_goes_on_legally_after_an_evaluation_on_its_own_env():
     """The game asserts that each action is legal."""
     model = trained(env=vectorised(Mixed, 2), steps=4, train_freq=2)
@@ -358,6 +367,7 @@ def test_names_of_any_type_and_an_included_replay_buffer_survive_a_save(tmp_path
     assert MATD3.load(tmp_path / "team").replay_buffer.size() == 0
 
 
+@pytest.mark.slow
 def test_noise_may_be_an_array_and_may_be_changed_between_calls():
     game = Game(length=10**6)
     game.observe = lambda agent: np.zeros(3)

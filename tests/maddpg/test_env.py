@@ -54,6 +54,7 @@ def test_agents_with_the_same_spaces_are_put_side_by_side_and_keep_their_own_act
 
 @pytest.mark.parametrize("masks", ["info", "observation"])
 @pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.slow
 def test_no_illegal_action_is_played_in_warm_up_or_exploration(masks, normalize):
     """The game asserts that."""
     env = vectorised(Mixed, 2, masks=masks, lives={"chooser": (0, 2), "dialler": (1, 5)})
@@ -71,6 +72,7 @@ def test_flags_survive_normalisation_however_long_they_have_been_constant():
     assert team.unpack(env.reset()).acting.tolist() == [[True, False]]
 
 
+@pytest.mark.slow
 def test_it_trains_in_subprocesses_as_it_does_in_one():
     weights = []
     for options in ({}, {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}):
@@ -125,6 +127,7 @@ def test_a_bad_game_gets_an_error_that_names_the_agent_and_the_remedy(message, m
         MADDPG("MlpPolicy", make(), buffer_size=100).learn(10)
 
 
+@pytest.mark.slow
 def test_a_plain_env_trains_without_pettingzoo():
     script = (
         "import sys; sys.modules['pettingzoo'] = None; from sb3_stateful import MADDPG;"

@@ -9,6 +9,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_stateful import MADDPG, MATD3, RecurrentPolicy, SpikingPolicy, evaluate_policy
 from tests.maddpg.games import Game, Match, box, play, vectorised
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"train_freq": 1, "learning_starts": 200, "batch_size": 128, "buffer_size": 10_000, "seed": 0}
 
 

@@ -78,6 +78,7 @@ class FixedNoise(paper.Noise):
 @pytest.mark.parametrize("algorithm", [MADDPG, MATD3])
 @pytest.mark.parametrize("truncated", [(), ("mover_0", "mover_1", "chooser", "dialler")])
 @pytest.mark.parametrize("max_grad_norm", [1e-2, 1e3])
+@pytest.mark.slow
 def test_gradients_and_weights_equal_the_plain_per_agent_version(algorithm, truncated, max_grad_norm, monkeypatch):
     model = filled(algorithm, game=Mixed(truncated=truncated), n_steps=1, max_grad_norm=max_grad_norm, tau=0.3)
     policy, td3 = model.policy, algorithm is MATD3
@@ -107,6 +108,7 @@ def test_gradients_and_weights_equal_the_plain_per_agent_version(algorithm, trun
 
 @pytest.mark.parametrize("policy", SMALL)
 @pytest.mark.parametrize("share", [False, True])
+@pytest.mark.slow
 def test_an_agents_loss_moves_its_own_networks_and_no_others(policy, share):
     model = filled(MATD3, policy, share_parameters=share, logit_penalty=0)
     batch, networks = sample(model), model.policy
@@ -122,6 +124,7 @@ def test_an_agents_loss_moves_its_own_networks_and_no_others(policy, share):
 
 
 @pytest.mark.parametrize("policy", SMALL)
+@pytest.mark.slow
 def test_one_agents_huge_rewards_change_nothing_in_the_others(policy):
     weights = []
     for scale in (1, 1e4):
@@ -144,6 +147,7 @@ def test_each_network_is_clipped_by_its_own_norm(policy):
 
 @pytest.mark.parametrize("policy", SMALL)
 @pytest.mark.parametrize("game", [Mixed, WithState])
+@pytest.mark.slow
 def test_a_dead_agents_later_rows_change_no_gradient(policy, game):
     gradients = []
     for garbage in (False, True):
@@ -256,6 +260,7 @@ def test_an_update_of_feed_forward_agents_takes_no_more_operations_for_more_of_t
 
 
 @pytest.mark.parametrize("policy", SMALL)
+@pytest.mark.slow
 def test_a_whole_update_stays_on_the_device_and_reads_nothing_back(policy):
     """A meta tensor has no values, so anything that would wait for a GPU raises."""
     options = {"share_parameters": True, "policy_delay": 1, "n_steps": 2, "bptt_steps": 2, "burn_in": 1}

@@ -61,6 +61,7 @@ def test_taxi_never_takes_a_masked_action():
         (spaces.MultiBinary(3), [[1, 0], [0, 1], [1, 1]], {(0, 1, 0), (0, 1, 1)}),
     ],
 )
+@pytest.mark.slow
 def test_any_form_of_a_mask_allows_just_the_legal_actions(space, per_axis, legal):
     flat, results = np.concatenate(per_axis), []
     for mask in (per_axis, tuple(map(np.int8, per_axis)), flat.tolist(), flat.astype(bool), flat.astype(float)):

@@ -115,6 +115,7 @@ def test_threads_that_predict_at_once_get_their_own_answers():
     assert all((np.array(states) == state).all() for states, state in zip(found, expected, strict=True))
 
 
+@pytest.mark.slow
 def test_plans_stop_being_made_for_ever_new_shapes_and_for_large_work(monkeypatch):
     model = small_model()
     for n_envs in range(1, 19):

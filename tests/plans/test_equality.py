@@ -71,7 +71,7 @@ def random_model(seed):
     return StatefulPPO(policy, env, policy_kwargs=options, device="cpu", **settings)
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 80))])
+@pytest.mark.parametrize("seed", range(80))
 def test_rollouts_gradients_and_predictions_equal_those_of_torch(seed):
     def trained(route):
         model = route(random_model(seed))
@@ -95,6 +95,7 @@ def test_rollouts_gradients_and_predictions_equal_those_of_torch(seed):
 
 
 @pytest.mark.parametrize("core", ["mlp", "lstm", "lru", "spiking"])
+@pytest.mark.slow
 def test_a_team_acts_as_in_torch_while_agents_join_and_leave(core):
     def played(route):
         env = vectorised(Mixed, 2, lives={"chooser": (1, 3)})
@@ -124,6 +125,7 @@ def test_a_product_of_any_shapes_and_strides_equals_numpys(seed):
 
 
 @pytest.mark.parametrize("seed", [0, 6, 9, 23])
+@pytest.mark.slow
 def test_two_threads_give_the_same_weights_as_one(seed, monkeypatch):
     expected, used = weights(random_model(seed).learn(64)), []
     monkeypatch.setattr(lanes, "_WAKING", 0)

@@ -79,6 +79,7 @@ class Sign(gym.Env):
 
 
 @every_policy
+@pytest.mark.slow
 def test_the_actor_learns_to_follow_its_input(name):
     env = make_vec_env(lambda: Sign(DISCRETE if name == "dqn" else spaces.Box(-1, 1, (1,))), 4, seed=0)
     off_policy = {} if name == "ppo" else {"learning_starts": 200, "batch_size": 64}
@@ -110,6 +111,7 @@ def test_the_target_network_follows_in_full(name, network):
 
 
 @every_setup
+@pytest.mark.slow
 def test_a_trained_policy_survives_saving_and_copying(name, tmp_path):
     model = make_model(name, options={"encoder": "rate", "ticks": 3, "activation_fn": "elu"}).learn(32)
     expected = act(model)

@@ -130,6 +130,7 @@ class Extractor(BaseFeaturesExtractor):
 
 @pytest.mark.parametrize("shared", [True, False])
 @pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.slow
 def test_a_custom_extractor_trains(policy, shared):
     options = {"features_extractor_class": Extractor, "share_features_extractor": shared}
     assert_replays_and_trains(small_model(policy=policy, policy_kwargs=options))

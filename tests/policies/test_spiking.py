@@ -38,6 +38,7 @@ def seen_as(change, space):
     ],
     ids=["unbounded", "one-hot"],
 )
+@pytest.mark.slow
 def test_the_defaults_learn_to_remember_any_kind_of_input(env):
     model = make_model(make_vec_env(env, 32, seed=0), batch_size=128, n_epochs=4, learning_rate=3e-3).learn(8192)
     assert evaluate_policy(model, make_vec_env(env, 20, seed=100), 100)[0] >= 0.95  # no memory gets 0.25
@@ -106,6 +107,7 @@ def test_a_policy_can_be_copied_after_training_and_the_copy_trains():
     assert not np.array_equal(model.policy.parameters_to_vector(), weights)
 
 
+@pytest.mark.slow
 def test_dropped_models_are_freed():
     layers = []
     for _ in range(100):
@@ -119,6 +121,7 @@ def test_dropped_models_are_freed():
 
 @pytest.mark.parametrize(("bias", "fault", "rate"), [(-100, "silent", 0), (100, "saturated", 1)])
 @pytest.mark.parametrize("algorithm", [StatefulPPO, RecurrentPPO])
+@pytest.mark.slow
 def test_a_layer_that_never_or_always_fires_is_named_once(bias, fault, rate, algorithm):
     model = make_model(options={"net_arch": [16, 16]}, algorithm=algorithm)
     model.policy.actor_core.core.layers[0].linear.bias.data.fill_(bias)
@@ -129,6 +132,7 @@ def test_a_layer_that_never_or_always_fires_is_named_once(bias, fault, rate, alg
 
 
 @pytest.mark.filterwarnings("ignore:.*is silent")
+@pytest.mark.slow
 def test_the_penalty_lowers_the_firing_rate():
     plain, sparse = (
         make_model(firing_rate_coef=coef, learning_rate=3e-3, n_epochs=8).learn(192).logger.name_to_value

@@ -16,6 +16,7 @@ from tests.training import collect, logged, small_model, weights
 
 
 @pytest.mark.parametrize("policy", ["RecurrentPolicy", "SpikingPolicy"])
+@pytest.mark.slow
 def test_a_seed_fixes_the_result(policy):
     first, again, other = (weights(small_model(Recall, policy=policy, seed=seed).learn(96)) for seed in (1, 1, 2))
     assert first.equal(again) and not first.equal(other)

@@ -8,6 +8,8 @@ from sb3_stateful import EvalCallback, StatefulPPO, evaluate_policy
 from tests.devices import DEVICES
 from tests.envs import Recall
 
+pytestmark = pytest.mark.slow
+
 
 def train(policy, options, callback=None, device="cpu"):
     # Without the entropy bonus, a run now and then settles on three of the four cues.

@@ -54,6 +54,7 @@ class Snapshots(BaseCallback):
 
 
 @pytest.mark.parametrize("critic", CRITICS, ids=str)
+@pytest.mark.slow
 def test_a_callback_sees_what_it_sees_under_recurrent_ppo(critic):
     callbacks = Snapshots(), Snapshots()
     for model, callback in zip(twins(critic), callbacks, strict=True):

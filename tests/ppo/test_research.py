@@ -114,6 +114,7 @@ class Reconstructing(StatefulPPO):
 
 
 @pytest.mark.parametrize("policy", [RecurrentPolicy, WithHead])
+@pytest.mark.slow
 def test_a_subclasss_head_is_trained_and_saved_with_its_moments(policy):
     model = small_model(policy=policy, algorithm=Reconstructing)
     before = model.policy.head.weight.clone()

@@ -66,6 +66,7 @@ def test_a_seed_gives_its_weights_and_its_rollout_gives_its_update(owner, name):
 
 @pytest.mark.filterwarnings("ignore:You have specified a mini-batch size", "ignore:This model was trained with action")
 @pytest.mark.parametrize(("owner", "name"), PAIRS)
+@pytest.mark.slow
 def test_its_checkpoint_gives_its_actions_and_trains_on_with_its_moments(owner, name):
     theirs = build(owner, name, owner).learn(20)
     theirs.save(file := io.BytesIO())
