@@ -98,6 +98,8 @@ ALGORITHM_OPTIONS: dict[str, Rule] = {
     "stats_window_size": optional(whole(0)),
     "policy_kwargs": lambda name, value: optional(_dictionary)(name, value) or {},
     "verbose": whole(),
+    "tensorboard_log": optional(lambda _, folder: folder),
+    "cuda_graphs": flag,
     "device": lambda _, value: get_device(value),
     "seed": optional(whole(0, 2**32 - 1)),
     # On policy.

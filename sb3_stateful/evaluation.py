@@ -140,6 +140,8 @@ class _Player:
         return None if unwrap_vec_normalize(self.played_env) is None else self._model.get_vec_normalize_env()
 
     def observe(self, locals_: dict[str, Any]) -> None:
+        if ONLY_RESET in locals_["info"]:  # A VecMonitor takes that step for an episode.
+            locals_["info"].pop("episode", None)
         self._last_step = locals_["dones"], locals_["infos"]
 
     def predict(self, observation: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,9 @@
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 
 class Recall(gym.Env):
@@ -77,3 +79,64 @@ class Noise(gym.Env):
     def _observe(self):
         self.observation_space.seed(int(self.np_random.integers(2**30)))
         return self.observation_space.sample()
+
+
+class Counters(VectorEnv):
+    """A vector env in torch. Env `i` lasts `2 + i % 3` steps, which pay 1 if legal. Odd envs end by a time limit.
+
+    `kind` is where the masks are ("method", "info" or "observation"), or "box", or "no final" for no final observation.
+    It writes each observation over the last.
+    """
+
+    fault = None
+
+    def __init__(self, num_envs, mode, kind, device="cpu"):
+        self.num_envs, self.metadata, self.kind = num_envs, {"autoreset_mode": mode}, kind
+        self.index, self.obs = torch.arange(num_envs, device=device), torch.zeros(num_envs, 2, device=device)
+        self.single_action_space = spaces.Box(0, 1, (2,)) if kind == "box" else spaces.Discrete(3, start=1)
+        self.single_observation_space = spaces.Box(0, 9, (2,))
+        if kind == "observation":
+            self.single_observation_space = spaces.Dict(x=spaces.Box(0, 9, (2,)), action_mask=spaces.MultiBinary(3))
+        if kind == "method":
+            self.action_masks = self._mask
+        self.observation_space, self.action_space = self.single_observation_space, self.single_action_space
+
+    def reset(self, *, seed=None, options=None):
+        self.age = self.age * ~options["reset_mask"] if options else torch.zeros_like(self.index)
+        return self._observe(), self._info()
+
+    def step(self, actions):
+        is_idle, rewards = self._has_ended(), torch.ones_like(self.obs[:, 0])
+        if self.kind in ("method", "info", "observation"):
+            rewards = self._mask().gather(1, actions[:, None] - 1)[:, 0].float()
+        self.age = torch.where(is_idle, 0, self.age + 1)
+        ended, info = self._has_ended(), {}
+        if self.metadata["autoreset_mode"] is AutoresetMode.SAME_STEP:
+            info = (
+                {}
+                if self.kind == "no final"
+                else {"final_obs": torch.utils._pytree.tree_map(torch.clone, self._observe())}
+            )
+            self.age = self.age * ~ended
+        rewards = torch.where(self.index == 1, torch.nan, rewards) if self.fault == "nan" else rewards * ~is_idle
+        return (
+            self._observe(),
+            rewards,
+            ended & (self.index % 2 == 0),
+            ended & (self.index % 2 == 1),
+            info | self._info(),
+        )
+
+    def _has_ended(self):
+        return self.age >= 2 + self.index % 3
+
+    def _mask(self):
+        is_empty = self._has_ended() | (self.index == 1) * (self.fault == "empty")
+        return (torch.arange(3, device=self.obs.device) != (self.age % 3)[:, None]) & ~is_empty[:, None]
+
+    def _observe(self):
+        self.obs.copy_(torch.stack([self.age, self.index % 3], 1))
+        return {"x": self.obs, "action_mask": self._mask()} if self.kind == "observation" else self.obs
+
+    def _info(self):
+        return {"action_mask": self._mask()} if self.kind == "info" else {}

@@ -20,6 +20,7 @@ LEVELS = [
     ["algorithms"],
     ["evaluation"],
     ["diagnostics", "export", "zoo"],
+    ["selftest"],
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 

@@ -2,6 +2,8 @@
 
 import copy
 import sys
+import warnings
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 import snntorch as snn
 import torch
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
 from sb3_contrib import RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.vec_env import DummyVecEnv
@@ -27,8 +30,10 @@ from sb3_stateful.cores import Core, SnnTorchCore, check_core
 from sb3_stateful.kernels import backend
 from sb3_stateful.masking.layout import MaskLayout
 from sb3_stateful.networks.named_cores import CORES, build_core
+from sb3_stateful.plans import graphs
+from tests.algorithms import each_algorithm, tiny
 from tests.devices import DEVICES, OneDevice
-from tests.envs import Noise, Recall
+from tests.envs import Counters, Noise, Recall
 from tests.kernels.cuda_cases import cuda_scan
 from tests.training import assert_close, collect, small_model, weights
 
@@ -132,6 +137,8 @@ class PretendGpu(OneDevice):
         if func.overloadpacket is aten._to_copy and kwargs.get("device", args[0].device) != args[0].device:
             if args[0].is_meta or not kwargs.get("non_blocking"):
                 self.events.append("wait")
+            else:
+                self.events.append("copy")
             if args[0].is_meta:
                 return torch.zeros(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
         if func is aten.index.Tensor and (mask := args[1][0]) is not None and mask.is_meta and mask.dtype == torch.bool:
@@ -198,6 +205,51 @@ def test_a_core_leaves_no_tensor_on_the_cpu(name, route, request):
         output, state, stats = core.unroll(x, core.initial_state(2), torch.eye(2, dtype=torch.bool))
         gradients = torch.autograd.grad(output.sum(), [x, *core.parameters()])
     assert all(tensor.is_meta for tensor in (output, *state, *stats.values(), *gradients))
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP], ids=lambda mode: mode.name)
+@pytest.mark.parametrize("kind", ["method", "info", "observation", "box"])
+def test_a_rollout_in_a_tensor_env_reads_nothing_between_its_first_step_and_its_last(
+    mode, kind, pretend_gpu, monkeypatch
+):
+    monkeypatch.setattr(MaskLayout, "validate", lambda layout, _, n_envs: np.ones((n_envs, layout.width), bool))
+    with pretend_gpu:
+        model = tiny(StatefulPPO, Counters(3, mode, kind, "meta"), device="meta", use_sde=kind == "box", n_epochs=1)
+        model.learn(1, lambda *_: pretend_gpu.events.append("played") or True)
+    between = " ".join(pretend_gpu.events).split("played")
+    assert len(between) == 9 and "wait" not in "".join(between[1:-1]) and "step" in between[-1]
+
+
+@each_algorithm
+def test_an_ordinary_env_costs_one_copy_and_one_wait_a_step_and_so_does_predict(algorithm, pretend_gpu):
+    with pretend_gpu:
+        options = {"n_steps": 8} if algorithm is StatefulPPO else {"train_freq": 8}
+        model = tiny(algorithm, partial(Recall, strict=False), "lstm", device="meta", **options)
+        model.train, step_async = lambda *_, **__: None, model.env.step_async
+        model.env.step_async = lambda actions: pretend_gpu.events.append("played") or step_async(actions)
+        model.learn(16)
+        assert " ".join(pretend_gpu.events).split("played")[2:-1] == [" copy wait "] * 6
+        if algorithm is StatefulPPO:
+            _, state = model.predict(np.zeros(5))
+            pretend_gpu.events.clear()
+            model.predict(np.zeros(5), state)
+            assert pretend_gpu.events == ["copy", "wait"]
+
+
+@pytest.mark.filterwarnings("ignore:The spiking layer")
+@pytest.mark.parametrize("run", [run for run in RUNS if "snntorch" not in run and run != "own core"])
+def test_what_a_cuda_graph_captures_neither_reads_nor_copies_from_the_host(run, pretend_gpu, monkeypatch):
+    monkeypatch.setattr(graphs, "serves", lambda _: True)
+    monkeypatch.setattr(graphs, "capture", lambda run, _: (lambda: None, run()))
+    monkeypatch.setattr(graphs, "_require_equal", lambda *_: None)
+    with pretend_gpu, warnings.catch_warnings():
+        warnings.filterwarnings("error", "cuda_graphs cannot")
+        model = make_model(run, "meta", cuda_graphs=True, n_epochs=3).learn(5)
+    assert {key[0] for key, (_, graph) in model.policy.planner._graphs.items() if graph._replay} >= {
+        "acting",
+        "update",
+        "step",
+    }
 
 
 def waits_between_steps(events):

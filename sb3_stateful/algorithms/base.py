@@ -31,6 +31,7 @@ from sb3_stateful._values import Rule
 from sb3_stateful.compat.sb3_contrib_policies import translate_parameters
 from sb3_stateful.envs.normalization import KeptFinite, Normalizer, Statistics, statistics_of
 from sb3_stateful.networks.reparametrized import picklable
+from sb3_stateful.plans import graphs
 from sb3_stateful.training import saving
 from sb3_stateful.training.collector import Collector, Record, Step
 from sb3_stateful.training.firing import FiringRates
@@ -91,7 +92,7 @@ class StatefulAlgorithm(BaseAlgorithm):
     policy: Any
     algorithm_name: ClassVar[str]
     """What its files are marked with. A user's subclass inherits it, so that either class opens them."""
-    use_masking = True
+    use_masking, cuda_graphs = True, False
     _rules: ClassVar[dict[str, Rule]] = ALGORITHM_OPTIONS
 
     _last_obs: Any = _record_field("observations")
@@ -122,13 +123,14 @@ class StatefulAlgorithm(BaseAlgorithm):
         if is_built:
             self._warn_of_unused([name])
             self._option_changed(name)
+            self._choose_graphs()
 
     def _option_changed(self, name: str) -> None:
         """Called when an option of a model that is already built has been set."""
 
     def _unused_options(self) -> dict[str, str]:
         """The options that do nothing in this model, each with the reason."""
-        return {}
+        return {} if graphs.serves(self.device) else {"cuda_graphs": f"the model is on the device {self.device}"}
 
     def _warn_of_unused(self, names: Iterable[str]) -> None:
         for name, reason in self._unused_options().items():
@@ -141,9 +143,13 @@ class StatefulAlgorithm(BaseAlgorithm):
         if "observation_space" not in vars(self):
             raise ValueError(f"{self.algorithm_name} needs an env, or a file from {self.algorithm_name}.save().")
         self._build()
+        self._choose_graphs()
         self.collector.attach(self.env, self.policy.initial_state)
         if "_algorithm" not in vars(self):  # A loaded model has had these warnings.
             self._warn_of_unused(vars(self))
+
+    def _choose_graphs(self) -> None:
+        self.policy.planner.uses_graphs = self.cuda_graphs and graphs.serves(self.device)
 
     def _build(self) -> None:
         raise NotImplementedError
@@ -226,6 +232,9 @@ class StatefulAlgorithm(BaseAlgorithm):
             go_on = callback.on_step()
             self._shown = None
             self.collector.timing.callbacks += perf_counter() - began
+        if True in step.dones.tolist():  # A VecMonitor takes a step that only resets for an episode.
+            for env in np.flatnonzero(~step.played):
+                step.infos[env].pop("episode", None)
         self._update_info_buffer(step.infos, step.dones)
         return go_on
 

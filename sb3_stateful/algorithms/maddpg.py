@@ -27,6 +27,8 @@ from sb3_stateful.policies.team import TeamPolicy
 from sb3_stateful.training.steps import GuardedSteps
 from sb3_stateful.training.team_log import record_by_agent
 
+_NO_PLAN = "this algorithm's update has no plan for the CPU, and cuda_graphs is not in use"
+
 
 class MADDPG(OffPolicy):
     """Multi-agent DDPG: each agent has an actor that sees its own observation, and a critic that sees everything.
@@ -52,6 +54,7 @@ class MADDPG(OffPolicy):
         how far a gradient can travel back.
     :param burn_in: With memory, the number of steps before those that only rebuild the state. A memory must fit
         within ``burn_in + bptt_steps`` to be learned.
+    :param cuda_graphs: Whether, on a GPU, to capture acting and the update as CUDA graphs.
     :param policy_kwargs: ``net_arch`` (a list, or a dict of ``pi`` and ``qf``), ``activation_fn``,
         ``features_extractor_class`` and ``optimizer_class`` with their ``_kwargs``, and the options that describe
         the cores of :class:`RecurrentPolicy` or :class:`SpikingPolicy`.
@@ -85,6 +88,7 @@ class MADDPG(OffPolicy):
         logit_penalty: float = 2e-3,
         bptt_steps: int = 16,
         burn_in: int = 8,
+        cuda_graphs: bool = False,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,
@@ -106,7 +110,7 @@ class MADDPG(OffPolicy):
         # The name is kept, since whichever class was given, it only describes the networks of a TeamPolicy.
         self.policy_class = next(k for k, v in self.policy_aliases.items() if v is policy_class)  # type: ignore[assignment]
         self.share_parameters, self.max_grad_norm, self.logit_penalty = share_parameters, max_grad_norm, logit_penalty
-        self.bptt_steps, self.burn_in = bptt_steps, burn_in
+        self.bptt_steps, self.burn_in, self.cuda_graphs = bptt_steps, burn_in, cuda_graphs
         if _init_setup_model:
             self._setup_model()
 
@@ -135,7 +139,6 @@ class MADDPG(OffPolicy):
         """Update every agent ``gradient_steps`` times. Only after the last update is the device waited for."""
         self.policy.set_training_mode(True)
         self._update_learning_rate([self.policy.actor_optimizer, self.policy.critic_optimizer])
-        self.policy.planner.obstacles["update"] = "only PPO's update has a plan"
         steps = self._steps()
         updates = [self._update(self._sample(batch_size), steps) for _ in range(gradient_steps)]
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -156,13 +159,36 @@ class MADDPG(OffPolicy):
         }
 
     def _update(self, batch: Batch, steps: dict[str, GuardedSteps]) -> dict[str, Tensor]:
-        """Step the critics, then the actors and all targets if it is their turn. Return the losses by agent."""
-        policy = self.policy
+        """Take one update, in a CUDA graph if there can be one. Return the losses by agent."""
         self._n_updates += 1
+        policy, moves_actors = self.policy, self._n_updates % self.policy_delay == 0
+        obstacles = [each.obstacle for each in steps.values()] if policy.planner.uses_graphs else [_NO_PLAN]
+        policy.planner.obstacles["update"] = obstacle = next(filter(None, obstacles), None)
+        if obstacle is not None:
+            return self._step_networks(batch, steps, moves_actors)
+
+        def update(batch: Batch) -> dict[str, tuple[Tensor, Any]]:
+            own = self._steps()
+            return {
+                name: (loss, own[name].n_skipped)
+                for name, loss in self._step_networks(batch, own, moves_actors).items()
+            }
+
+        trained = (id(weight) for each in steps.values() for weight in each.trained)
+        key = moves_actors, self.tau, self.max_grad_norm, self.logit_penalty, self._smoothing(), *trained
+        optimizers = [policy.critic_optimizer, policy.actor_optimizer]
+        results = (policy.planner.graphed("update", policy, update, batch, key, optimizers) or update)(batch)
+        for name, (_, skipped) in results.items():
+            steps[name].count(skipped)
+        return {name: loss.clone() for name, (loss, _) in results.items()}
+
+    def _step_networks(self, batch: Batch, steps: dict[str, GuardedSteps], moves_actors: bool) -> dict[str, Tensor]:
+        """Step the critics, and then the actors and all targets if it is their turn."""
+        policy = self.policy
         view = policy.critic_inputs.view(batch.now)
         losses = {"critic_loss": critic_losses(policy, batch, view, td_targets(policy, batch, self._smoothing()))}
         steps["critic_loss"].take(losses["critic_loss"] @ policy.shares)
-        if self._n_updates % self.policy_delay == 0:
+        if moves_actors:
             losses["actor_loss"] = actor_losses(policy, batch, view, self.logit_penalty)
             steps["actor_loss"].take(losses["actor_loss"] @ policy.shares)
             policy.targets.move(self.tau)

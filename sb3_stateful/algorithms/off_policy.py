@@ -66,7 +66,7 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):
     def _unused_options(self) -> dict[str, str]:
         unused = {} if self.policy.has_memory else dict.fromkeys(("bptt_steps", "burn_in"), "the actors have no memory")
         is_given = self.action_noise is not None and not self.policy.team.continuous.any()
-        return unused | ({"action_noise": "no agent has Box actions"} if is_given else {})
+        return super()._unused_options() | unused | ({"action_noise": "no agent has Box actions"} if is_given else {})
 
     def _build(self) -> None:
         self.set_random_seed(self.seed)
@@ -157,10 +157,8 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):
         self, record: Record, masks: np.ndarray | None, noise: ActionNoise | None, learning_starts: int
     ) -> tuple[np.ndarray, Any]:
         """The encoded actions, and the next state."""
-        observed, is_warm_up = (
-            self.policy.game.observe(record.observations, masks),
-            self.num_timesteps < learning_starts,
-        )
+        observed = self.policy.game.observe(record.observations, masks)
+        is_warm_up = self.num_timesteps < learning_starts
         self.policy.note_masks(observed.masks)
         starts = record.starts[None]
         actions, state = self.policy.act(observed, record.state, starts, deterministic=False, at_random=is_warm_up)

@@ -13,7 +13,6 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
-from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -30,9 +29,11 @@ from sb3_stateful.data.chunks import Chunks, Minibatch
 from sb3_stateful.data.rollout import ChunkBuffer
 from sb3_stateful.envs.normalization import running_statistics
 from sb3_stateful.networks.inference import Decision, decider, look_ahead
+from sb3_stateful.plans.transfer import to_device
 from sb3_stateful.policies.feed_forward import FeedForwardPolicy
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 from sb3_stateful.training.collector import Record, Step
+from sb3_stateful.training.device_rollout import DeviceRollout
 from sb3_stateful.training.ranks import ProgressBar, Ranks
 
 _SAME_ON_ALL_RANKS = ("n_envs", "n_steps", "batch_size", "bptt_steps", "n_epochs", "target_kl", "num_timesteps")
@@ -82,7 +83,7 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
             self._warn_if_bptt_is_cut()
 
     def _unused_options(self) -> dict[str, str]:
-        unused = {} if self.use_sde else {"sde_sample_freq": "use_sde is off"}
+        unused = super()._unused_options() | ({} if self.use_sde else {"sde_sample_freq": "use_sde is off"})
         return unused | ({"refresh_states": "the policy has no memory"} if is_feed_forward(self.policy_class) else {})
 
     def _warn_if_bptt_is_cut(self) -> None:
@@ -169,7 +170,8 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
         buffer.reset()
         callback.on_rollout_start()
         callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
-        go_on = self._fill(buffer, callback)
+        go_on = (self._fill_on_device if self._stays_on_device(buffer) else self._fill)(buffer, callback)
+        self._ranks.wait_for_all()
         self._ranks.merge_statistics(running_statistics(self._vec_normalize_env))
         go_on, self.num_timesteps = self._ranks.agree(go_on, self.num_timesteps)
         if go_on:
@@ -179,6 +181,7 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
             if is_feed_forward(self.policy_class):  # Stock PPO shows these, and RecurrentPPO does not.
                 callback.update_locals({"values": values, "n_steps": n_rollout_steps})
             callback.on_rollout_end()
+            self._ranks.wait_for_all()
         return go_on
 
     def _chunk_buffer(self, buffer: RolloutBuffer) -> ChunkBuffer:
@@ -190,12 +193,10 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
 
     def _fill(self, buffer: ChunkBuffer, callback: BaseCallback) -> bool:
         collector, policy, decide, is_watched = self.collector, self.policy, None, is_watching(callback)
-        noise_steps = buffer.buffer_size if self.sde_sample_freq <= 0 else self.sde_sample_freq
         record = collector.current()
         for n_steps in range(buffer.buffer_size):
             masks, began = collector.masks(record), perf_counter()
-            if self.use_sde and n_steps % noise_steps == 0:
-                policy.reset_noise(buffer.n_envs)
+            self._renew_noise(n_steps)
             if decide is None or is_watched:
                 decide = decider(policy, record.observations, record.state, record.starts, masks)
             actions, values, log_probs, state = decision = decide(
@@ -215,18 +216,41 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
             record = following
         return True
 
+    def _renew_noise(self, n_steps: int) -> None:
+        if self.use_sde and (n_steps == 0 or (self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0)):
+            self.policy.reset_noise(self.n_envs)
+
+    def _stays_on_device(self, buffer: ChunkBuffer) -> bool:
+        self.collector.current()  # Only a reset shows whether the env gives tensors.
+        return DeviceRollout.serves(self.collector.env, self.device) and not isinstance(buffer, MirroredBuffer)
+
+    def _fill_on_device(self, buffer: ChunkBuffer, callback: BaseCallback) -> bool:
+        """:meth:`_fill` for an env that gives tensors. Callbacks find tensors among the locals."""
+        rollout, go_on = DeviceRollout(self.collector, self.policy, self.gamma, buffer.bptt_steps), True
+        for n_steps in range(buffer.buffer_size):
+            self._renew_noise(n_steps)
+            shown = rollout.step()
+            self.num_timesteps += buffer.n_envs * self._ranks.size
+            if is_watching(callback):
+                callback.update_locals(shown | {"n_steps": n_steps})
+                if not (go_on := callback.on_step()):
+                    break
+        self._update_info_buffer(rollout.finish(buffer))
+        return go_on
+
     def _locals(self, step: Step, decision: Decision, env_actions: Any, masks: Any, n_steps: int) -> dict[str, Any]:
         """What callbacks find among the local variables of sb3-contrib's loop."""
-        values = torch.from_numpy(decision.values).to(self.device).unsqueeze(1)
+        arrays = step.before.observations, step.before.starts, decision.values[:, None], decision.log_probs
+        obs, starts, values, log_probs = to_device(arrays, self.device)
         return {
             "n_steps": n_steps,
-            "obs_tensor": obs_as_tensor(step.before.observations, self.device),
-            "episode_starts": torch.from_numpy(step.before.starts).to(self.device, torch.float32),
+            "obs_tensor": obs,
+            "episode_starts": starts.float(),
             "action_masks": masks,
             "actions": decision.actions,
             "clipped_actions": env_actions,
             "values": values,
-            "log_probs": torch.from_numpy(decision.log_probs).to(self.device),
+            "log_probs": log_probs,
             "new_obs": step.after.observations,
             "rewards": step.rewards,
             "dones": step.dones,

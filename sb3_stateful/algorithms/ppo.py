@@ -62,6 +62,7 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         on if ``bptt_steps`` is given, and off if not, as in sb3-contrib.
     :param firing_rate_coef: The weight in the loss of a spiking actor's mean firing rate. Raising it trades
         return for fewer spikes.
+    :param cuda_graphs: Whether, on a GPU, to capture acting and the update as CUDA graphs.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -102,6 +103,7 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         bptt_steps: int | None = None,
         refresh_states: bool | None = None,
         firing_rate_coef: float = 0.0,
+        cuda_graphs: bool = False,
         rollout_buffer_class: type[RolloutBuffer] | None = None,
         rollout_buffer_kwargs: dict[str, Any] | None = None,
         **unknown: Any,
@@ -111,6 +113,7 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         if isinstance(policy, str) and policy not in self.policy_aliases:
             raise ValueError(f"The policy name must be one of {list(self.policy_aliases)}, but got {policy!r}.")
         self.bptt_steps, self.refresh_states, self.firing_rate_coef = bptt_steps, refresh_states, firing_rate_coef
+        self.cuda_graphs = cuda_graphs
         if is_feed_forward(self.policy_aliases[policy] if isinstance(policy, str) else policy):
             stock = option_defaults(PPO)
             inherited |= {name: stock[name] for name, value in inherited.items() if isinstance(value, _Default)}
@@ -148,6 +151,8 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         data |= {"policy_class": RecurrentPolicy, "policy_kwargs": options_with_memory(self.policy, core, core_kwargs)}
         model = self._from_data(data, self.env, self.device, {}, {})
         carry_over(self.policy, model.policy)
+        if self._custom_logger:
+            model.set_logger(self.logger)
         return model
 
     def extra_loss(self, batch: SequenceBatch, output: SequenceOutput) -> Tensor | None:
@@ -170,7 +175,7 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         has_masks = self.last_rollout().action_masks is not None
         self.policy.masking.fill_(1 if has_masks else 0 if self.use_masking else -1)
         settings, log = self._loss_settings(), UpdateLog(self._ranks)
-        steps = GuardedSteps(self.policy.optimizer, self.max_grad_norm, self._ranks)
+        steps = GuardedSteps(self.policy.optimizer, self.max_grad_norm, self._ranks, policy=self.policy)
         loss_of = None
         for epoch, batch in self._minibatches():
             loss_of = loss_of or self._loss_function(batch, settings, steps)
@@ -244,7 +249,9 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
 
     def _log_model(self, settings: LossSettings) -> None:
         rollout = self.last_rollout()
-        values, returns = rollout.values[rollout.played], rollout.returns[rollout.played]
+        values, returns = (
+            torch.as_tensor(each).numpy(force=True)[rollout.played] for each in (rollout.values, rollout.returns)
+        )
         self.logger.record("train/explained_variance", explained_variance(values, returns))
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/clip_range", settings.clip_range)

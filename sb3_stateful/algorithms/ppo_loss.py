@@ -26,13 +26,14 @@ def ppo_loss(
     """Return the loss, and the :data:`TERMS` without gradients. The arguments are ``[T * B]``.
 
     :param entropy: ``None`` where the distribution has no formula for it, and then it is estimated.
-    :param settings: They may be a tensor on the CPU.
+    :param settings: They may be a tensor.
     """
     entropy = -log_prob if entropy is None else entropy
     targets = (batch.old_log_prob, batch.old_values, batch.returns, batch.advantages, batch.weights)
     if backend_for(values) != "cpu":
-        plain = LossSettings(*settings.tolist()) if isinstance(settings, Tensor) else settings
-        return reference_loss(log_prob, entropy, values, targets, plain)
+        if isinstance(settings, Tensor):  # Read as numbers, they would be constants of a CUDA graph.
+            settings = LossSettings(*settings.to(values, non_blocking=True))
+        return reference_loss(log_prob, entropy, values, targets, settings)
     from sb3_stateful.kernels.cpu.ppo_loss import FusedLoss  # Importing the package must load no compiler.
 
     return FusedLoss.apply(log_prob, entropy, values, targets, settings)

@@ -162,8 +162,8 @@ class RecurrentPPOInterface(RecurrentActorCriticPolicy):
     def _predict(  # type: ignore[override]
         self, observation: Any, lstm_states: Any = None, episode_starts: Any = None, deterministic: bool = False
     ) -> Any:
-        if lstm_states is None:
-            return self.get_distribution(observation).get_actions(deterministic)
+        if lstm_states is None or isinstance(lstm_states, bool):  # Stock PPO's takes deterministic second.
+            return self.get_distribution(observation).get_actions(lstm_states or deterministic)
         distribution, lstm_states = self.get_distribution(observation, lstm_states, episode_starts)
         return distribution.get_actions(deterministic), lstm_states
 

@@ -14,9 +14,15 @@ def stamp_format_version(policy: nn.Module) -> None:
     policy.register_load_state_dict_pre_hook(_upgrade_weights)
 
 
-def _upgrade_weights(_policy: nn.Module, weights: dict[str, Any], prefix: str, *_: Any) -> None:
+def _upgrade_weights(policy: nn.Module, weights: dict[str, Any], prefix: str, *_: Any) -> None:
     """torch hands this hook a copy of the dict, so the caller's stays as it was."""
     if (version := weights.get(f"{prefix}format_version")) is None:
+        # These may be a stock policy's weights. What only ours have then stays as it is.
+        weights |= {
+            prefix + name: buffer
+            for name, buffer in policy.named_buffers(recurse=False)
+            if prefix + name not in weights
+        }
         return
     check_format_version(float(version))
     weights[f"{prefix}format_version"] = torch.tensor(float(FORMAT_VERSION))

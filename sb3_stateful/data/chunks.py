@@ -61,12 +61,13 @@ class Chunks:
             self._n_chunks if batch_size is None else min(self._n_chunks, max(1, round(batch_size / self._length)))
         )
 
-        def to_device(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).flatten(0, 1).to(self._device)
+        def to_device(array: Any) -> Tensor:
+            return torch.as_tensor(array).flatten(0, 1).to(self._device)
 
         self._observations = _map(to_device, buffer.observations)
         self._actions, self._masks = to_device(buffer.actions), _map(to_device, buffer.action_masks)
-        self._scalars = to_device(np.stack([buffer.values, buffer.log_probs, buffer.returns, buffer.advantages], -1))
+        scalars = (buffer.values, buffer.log_probs, buffer.returns, buffer.advantages)
+        self._scalars = to_device(torch.stack(list(map(torch.as_tensor, scalars)), -1))
         self._starts, self._played = buffer.episode_starts.astype(bool).ravel(), buffer.played.ravel()
         self._state = PolicyState.joined(buffer.states)
         self._whole_rollout: list[Minibatch] = []

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.preprocessing import get_obs_shape
 from torch import Tensor
 
+from sb3_stateful import kernels
 from sb3_stateful._memory import require_memory
 from sb3_stateful.cores.states import PolicyState
 from sb3_stateful.data.chunks import Chunks, Minibatch
@@ -16,7 +18,10 @@ from sb3_stateful.envs.spaces import parts_of
 
 
 class ChunkBuffer(RolloutBuffer):
-    """SB3's rollout buffer, with its ``[n_steps, n_envs]`` arrays, plus masks and the state at chunk starts."""
+    """SB3's rollout buffer, with its ``[n_steps, n_envs]`` arrays, plus masks and the state at chunk starts.
+
+    After a rollout in an env that gives tensors, it holds tensors, but for ``episode_starts`` and ``played``.
+    """
 
     def __init__(self, *args: Any, bptt_steps: int, **kwargs: Any) -> None:
         self.bptt_steps = bptt_steps
@@ -69,14 +74,18 @@ class ChunkBuffer(RolloutBuffer):
         self.full = self.pos == self.buffer_size
 
     def compute_returns_and_advantage(self, last_values: Tensor, dones: np.ndarray) -> None:
-        """SB3's generalised advantage estimate, with only what must be a loop left in one."""
+        """SB3's generalised advantage estimate, computed where the rollout is."""
+        values, rewards = torch.as_tensor(self.values), torch.as_tensor(self.rewards)
         goes_on = 1 - np.concatenate([self.episode_starts[1:], np.array([dones], np.float32)])
-        next_values = np.concatenate([self.values[1:], last_values.numpy(force=True).reshape(1, -1)])
-        self.advantages[:] = self.rewards + self.gamma * next_values * goes_on - self.values
-        later = np.zeros(self.n_envs, np.float32)
-        for advantage, decay in zip(self.advantages[::-1], self.gamma * self.gae_lambda * goes_on[::-1], strict=True):
-            advantage += decay * later
-            later = advantage
+        discounts = self.gamma * torch.from_numpy(goes_on).to(values.device, non_blocking=True)
+        errors = rewards + discounts * torch.cat([values[1:], last_values.reshape(1, -1).to(values)]) - values
+        never, decays = torch.zeros(len(values), 1, dtype=torch.bool), self.gae_lambda * discounts
+        # Read backwards in time, the estimate is an affine scan with a unit for each env.
+        backwards = kernels.affine(
+            errors.flip(0)[:, None], never, torch.zeros_like(values[:1]), decays.flip(0)[:, None], None
+        )
+        advantages: Any = backwards[:, 0].flip(0)
+        self.advantages = advantages if isinstance(self.values, Tensor) else advantages.numpy()
         self.returns = self.advantages + self.values
 
     def get(self, batch_size: int | None = None) -> Iterator[Minibatch]:  # type: ignore[override]

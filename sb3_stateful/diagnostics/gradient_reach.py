@@ -69,7 +69,8 @@ def _last_rollout(model: StatefulPPO) -> _Rollout:
         raise ValueError("This model holds no finished rollout. Call learn() first, or pass a separate env as env=.")
     starts = buffer.episode_starts.astype(bool)
     lengths = [episode["l"] for episode in model.ep_info_buffer or ()]
-    return _Rollout(buffer.observations, starts, buffer.states[0].actor, lengths or _episode_lengths(starts))
+    observations = tree_map(lambda part: torch.as_tensor(part).numpy(force=True), buffer.observations)
+    return _Rollout(observations, starts, buffer.states[0].actor, lengths or _episode_lengths(starts))
 
 
 def _play(model: StatefulPPO, env: GymEnv) -> _Rollout:

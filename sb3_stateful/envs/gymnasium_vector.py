@@ -1,20 +1,27 @@
 """Gymnasium's vector envs, in each autoreset mode, as SB3's."""
 
+import collections
 import copy
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
-from torch.utils._pytree import tree_map
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from sb3_stateful.envs.episodes import ONLY_RESET, EpisodeInfos
-from sb3_stateful.masking.layout import MaskLayout
+from sb3_stateful.masking.layout import MASK_KEY, MaskLayout
+
+FINAL_KEYS = ("final_obs", "final_observation")
+"""The keys of the info under which an env that resets within a step may give the final observations."""
 
 
 class GymnasiumVecEnv(VecEnv):
@@ -30,8 +37,10 @@ class GymnasiumVecEnv(VecEnv):
                 f"{type(env).__name__} has no single_observation_space, which a Gymnasium VectorEnv needs. From "
                 "SuperSuit, ask for base_class='stable_baselines3'."
             )
-        self.vector_env, self._mode = env, _autoreset_mode(env)
-        self._episodes, self._resets_next = EpisodeInfos(env.num_envs), np.zeros(env.num_envs, bool)
+        self.device: torch.device | None = None
+        """Where the env keeps its observations, once a reset has shown that they are tensors."""
+        self.vector_env, self.mode = env, _autoreset_mode(env)
+        self._episodes, self.resets_next = EpisodeInfos(env.num_envs), np.zeros(env.num_envs, bool)
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
 
     @classmethod
@@ -43,10 +52,12 @@ class GymnasiumVecEnv(VecEnv):
 
     def reset(self) -> Any:
         observations, info = self.vector_env.reset(seed=self._seeds[0], options=self._options[0] or None)
+        self.device = first.device if isinstance(first := tree_leaves(observations)[0], Tensor) else None
+        observations, info = self._on_host((observations, info))
         self._reset_seeds()
         self._reset_options()
         self._episodes.restart()
-        self._resets_next[:] = False
+        self.resets_next[:] = False
         self.reset_infos = self._by_env(info)
         self._last = tree_map(np.array, observations), list(self.reset_infos)
         return self._last[0]
@@ -55,38 +66,62 @@ class GymnasiumVecEnv(VecEnv):
         self._actions = actions
 
     def step_wait(self) -> Any:
-        observations, rewards, terminated, truncated, info = self.vector_env.step(self._actions)
+        actions = self._actions if self.device is None else torch.tensor(self._actions, device=self.device)
+        observations, rewards, terminated, truncated, info = self._on_host(self.vector_env.step(actions))
         observations, infos = tree_map(np.array, observations), self._by_env(info)
         rewards, ended = np.array(rewards, np.float32), np.logical_or(terminated, truncated)
         for env in np.flatnonzero(ended).tolist():
             self._end_episode(env, observations, infos)
         dones = self._episodes.add(rewards, terminated, truncated, infos)
-        if self._mode is AutoresetMode.DISABLED and ended.any():
+        if self.mode is AutoresetMode.DISABLED and ended.any():
             observations = self._reset_some(ended, observations)
-        elif self._mode is AutoresetMode.NEXT_STEP:
-            idle, self._resets_next = self._resets_next, ended
-            self._last = observations, list(infos)
+        elif self.mode is AutoresetMode.NEXT_STEP:
+            idle, self.resets_next = self.resets_next, ended
             self._episodes.restart(idle)
             for env in np.flatnonzero(idle).tolist():
                 self.reset_infos[env] = infos[env]
                 infos[env] = {ONLY_RESET: True, "terminal_observation": _row(observations, env)}
             dones |= idle
+        self._last = observations, [self.reset_infos[env] if dones[env] else each for env, each in enumerate(infos)]
         return observations, rewards, dones, infos
 
+    def _on_host(self, results: Any) -> Any:
+        return results if self.device is None else tree_map_only(Tensor, lambda each: each.numpy(force=True), results)
+
+    def catch_up(self, outcomes: np.ndarray, observations: Any, masks: np.ndarray | None) -> list[dict[str, Any]]:
+        """Take note of steps that were played on the vector env itself. Return the infos of the episodes that ended.
+
+        :param outcomes: ``[T, 3, n_envs]``: the rewards, and whether each step terminated and was truncated.
+        :param observations: Those that the next action is chosen for, and ``masks`` are theirs if they came in infos.
+        """
+        ended: list[dict[str, Any]] = []
+        for rewards, terminated, truncated in outcomes:
+            infos: Any = collections.defaultdict(dict)
+            dones = self._episodes.add(rewards, terminated, truncated, infos)
+            self._episodes.restart(self.resets_next)
+            self.resets_next = dones & (self.mode is AutoresetMode.NEXT_STEP)
+            ended += infos.values()
+        self._last = observations, [{} if masks is None else {MASK_KEY: masks[env]} for env in range(self.num_envs)]
+        return ended
+
     def _end_episode(self, env: int, observations: Any, infos: list[dict[str, Any]]) -> None:
-        if self._mode is AutoresetMode.SAME_STEP:
+        if self.mode is AutoresetMode.SAME_STEP:
             self.reset_infos[env] = info = infos[env]
             statistics = {"episode": info.pop("episode")} if "episode" in info else {}
-            infos[env] = info.pop("final_info", {}) | statistics | {"terminal_observation": info.pop("final_obs")}
+            finals = [info.pop(key) for key in FINAL_KEYS if key in info] or [_row(self._last[0], env)]
+            infos[env] = info.pop("final_info", {}) | statistics | {"terminal_observation": finals[0]}
             return
         infos[env]["terminal_observation"] = _row(observations, env)
-        if self._mode is AutoresetMode.NEXT_STEP:  # A final observation's mask may allow nothing.
+        if self.mode is AutoresetMode.DISABLED and any(isinstance(x, RecordEpisodeStatistics) for x in self._layers()):
+            infos[env].pop("episode", None)  # That wrapper starts every env's count again when any one is reset.
+        if self.mode is AutoresetMode.NEXT_STEP:  # A final observation's mask may allow nothing.
             last_observations, last_infos = self._last
             _copy_rows(last_observations, observations, env)
             self.reset_infos[env] = dict(last_infos[env])
 
     def _reset_some(self, ended: np.ndarray, observations: Any) -> Any:
-        fresh, info = self.vector_env.reset(options={"reset_mask": ended.copy()})
+        mask = ended.copy() if self.device is None else torch.tensor(ended, device=self.device)
+        fresh, info = self._on_host(self.vector_env.reset(options={"reset_mask": mask}))
         _copy_rows(fresh, observations, ended)
         for env, each in enumerate(self._by_env(info)):
             if ended[env]:
@@ -112,7 +147,7 @@ class GymnasiumVecEnv(VecEnv):
             env = env.env
         yield env
 
-    def _layer_with(self, name: str) -> VectorEnv | None:
+    def layer_with(self, name: str) -> VectorEnv | None:
         return next((layer for layer in self._layers() if hasattr(layer, name)), None)
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
@@ -120,31 +155,32 @@ class GymnasiumVecEnv(VecEnv):
 
     def has_attr(self, attr_name: str) -> bool:
         """Asking an ``AsyncVectorEnv`` for an attribute that is missing would end its processes."""
-        if self._layer_with(attr_name) is not None:
+        if self.layer_with(attr_name) is not None:
             return True
         return hasattr(self.vector_env.unwrapped, "call") and all(self._call("has_wrapper_attr", attr_name))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if not self.has_attr(attr_name):
             raise AttributeError(f"{self.vector_env} has no attribute {attr_name!r}.")
-        layer = self._layer_with(attr_name)
+        layer = self.layer_with(attr_name)
         values = [getattr(layer, attr_name)] * self.num_envs if layer else self._call("get_wrapper_attr", attr_name)
         return [values[env] for env in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         _require_all_envs(indices)
-        if (layer := self._layer_with(attr_name)) is not None:
+        if (layer := self.layer_with(attr_name)) is not None:
             setattr(layer, attr_name, value)
         else:
             self._call("set_wrapper_attr", attr_name, value)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         _require_all_envs(indices)
-        layer = self._layer_with(method_name)
+        layer = self.layer_with(method_name)
         results = getattr(layer, method_name)(*args, **kwargs) if layer else self._call(method_name, *args, **kwargs)
-        if method_name == "action_masks" and self._resets_next.any() and not isinstance(self.action_space, spaces.Box):
+        results = self._on_host(results)
+        if method_name == "action_masks" and self.resets_next.any() and not isinstance(self.action_space, spaces.Box):
             anything = np.ones(MaskLayout(self.action_space).width, bool)
-            return [anything if is_idle else mask for mask, is_idle in zip(results, self._resets_next, strict=True)]
+            return [anything if is_idle else mask for mask, is_idle in zip(results, self.resets_next, strict=True)]
         return results
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:

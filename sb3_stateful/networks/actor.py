@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,16 +39,23 @@ class Actor(ABC):
         """The same step by the route that users take, with arrays. An export is checked against it."""
 
     def _env_actions(self, actions: Tensor, is_squashed: bool) -> Tensor:
-        """Turn choices counted from 0, or continuous values, into members of the action space."""
-        space = self.action_space
-        actions = actions.reshape(-1, *space.shape or ())
-        if not isinstance(space, spaces.Box):
-            first = torch.tensor(np.asarray(getattr(space, "start", 0), space.dtype), device=actions.device)
-            return (actions + first.long()).to(first.dtype)
-        dtype = np.promote_types(space.dtype, np.float32)
-        low, high = (torch.tensor(end.astype(dtype), device=actions.device) for end in (space.low, space.high))
-        actions = actions.to(low.dtype)
+        return env_action_map(self.action_space, is_squashed, actions.device)(actions)
+
+
+def env_action_map(space: spaces.Space, is_squashed: bool, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """A function that turns choices counted from 0, or continuous values, into members of ``space``."""
+    shape = (-1, *(space.shape or ()))
+    if not isinstance(space, spaces.Box):
+        first = torch.tensor(np.asarray(getattr(space, "start", 0), space.dtype), device=device)
+        return lambda actions: (actions.reshape(shape) + first.long()).to(first.dtype)
+    dtype = np.promote_types(space.dtype, np.float32)
+    low, high = (torch.tensor(end.astype(dtype), device=device) for end in (space.low, space.high))
+
+    def within_bounds(actions: Tensor) -> Tensor:
+        actions = actions.reshape(shape).to(low.dtype)
         return (low + (actions + 1) * ((high - low) / 2) if is_squashed else actions).maximum(low).minimum(high)
+
+    return within_bounds
 
 
 def policy_of(model: Model) -> Any:

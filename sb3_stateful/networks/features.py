@@ -67,18 +67,17 @@ def preprocess(obs: Any, space: spaces.Space, normalize_images: bool) -> Any:
     """
     if isinstance(space, spaces.Dict):
         return {key: preprocess(obs[key], part, normalize_images) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and space.start.any():
-        obs = obs - torch.as_tensor(space.start).to(obs.device, non_blocking=True)
     if space.shape == () and isinstance(space, spaces.Box):
         obs = obs.reshape(-1, 1)
     if isinstance(space, spaces.Discrete):
-        return _one_hot(obs, int(space.n))
+        return _one_hot(obs, int(space.start), int(space.n))
     if isinstance(space, spaces.MultiDiscrete):
-        return torch.cat([_one_hot(obs[:, axis], size) for axis, size in enumerate(space.nvec.tolist())], 1)
+        axes = zip(obs.unbind(1), space.start.tolist(), space.nvec.tolist(), strict=True)
+        return torch.cat([_one_hot(*axis) for axis in axes], 1)
     return preprocess_obs(obs, space, normalize_images)
 
 
-def _one_hot(choices: Tensor, size: int) -> Tensor:
+def _one_hot(choices: Tensor, start: int, size: int) -> Tensor:
     """torch's own reads the values in Python, which a plan cannot repeat. This checks their range all the same."""
     zeros = torch.zeros(*choices.shape, size, dtype=torch.float32, device=choices.device)
-    return zeros.scatter_(-1, choices.long().unsqueeze(-1), 1.0)
+    return zeros.scatter_(-1, (choices.long() - start if start else choices.long()).unsqueeze(-1), 1.0)

@@ -15,15 +15,15 @@ from sb3_stateful.plans.planner import Inference, Results
 class Decision(NamedTuple):
     """One sampled step of every env."""
 
-    actions: np.ndarray
+    actions: Any
     """The distribution's, before they are clipped, rescaled or shifted."""
-    values: np.ndarray
-    log_probs: np.ndarray
+    values: Any
+    log_probs: Any
     state: PolicyState
 
 
-def decider(policy: Any, obs: Any, state: PolicyState, starts: np.ndarray, masks: Any) -> Callable[..., Decision]:
-    """A function that samples a step of a rollout from arguments such as these.
+def decider(policy: Any, obs: Any, state: PolicyState, starts: Any, masks: Any) -> Callable[..., Decision]:
+    """A function that samples a step of a rollout from arguments such as these. It answers tensors with tensors.
 
     It serves until code of a user's may have changed the policy.
     """
@@ -31,13 +31,16 @@ def decider(policy: Any, obs: Any, state: PolicyState, starts: np.ndarray, masks
     def step(obs: Observation, starts: Tensor, masks: Tensor | None, *parts: Tensor) -> Results:
         output = policy.unroll(obs, state.holding(parts), starts[None], masks)
         actions = output.distribution.sample()
-        return (actions, output.values, output.distribution.log_prob(actions)), output.state.parts
+        results = actions, output.values, output.distribution.log_prob(actions)
+        return ((), (*results, *output.state.parts)) if stays else (results, output.state.parts)
 
     def decide(obs: Any, state: PolicyState, starts: np.ndarray, masks: Any) -> Decision:
-        (actions, values, log_probs), parts = infer(_flat(obs, starts, masks, state.parts))
-        return Decision(actions, values, log_probs, state.holding(parts))
+        hosted, kept = infer(_flat(obs, starts, masks, state.parts))
+        results: list[Any] = [*hosted, *kept]
+        return Decision(results[0], results[1], results[2], state.holding(results[3:]))
 
-    infer = _inference(policy, "acting", step, obs, masks, _flat(obs, starts, masks, state.parts))
+    stays = isinstance(starts, Tensor)
+    infer = _inference(policy, "acting", step, obs, masks, _flat(obs, starts, masks, state.parts), stays)
     return decide
 
 
@@ -81,7 +84,7 @@ def _inference(
 
     def flat_step(starts: Tensor, *tensors: Tensor) -> Results:
         n_inputs = (1 if keys is None else len(keys)) + has_masks
-        inputs = [each.to(policy.device) for each in tensors[:n_inputs]]
+        inputs = tensors[:n_inputs]
         obs = inputs[0] if keys is None else dict(zip(keys, inputs, strict=False))
         return step(obs, starts, inputs[-1] if has_masks else None, *tensors[n_inputs:])
 

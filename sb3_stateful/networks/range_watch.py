@@ -9,6 +9,7 @@ from torch import Tensor
 from sb3_stateful.cores import Encoder
 from sb3_stateful.cores.encoders import RangedEncoder
 from sb3_stateful.kernels.tape import read_only, run
+from sb3_stateful.plans import graphs
 
 
 class RangeWatch:
@@ -25,6 +26,8 @@ class RangeWatch:
         if self._rows >= self._MOST_ROWS or not isinstance(encoder, RangedEncoder):
             return
         if type(features) is not Tensor or features.is_meta:  # A tensor that is being traced holds no values.
+            return
+        if graphs.is_capturing.get():  # A graph cannot read values, so under one only the first inputs are watched.
             return
         arrays = (read_only(each.numpy(force=True)) for each in (features, encoder.low, encoder.high))
         run(self._count, *arrays)

@@ -111,7 +111,7 @@ class Cores(nn.Module):
     def step(self, x: Tensor, state: State, starts: Tensor, acting: Tensor | None) -> tuple[Tensor, State]:
         """One step on ``x``, ``[N, 1, B, F]``. An agent waits in its initial state for as long as it does not act.
 
-        :param starts: bool ``[1, B]``, on the CPU.
+        :param starts: bool ``[1, B]``
         :param acting: bool ``[N, B]``, or ``None`` if all do.
         """
         outputs: list[Tensor] = []
@@ -119,7 +119,7 @@ class Cores(nn.Module):
         for index, core in enumerate(self.by_agent):
             output, parts, _ = core.unroll(x[index], state[index * self.n_parts : (index + 1) * self.n_parts], starts)
             if acting is not None:
-                acts = acting[index].to(x.device)
+                acts = acting[index]
                 parts = tuple(
                     torch.where(acts.view(-1, *[1] * (part.ndim - 1)), part, fresh)
                     for part, fresh in zip(parts, start_state(core, len(acts), x.device), strict=True)

@@ -20,21 +20,24 @@ _BOOKKEEPING = vars(nn.Module()).keys()  # No layer that a plan takes depends on
 _HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 
 
+def hooks_in(part: Any) -> str | None:
+    is_hooked = isinstance(part, nn.Module) and is_intercepted(part)
+    return "has hooks, which pruning also adds, or a forward of its own" if is_hooked else None
+
+
 def obstacle_in(part: Any) -> str | None:
     """Say why a module, without its children, or a distribution may do more in Python than a plan would see."""
     cls = type(part)
     is_ours = cls.__module__.startswith("sb3_stateful.") and cls is not SnnTorchCore
     if not (is_ours or cls in _KNOWN):
         return f"is a {cls.__name__}, which runs in torch"
-    if isinstance(part, nn.Module) and is_intercepted(part):
-        return "has hooks, which pruning also adds, or a forward of its own"
     for name, value in vars(part).items():
         if callable(value) and callable(getattr(cls, name, None)):
             return f"has had its method {name} replaced"
     for name, method in (item for base in cls.__mro__ for item in vars(base).items()):
         if isinstance(method, types.FunctionType) and method.__module__.partition(".")[0] not in _LIBRARIES:
             return f"has had its method {name} replaced"
-    return None
+    return hooks_in(part)
 
 
 class Guard:
@@ -54,13 +57,17 @@ class Guard:
         entries = [(each, name, each[name]) for each in dicts for name in each if name not in _BOOKKEEPING]
         self._owners, self._names, self._values = zip(*entries, strict=True)
         self._tensors = [value for value in self._values if isinstance(value, Tensor)]
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._layouts = self._current_layouts()
         self._memory = list(map(Tensor.detach, self._tensors))  # While this is held, no other gets its address.
+
+    def _current_layouts(self) -> list[Any]:
+        tensors = self._tensors
+        return [*map(Tensor.data_ptr, tensors), *map(Tensor.stride, tensors), *map(Tensor.numel, tensors)]
 
     def holds(self) -> bool:
         return (
             sum(map(len, self._filled)) == self._size
             and all(map(operator.is_, map(dict.get, self._owners, self._names), self._values))
-            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+            and self._current_layouts() == self._layouts
             and not any(self._empty)
         )

@@ -1,4 +1,4 @@
-"""Choosing between a plan and torch."""
+"""Choosing between a plan, a CUDA graph and plain torch."""
 
 import collections
 import functools
@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sb3_stateful.kernels.backend import backend_for
-from sb3_stateful.plans.guard import Guard, obstacle_in
+from sb3_stateful.plans import graphs
+from sb3_stateful.plans.guard import Guard, hooks_in, obstacle_in
+from sb3_stateful.plans.transfer import to_device, to_host
 
 if TYPE_CHECKING:
     from sb3_stateful.plans.recorder import Plan
@@ -21,6 +24,7 @@ Results = tuple[Sequence[Tensor], Sequence[Tensor]]
 Inference = Callable[[Sequence[Any]], tuple[list[np.ndarray], list[Tensor]]]
 
 _MOST_PLANS = 16  # This is for each job.
+_TOO_MANY = f"it has already been compiled for {_MOST_PLANS} other shapes of input"
 _MOST_WASTED = 8  # Recording takes as long as some dozens of calls, so a policy that keeps changing stays in torch.
 
 
@@ -36,6 +40,8 @@ class Planner:
         """For each job, why it last ran in torch, or ``None`` if it ran compiled."""
         self._recorded: dict[Hashable, tuple[Guard, Plan | None, str | None]] = {}
         self._n_wasted: collections.Counter[str] = collections.Counter()
+        self.uses_graphs = False
+        self._graphs: dict[Hashable, tuple[Guard, graphs.Graph]] = {}
         self._culprits: dict[str, str] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,15 +52,51 @@ class Planner:
     ) -> Inference:
         """``function`` without gradients. Of the two lists of tensors that it returns, the first becomes arrays.
 
-        :param example: Arrays or tensors, which ``function`` gets as tensors on the same devices.
+        :param example: Arrays, which ``function`` gets as tensors on the policy's device, or tensors.
         """
 
         def recorded(*tensors: Tensor) -> Any:
             with torch.no_grad():
                 return [[each.numpy(force=True) for each in results] for results in function(*tensors)]
 
-        plan = self._plan(job, policy, recorded, example, key)
-        return functools.partial(_infer_in_torch, function) if plan is None else functools.partial(_infer, plan)
+        if self.uses_graphs:
+            if (graphed := self.graphed(job, policy, function, example, key)) is not None:
+                return functools.partial(_infer_in_torch, graphed, policy.device, copies=True)
+        elif (plan := self._plan(job, policy, recorded, example, key)) is not None:
+            return functools.partial(_infer, plan)
+        return functools.partial(_infer_in_torch, function, policy.device)
+
+    def graphed(
+        self,
+        job: str,
+        policy: nn.Module,
+        function: Callable[..., Any],
+        example: Any,
+        key: Hashable,
+        optimizers: Sequence[Optimizer] = (),
+    ) -> Callable[..., Any] | None:
+        """``function`` as a CUDA graph, or ``None`` if the policy has hooks. Any class of module may be in a graph."""
+        shapes = [(leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else leaf for leaf in tree_leaves(example)]
+        key = job, key, policy.training, *map(id, optimizers), *shapes
+        if key in self._graphs and not self._graphs[key][0].holds():
+            self._graphs = {}
+        if key not in self._graphs:
+            parts = dict(_parts(job, policy))
+            obstacles = [f"{name} {hooks}" for name, part in parts.items() if (hooks := hooks_in(part))]
+            if sum(other[0] == job for other in self._graphs) >= _MOST_PLANS:  # type: ignore[index]
+                obstacles.append(_TOO_MANY)
+            if obstacles:
+                self.obstacles[job] = obstacles[0]
+                return None
+            self._graphs[key] = Guard(list(parts.values())), graphs.Graph(job, policy, optimizers)
+        graph = self._graphs[key][1]
+
+        def call(*args: Any) -> Any:
+            result = graph(function, *args)
+            self.obstacles[job] = graph.obstacle
+            return result
+
+        return call
 
     def differentiation(
         self,
@@ -76,11 +118,14 @@ class Planner:
             inputs = iter(tensors)
             result = loss_of(*tree_map_only(Tensor, lambda _: next(inputs), example))
             gradients = torch.autograd.grad(result[0], weights, allow_unused=True) if result[0].requires_grad else ()
-            return tree_map_only(Tensor, Tensor.detach, result), _apart(gradients) or [None] * len(weights)
+            return tree_map_only(Tensor, Tensor.detach, result), _apart(gradients, weights) or [None] * len(weights)
 
         self.obstacles["update"], key = obstacle, (key, *map(id, weights))
-        if obstacle is not None or (plan := self._plan("update", policy, recorded, _tensors_in(example), key)) is None:
+        prepare: Any = self.graphed if self.uses_graphs else self._plan
+        if obstacle is not None or (plan := prepare("update", policy, recorded, _tensors_in(example), key)) is None:
             return lambda *args: (loss_of(*args), None)
+        if self.uses_graphs:
+            return lambda *args: plan(*_tensors_in(args))
         targets = list(map(torch.from_numpy, plan.inputs))
 
         def replayed(*args: Any) -> Any:
@@ -106,7 +151,9 @@ class Planner:
         return plan
 
     def _obstacle(self, job: str, policy: nn.Module) -> str | None:
-        if backend_for(next(policy.parameters())) != "cpu" or torch.is_anomaly_enabled():
+        if (weight := next(policy.parameters())).is_cuda:
+            return "cuda_graphs is off"
+        if backend_for(weight) != "cpu" or torch.is_anomaly_enabled():
             return "plans need float32 weights on the CPU, numba's compiler, and neither autocast nor anomaly detection"
         # The torch path asks at every call, so the part that was in the way last time is asked first.
         for name, part in itertools.chain(self._suspect(job, policy), _parts(job, policy)):
@@ -116,7 +163,7 @@ class Planner:
         if self._n_wasted[job] >= _MOST_WASTED:
             return "the policy's modules or tensors kept being replaced"
         if sum(key[0] == job for key in list(self._recorded)) >= _MOST_PLANS:  # type: ignore[index]
-            return f"it has already been compiled for {_MOST_PLANS} other shapes of input"
+            return _TOO_MANY
         return None
 
     def _suspect(self, job: str, policy: nn.Module) -> list[tuple[str, Any]]:
@@ -157,9 +204,11 @@ def _infer(plan: "Plan", args: Sequence[Any]) -> tuple[list[np.ndarray], list[Te
 
 
 @torch.no_grad()
-def _infer_in_torch(function: Callable[..., Results], args: Sequence[Any]) -> tuple[list[np.ndarray], list[Tensor]]:
-    hosted, kept = function(*(torch.from_numpy(each) if isinstance(each, np.ndarray) else each for each in args))
-    return [each.numpy(force=True).copy() for each in hosted], list(kept)
+def _infer_in_torch(
+    function: Callable[..., Results], device: Any, args: Sequence[Any], copies: bool = False
+) -> tuple[list[np.ndarray], list[Tensor]]:
+    hosted, kept = function(*to_device(args, device))
+    return to_host(hosted), [each.clone() if copies else each for each in kept]
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
@@ -173,14 +222,14 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
-def _apart(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Each in dense memory of its own, since clipping works in place. Two biases that are added get one gradient."""
+def _apart(gradients: Sequence[Tensor | None], weights: list[Tensor]) -> list[Tensor | None]:
+    """Each in memory of its own that is laid out as its weight's, which is what ``backward`` would give."""
     seen: set[int] = set()
 
-    def own(gradient: Tensor) -> Tensor:
-        if gradient.data_ptr() in seen or not gradient.is_contiguous():
-            gradient = gradient.clone(memory_format=torch.contiguous_format)
+    def own(gradient: Tensor, weight: Tensor) -> Tensor:
+        if gradient.data_ptr() in seen or gradient.stride() != weight.stride():  # Two biases may get one gradient.
+            gradient = torch.empty_like(weight).copy_(gradient)
         seen.add(gradient.data_ptr())
         return gradient
 
-    return [None if each is None else own(each) for each in gradients]
+    return [None if each is None else own(each, weight) for each, weight in zip(gradients, weights, strict=False)]

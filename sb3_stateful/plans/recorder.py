@@ -39,7 +39,8 @@ class Plan:
     def __init__(self, function: Callable[..., Any], inputs: Sequence[np.ndarray]) -> None:
         self.inputs = [np.array(each, order="C") for each in inputs]
         self.lock, recorder = threading.Lock(), _Recorder()
-        with torch.random.fork_rng([]):  # Recording must draw no numbers, so that a seed gives what torch gives.
+        # Recording must draw no numbers, so that a seed gives what torch gives. Its tensors outlive any inference mode.
+        with torch.random.fork_rng([]), torch.inference_mode(False):
             token = tape.set(recorder.calls)
             try:
                 with recorder:

@@ -7,6 +7,7 @@ from torch import nn
 
 from sb3_stateful.cores import MLPCore
 from sb3_stateful.cores.chain import NoCore
+from sb3_stateful.networks.reparametrized import reparametrizations_of
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 
 _OF_THE_CORE = ("core", "core_kwargs", "lstm_hidden_size", "n_lstm_layers", "lstm_kwargs")
@@ -16,6 +17,11 @@ def options_with_memory(policy: RecurrentPolicy, core: Any, core_kwargs: dict[st
     """Those of a :class:`RecurrentPolicy` with the layers of ``policy``, which read a core beside their old input."""
     if policy.has_memory:
         raise ValueError("This model already has memory. with_memory is for one with 'MlpPolicy' or the like.")
+    if reparametrizations_of(policy):
+        raise ValueError(
+            "with_memory cannot carry pruning or a parametrisation over. Make it permanent first, with torch's "
+            "prune.remove or remove_parametrizations."
+        )
     networks = _networks(policy)
     kinds = {type(layer) for layers in networks.values() for layer in layers} - {nn.Linear}
     has_own_layers = policy.critic_core is None or policy.skip_connection
@@ -42,10 +48,17 @@ def carry_over(source: RecurrentPolicy, target: RecurrentPolicy) -> None:
     for name, weight in weights.items():
         if name in wanted and not name.startswith(layers):  # gSDE's log_std has a row for each input of the head.
             wanted[name][(*map(slice, weight.shape), ...)] = weight
+    for name, weight in source.named_parameters():
+        if name in wanted and not name.startswith(layers):
+            target.get_parameter(name).requires_grad_(weight.requires_grad)
     for old_layers, new_layers in zip(_networks(source).values(), _networks(target).values(), strict=True):
         for old, new in zip(old_layers, new_layers[-len(old_layers) :], strict=True):
-            for old_weight, new_weight in zip(old.parameters(), new.parameters(), strict=True):
+            if not isinstance(old, nn.Linear):  # An activation's settings may have been edited.
+                vars(new).update({name: value for name, value in vars(old).items() if not name.startswith("_")})
+            for name, old_weight in old.named_parameters():
+                new_weight = new.get_parameter(name)
                 new_weight.zero_()[tuple(map(slice, old_weight.shape))] = old_weight
+                new_weight.requires_grad_(old_weight.requires_grad or new_weight.shape != old_weight.shape)
 
 
 def _networks(policy: RecurrentPolicy) -> dict[str, list[Any]]:

@@ -117,6 +117,7 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
         stamp_format_version(self)
         self.masking = nn.Buffer(torch.zeros(()))
         self.planner = Planner()
+        self._last_read: dict[str, Any] = {}
         self._dropped_state, self._warned_of_masks = DroppedStateWatch(), False
         self._warn_of_unreplayable_layers()
 
@@ -324,13 +325,22 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
         masks = self._legal(obs, action_masks, n_rows)
         return None if masks is None else torch.as_tensor(masks, device=self.device)
 
+    def _masking_on_host(self) -> float:
+        """Reading it at every call would make ``predict`` wait twice for a GPU."""
+        masking, read = self.masking, self._last_read
+        if masking.is_cpu:
+            return masking.item()
+        if read.get("of") != (masking.data_ptr(), masking._version):
+            read.update(of=(masking.data_ptr(), masking._version), value=masking.item())
+        return read["value"]
+
     def _legal(self, obs: Any, action_masks: Any, n_rows: int) -> np.ndarray | None:
         layout = getattr(self.action_dist, "layout", None)
         if action_masks is not None:
             return (layout or MaskLayout(self.action_space)).validate(action_masks, n_rows)
         if layout is None:
             return None
-        masking = self.masking.item()
+        masking = self._masking_on_host()
         if masking >= 0 and isinstance(obs, dict) and MASK_KEY in obs:
             return layout.validate(layout.newest(obs[MASK_KEY]), n_rows)
         if masking > 0 and not self._warned_of_masks:

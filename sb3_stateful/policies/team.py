@@ -163,7 +163,7 @@ class TeamPolicy(Picklable, BasePolicy):
         all_act = bool(observed.acting.all())
 
         def step(features: Tensor, masks: Tensor, acting: Tensor, starts: Tensor, *state: Tensor) -> Results:
-            features, masks, chosen, new_state = features.to(self.device), masks.to(self.device), [], []
+            chosen, new_state = [], []
             for actors in self.actor:
                 own_state, state = state[: actors.n_state_parts], state[actors.n_state_parts :]
                 outputs, own_state = actors.step(features, own_state, starts, None if all_act else acting)

@@ -105,7 +105,7 @@ class Collector:
 
     def current(self) -> Record:
         """The record to act on. If there is none, or someone else has reset the envs, they are reset first."""
-        if self.record is None or self._were_reset() or self._lacks_masks(self.record):
+        if self.record is None or self.were_reset() or self._lacks_masks(self.record):
             assert self.env is not None
             self.record = None
             with KeptFinite(self._normalize):
@@ -115,7 +115,7 @@ class Collector:
 
     def adopt(self, observations: Any) -> None:
         """Act on ``observations`` next. They are those of a reset, unless the envs are where the record has them."""
-        if self.record is not None and not self._were_reset():
+        if self.record is not None and not self.were_reset():
             self.record = self.record._replace(observations=observations)
             return
         assert self.env is not None
@@ -128,6 +128,9 @@ class Collector:
     def masks(self, record: Record) -> np.ndarray | None:
         """The masks as they are now, bool ``[n_envs, width]``, or ``None`` if there are none."""
         return reader.read(record.observations, record.info_masks) if (reader := self._mask_reader()) else None
+
+    def mask_source(self) -> str | None:
+        return reader.source if (reader := self._mask_reader()) else None
 
     def step(self, actions: np.ndarray, state: Any) -> Step:
         """Play ``actions``, which the policy chose for :meth:`current` while it moved on to ``state``."""
@@ -166,7 +169,7 @@ class Collector:
     def _note_resets(self) -> None:
         self._reset_infos = list(vars(self._innermost).get("reset_infos", ()))
 
-    def _were_reset(self) -> bool:
+    def were_reset(self) -> bool:
         """SB3's VecEnvs replace an env's entry in ``reset_infos`` whenever they reset it."""
         now = () if self.env is None else vars(self._innermost).get("reset_infos", ())
         return not all(map(operator.is_, now, self._reset_infos))

@@ -1,7 +1,10 @@
 """What the processes of a data-parallel run share. With a single process, nothing here does anything."""
 
 import atexit
+import datetime
+import functools
 import os
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +14,12 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from torch import Tensor, nn
 
 from sb3_stateful._process import rank_and_size
+
+
+@functools.cache
+def _patient_group(_world: object) -> Any:
+    """It still fails at once if a rank dies, since that closes its connections."""
+    return dist.new_group(backend="gloo", timeout=datetime.timedelta(days=7))
 
 
 class Ranks:
@@ -32,6 +41,7 @@ class Ranks:
         if not dist.is_initialized():
             dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        self.wait_for_all()
         for tensor in policy.state_dict().values():
             dist.broadcast(tensor, 0)
         copies = [[part.copy() for part in statistics]]
@@ -39,6 +49,11 @@ class Ranks:
         self._shared_statistics = copies[0]
         for own, shared in zip(statistics, self._shared_statistics, strict=True):
             vars(own).update(vars(shared))
+
+    def wait_for_all(self) -> None:
+        """Call this after callbacks. One that evaluates may take longer than the process group's own timeout."""
+        if self.size > 1:
+            dist.barrier(_patient_group(dist.group.WORLD))
 
     def require_same(self, settings: dict[str, object]) -> None:
         """Raise on every rank unless all have these settings, without which they would fall out of step."""

@@ -18,6 +18,7 @@ class GuardedSteps:
 
     :param clip: Clips the gradients of several networks, each by its own norm, and returns the sum of the norms. The
         loss then reaches this optimiser's parameters alone. Without it, they are clipped together.
+    :param policy: If its planner uses CUDA graphs, the clipping and the step are one.
     """
 
     def __init__(
@@ -26,14 +27,17 @@ class GuardedSteps:
         max_grad_norm: float,
         ranks: Ranks | None = None,
         clip: Callable[[float], Tensor | float] | None = None,
+        policy: Any = None,
     ) -> None:
+        self._policy: Any = policy if policy is not None and policy.planner.uses_graphs else None
         self._optimizer, self._max_grad_norm, self._ranks, self._clip = optimizer, max_grad_norm, ranks, clip
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.trained = [parameter for parameter in self._parameters if parameter.requires_grad]
+        _lay_out_as_weights(optimizer)
         self._kernel: Any = None
         self._gradients: Sequence[Tensor | None] | None = None
         self._n_steps = 0
-        self._n_skipped: Tensor | int = 0
+        self.n_skipped: Tensor | int = 0
 
     @property
     def obstacle(self) -> str | None:
@@ -71,11 +75,26 @@ class GuardedSteps:
             loss = self._ranks.sum_gradients(self.trained, loss)
         if self._clip is not None:
             loss, max_norm = loss + self._clip(max_norm), math.inf
-        self._n_steps += 1
-        if self._kernel is None and self._n_steps <= 2:  # An optimiser has no state until its first step.
+        if self._policy is not None and gradients is not None:
+            return self.count(self._step_in_graph(loss, max_norm))
+        if self._kernel is None and self._n_steps < 2:  # An optimiser has no state until its first step.
             self._kernel = self._find_kernel()
         stepped = None if self._kernel is None else self._kernel(loss, max_norm, is_repeat)
-        self._n_skipped = self._n_skipped + (self._step_in_torch(loss, max_norm) if stepped is None else not stepped)
+        self.count(self._step_in_torch(loss, max_norm) if stepped is None else not stepped)
+
+    def count(self, skipped: Tensor | int) -> None:
+        """Count one step, which may have been taken in a graph."""
+        self._n_steps, self.n_skipped = self._n_steps + 1, self.n_skipped + skipped
+
+    def _step_in_graph(self, loss: Tensor, max_norm: float) -> Tensor:
+        def step(loss: Tensor, gradients: list[Tensor | None]) -> Tensor:
+            for parameter, gradient in zip(self.trained, gradients, strict=True):
+                parameter.grad = gradient
+            return self._step_in_torch(loss, max_norm)
+
+        args, self._gradients = (loss, [parameter.grad for parameter in self.trained]), None
+        key = max_norm, *map(id, self.trained)
+        return (self._policy.planner.graphed("step", self._policy, step, args, key, [self._optimizer]) or step)(*args)
 
     def _find_kernel(self) -> Any:
         if backend_for(self._parameters[0]) != "cpu":
@@ -103,9 +122,22 @@ class GuardedSteps:
         return skip
 
     def raise_if_any_was_skipped(self, loss_name: str = "loss") -> None:
-        if count := int(self._n_skipped):
+        if count := int(self.n_skipped):
             raise FloatingPointError(
                 f"The {loss_name} or its gradient was not finite (NaN or infinity) in {count} of {self._n_steps} "
                 "minibatches. Those steps were skipped, so the weights are still finite. Look for huge rewards or "
                 "observations (VecNormalize helps), too high a learning rate, or a fault in a custom network."
             )
+
+
+def _lay_out_as_weights(optimizer: Optimizer) -> None:
+    """A fused optimiser pairs a weight with its moments in the order of memory, which ``channels_last`` changes."""
+    for weight, state in optimizer.state.items():
+        for name, moment in state.items():
+            if (
+                isinstance(moment, Tensor)
+                and moment.ndim > 1
+                and moment.stride() != weight.stride()
+                and moment.shape == weight.shape
+            ):
+                state[name] = torch.empty_like(weight, dtype=moment.dtype).copy_(moment)

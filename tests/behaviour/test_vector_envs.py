@@ -1,5 +1,7 @@
 """Gymnasium's vector envs, SuperSuit's, and VecEnvs that have only what SB3 requires."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
 
 from sb3_stateful import MADDPG, EvalCallback, MultiAgentEnv, StatefulPPO, evaluate_policy
 from tests.algorithms import each_algorithm, tiny
@@ -102,6 +104,17 @@ def test_cartpoles_own_vector_env_trains_and_keeps_raw_returns_under_wrappers(al
     model = tiny(algorithm, env).learn(256, callback)
     assert model.ep_info_buffer and all(each["r"] == each["l"] >= 8 for each in model.ep_info_buffer)
     assert callback.last_mean_reward >= 8
+
+
+@each_mode
+@pytest.mark.parametrize("monitor", ["Gymnasium's", "SB3's"])
+def test_a_monitor_around_envs_of_unequal_lengths_counts_each_episode_once(mode, monitor):
+    env = SyncVectorEnv([partial(Noise, length=length) for length in (3, 4)], autoreset_mode=mode)
+    model = tiny(StatefulPPO, vector.RecordEpisodeStatistics(env) if monitor == "Gymnasium's" else env)
+    if monitor == "SB3's":
+        model.set_env(VecMonitor(model.get_env()))
+    assert {each["l"] for each in model.learn(48).ep_info_buffer} == {3, 4}
+    assert sorted(evaluate_policy(model, model.get_env(), 4, return_episode_rewards=True)[1]) == [3, 3, 4, 4]
 
 
 @pytest.mark.slow

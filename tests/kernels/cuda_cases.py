@@ -6,9 +6,13 @@ Triton decides between compiling and interpreting when it is first imported, so 
 import contextlib
 import importlib
 import multiprocessing
+import re
+import subprocess
+import tempfile
 import types
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -99,6 +103,19 @@ def compile_scan(name, inputs, capability):
     with mock.patch.object(triton.JITFunction, "run", build_only):
         run_cuda_scan(name, inputs)
     return built
+
+
+def spilled_bytes(name, inputs, capability):
+    """For each kernel, the size of a thread's stack, which is where registers spill to."""
+    from triton import knobs
+
+    spills = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for kernel, (_, cubin) in compile_scan(name, inputs, capability).items():
+            (path := Path(folder, "kernel.cubin")).write_bytes(cubin)
+            usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+            spills[kernel] = int(re.search(r"STACK:(\d+)", usage)[1])
+    return spills
 
 
 @contextlib.contextmanager

@@ -135,3 +135,17 @@ def test_the_checks_voltages_are_exact_so_no_spike_can_flip(width):
 
     drive, *rest = cases.spiking_inputs(width=width)
     self_check(compare, reference.spiking, drive, rest)
+
+
+def test_the_user_can_choose_the_gated_route(monkeypatch):
+    def routes(choice):
+        monkeypatch.setenv(cuda.ROUTE_VARIABLE, choice)
+        return [cuda.modules_for("lstm", torch.empty(2, width))[0] for width in (8, 1024)]
+
+    assert [routes(choice) for choice in ("auto", "Triton", "cudnn")] == [
+        ["gated", "cudnn"],
+        ["gated"] * 2,
+        ["cudnn"] * 2,
+    ]
+    with pytest.raises(ValueError, match="must be 'triton', 'cudnn' or 'auto', but is 'fast'"):
+        routes("fast")

@@ -125,6 +125,13 @@ def test_the_kernels_compile_ahead_of_time(compiler, name, options, capability):
         assert ".f64" not in ptx
 
 
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("width", [32, 64, 128])
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_the_gated_kernels_spill_no_registers(compiler, name, width, capability):
+    assert compiler(cases.spilled_bytes, name, INPUTS[name](width=width), capability) == {"_forward": 0, "_backward": 0}
+
+
 @pytest.mark.parametrize("name", INPUTS)
 def test_the_kernels_refuse_a_second_derivative(interpreter, name):
     with pytest.raises(RuntimeError, match="no second derivative"):

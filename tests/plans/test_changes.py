@@ -36,6 +36,10 @@ def new_bias(model):
     new_optimizer(model)
 
 
+def transpose(weight):
+    weight.data = weight.data.T
+
+
 def cell(model):
     return model.policy.actor_core.layers[0]
 
@@ -43,6 +47,7 @@ def cell(model):
 KEEP_PLANS = {
     "in place": lambda model: cell(model).weight_hh.data.mul_(3),
     "new memory": lambda model: nn.utils.vector_to_parameters(2 * weights(model), model.policy.parameters()),
+    "transposed": lambda model: transpose(model.policy.mlp_extractor.policy_net[0].weight),
     "loaded": lambda model: model.set_parameters(small_model(policy_kwargs=OPTIONS, seed=7).get_parameters()),
     "frozen": lambda model: cell(model).requires_grad_(False),
     "optimiser": new_optimizer,
@@ -70,7 +75,7 @@ def test_a_change_between_rollouts_has_the_effect_that_it_has_in_torch(name):
         model.predict(np.ones(3))
         change(model)
         _, state = model.learn(32, reset_num_timesteps=False).predict(np.ones(3))
-        return model, torch.cat([weights(model), torch.tensor(state[0]).flatten()])
+        return model, torch.cat([each.flatten() for each in (*model.policy.parameters(), torch.tensor(state[0]))])
 
     change = (KEEP_PLANS | LEAVE_PLANS)[name]
     (model, ours), (_, theirs) = trained(lambda model: model, change), trained(in_torch, change)
@@ -99,6 +104,25 @@ def test_predict_follows_a_weight_that_is_changed_between_two_calls_and_a_copy_h
     for action in range(3):
         policy.action_net.bias.data[action] = twin.action_net.bias.data[2 - action] = 10 * (action + 1)
         assert [each.predict(np.ones(3), deterministic=True)[0] for each in (policy, twin)] == [action, 2 - action]
+
+
+@pytest.mark.parametrize("route", [lambda model: model, in_torch], ids=["plan", "torch"])
+@pytest.mark.parametrize("n_steps_before", [0, 32])
+def test_the_layout_of_a_weight_in_memory_changes_no_update(route, n_steps_before):
+    def trained(change):
+        model = route(small_model(learning_rate=0.01)).learn(n_steps_before)
+        weight = model.policy.mlp_extractor.policy_net[0].weight
+        weight.data = change(weight.data)
+        return torch.cat([each.flatten() for each in model.learn(32).policy.parameters()])
+
+    assert_close(trained(lambda weight: weight.T.contiguous().T), trained(torch.clone), 1e-5)
+
+
+def test_a_plan_that_was_made_in_inference_mode_serves_outside_it():
+    model = small_model()
+    with torch.inference_mode():
+        _, state = model.predict(np.ones(3))
+    np.testing.assert_array_equal(model.predict(np.ones(3))[1], state)
 
 
 def test_threads_that_predict_at_once_get_their_own_answers():

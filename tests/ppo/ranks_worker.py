@@ -3,6 +3,8 @@
 import os
 import pickle
 import sys
+import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -48,6 +50,11 @@ def main(folder, rank):
 
     model = small_model(policy_kwargs={"normalize_observations": True}).learn(64)
     results |= {"observed": model.rollout_buffer.observations, "scale": model.policy.normalizer.parts[0].state_dict()}
+
+    model = small_model().learn(1)
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+    results["patient"] = model.learn(64, AtStep(3, lambda _: rank or time.sleep(4) or True)).num_timesteps
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=300))
 
     with pytest.raises(ValueError, match="same n_steps"):
         small_model(n_steps=16 + rank).learn(1)

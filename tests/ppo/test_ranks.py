@@ -76,6 +76,10 @@ def test_the_policys_own_statistics_count_every_ranks_observations(run):
         np.testing.assert_allclose(rank["scale"]["scale"], 1 / everything.std(0), rtol=1e-5)
 
 
+def test_a_callback_on_rank_0_may_outlast_the_process_groups_timeout(run):
+    assert [rank["patient"] for rank in run["ranks"]] == [64, 64]
+
+
 def test_only_rank_0_logs_and_saves(run):
     assert {path.name for path in run["folder"].iterdir()} == {"log0", "model0.zip", "results0", "results1"}
 

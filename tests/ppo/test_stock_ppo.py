@@ -12,7 +12,9 @@ from sb3_contrib.common.maskable import callbacks, evaluation
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.monitor import Monitor
+from torch.nn.utils import prune
 
 from sb3_stateful import FeedForwardPolicy, StatefulPPO
 from sb3_stateful.masking.layout import MaskLayout
@@ -123,9 +125,14 @@ def test_a_memoryless_policy_answers_the_calls_of_stock_ppos():
         build(algorithm, "box", PPO, batch_size=10, device="cpu").policy for algorithm in (StatefulPPO, PPO)
     )
     obs, actions = torch.randn(5, 3), torch.randn(5, 2)
+    theirs.action_net.bias.data += 1
+    ours.load_state_dict(theirs.state_dict())
 
     def answers(policy):
-        distribution, acted = policy.get_distribution(obs), policy(obs, deterministic=True)
+        distribution, acted = (
+            policy.get_distribution(obs),
+            (*policy(obs, deterministic=True), policy._predict(obs, True)),
+        )
         return *policy.evaluate_actions(obs, actions), *acted, policy.predict_values(obs), distribution.entropy()
 
     for our_answer, their_answer in zip(answers(ours), answers(theirs), strict=True):
@@ -162,3 +169,17 @@ def test_a_model_acts_the_same_with_memory_until_it_learns_to_use_it(name):
     assert remembered(StatefulPPO.load(file)) and new.num_timesteps == 40 and torch.equal(weights(old), before)
     with pytest.raises(ValueError, match="already has memory"):
         new.with_memory()
+
+
+def test_with_memory_keeps_edited_and_frozen_layers_and_the_logger_and_refuses_pruning():
+    old = StatefulPPO("MlpPolicy", Noise(VECTOR, BOX), policy_kwargs={"activation_fn": "leakyrelu"})
+    layers = old.policy.mlp_extractor.policy_net.requires_grad_(False)
+    layers[1].negative_slope = 0.5
+    old.set_logger(logger := Logger(None, []))
+    new, episode = old.with_memory("gru", {"hidden_size": 4}), random_episode(VECTOR, n_steps=2)
+    np.testing.assert_allclose(predicted(new, *episode), predicted(old, *episode), atol=1e-7)
+    trains = [weight.requires_grad for weight in new.policy.mlp_extractor.policy_net.parameters()]
+    assert trains == [True, False, False, False] and new.logger is logger
+    prune.l1_unstructured(layers[0], "weight", 0.5)
+    with pytest.raises(ValueError, match=r"prune\.remove"):
+        old.with_memory()

@@ -19,7 +19,7 @@ from sb3_stateful.kernels.backend import backend_for
 from sb3_stateful.kernels.cpu.jit import ONE, Array, flushed, kernel, summing_kernel
 
 _MOST_ELEMENTS = 2_000_000  # With more weights than this the calls no longer matter, and torch's threads do.
-_UNSUPPORTED_OPTIONS = ("weight_decay", "amsgrad", "maximize", "differentiable")
+_UNSUPPORTED_OPTIONS = ("weight_decay", "amsgrad", "maximize", "differentiable", "capturable")
 
 
 class AdamStep:

@@ -145,7 +145,7 @@ def _backward(
 def _launch(kernel: Any, outputs: Tensor, starts: Tensor, drive: Tensor, *rest: Tensor | None) -> None:
     block = max(32, triton.next_power_of_2(outputs.shape[2]))
     tile = min(_TILE, 4 * block * block)
-    sizes = {"BLOCK": block, "TILE": tile, "num_warps": tile // 1024}
+    sizes = {"BLOCK": block, "TILE": tile, "num_warps": max(8, tile // 1024)}  # With fewer warps, registers spill.
     launch(kernel, outputs, starts, drive, *rest, drive.shape[2], n_blocks=1, **sizes)
 
 

@@ -1,0 +1,62 @@
+"""Check and time every route on this machine, and print a table for a bug report. Exit with 0 if all are right."""
+
+import argparse
+import json
+import platform
+import subprocess
+import sys
+from importlib.metadata import version
+
+import torch
+from stable_baselines3.common.utils import get_device
+
+from sb3_stateful.selftest.parts import PARTS, Row, rows_of
+
+_MARK = "selftest row: "
+_TIME_LIMIT = 420  # A part that takes more seconds than this has hung.
+
+
+def _in_a_process(part: str, device: torch.device) -> list[Row]:
+    """So that a crash, or a GPU that is left unusable, hides no other part."""
+    command = [sys.executable, "-m", __package__, "--device", str(device), "--child", part]
+    try:
+        ended = subprocess.run(command, capture_output=True, timeout=_TIME_LIMIT)
+        output, last_words = ended.stdout, ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        fault = f"its process ended with code {ended.returncode}: {last_words}" if ended.returncode else None
+    except subprocess.TimeoutExpired as timeout:
+        output, fault = timeout.stdout or b"", f"it had not ended after {_TIME_LIMIT} s"
+    lines = output.decode(errors="replace").splitlines()
+    rows = [Row(*json.loads(line.removeprefix(_MARK))) for line in lines if line.startswith(_MARK)]
+    return rows if fault is None else [*rows, Row("the rest", False, fault)]
+
+
+def _main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m sb3_stateful.selftest", description=__doc__)
+    parser.add_argument("--device", default="auto", help="by default a GPU, if there is one")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="by default, all")
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    try:
+        device = get_device() if args.device == "auto" else torch.empty(0, device=args.device).device
+    except (RuntimeError, AssertionError) as error:
+        parser.error(f"the device {args.device!r} cannot be used: {error}")
+    if args.child:
+        for row in rows_of(args.child, device):
+            print(_MARK + json.dumps(row), flush=True)
+        return 0
+
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
+    versions = ", ".join(f"{name} {version(name)}" for name in ("sb3-stateful", "torch", "stable-baselines3", "numba"))
+    print(f"{hardware}, {platform.system()}, Python {platform.python_version()}, {versions}\n")
+    print("| Part | Check | Result | Details |\n| --- | --- | --- | --- |", flush=True)
+    n_failed = 0
+    for part in args.parts:
+        for check, is_right, details in _in_a_process(part, device):
+            n_failed += not is_right
+            print(f"| {part} | {check} | {'ok' if is_right else 'FAILED'} | {details.replace('|', '/')} |", flush=True)
+    print(f"\n{n_failed} checks failed." if n_failed else "\nAll checks passed.")
+    return int(n_failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

@@ -1,0 +1,156 @@
+"""The parts of the selftest. Each yields checks, which return their details or raise."""
+
+import importlib
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from sb3_contrib import RecurrentPPO
+from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_stateful.algorithms.maddpg import MADDPG, MATD3
+from sb3_stateful.algorithms.ppo import StatefulPPO
+from sb3_stateful.diagnostics import speed_report
+from sb3_stateful.kernels import Neuron, NeuronState, NeuronWeights, reference
+from sb3_stateful.kernels.cuda.self_check import self_check
+from sb3_stateful.networks.named_cores import CORES
+
+Checks = Iterator[tuple[str, Callable[[], str]]]
+
+_SHAPES = {"cpu": [(64, 8), (256, 1)], "cuda": [(width, n) for width in (64, 128, 256, 512) for n in (8, 256, 2048)]}
+_STEPS = 32
+
+
+class Row(NamedTuple):
+    check: str
+    is_right: bool
+    details: str
+
+
+def rows_of(part: str, device: torch.device) -> Iterator[Row]:
+    warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "The fused .* scan|cuda_graphs cannot capture")  # A fallback is a failure here.
+    torch.set_num_threads(1)
+    for name, check in PARTS[part](device):
+        try:
+            yield Row(name, True, check())
+        except Exception as error:  # Whatever goes wrong is this check's result.
+            yield Row(name, False, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+
+
+def _routes(scan: str, device: torch.device) -> dict[str, str]:
+    """By name, the modules of ``kernels`` that run ``scan`` on this device."""
+    if device.type != "cuda":
+        return {"numba": "cpu"}
+    return {"triton": "cuda.gated", "cudnn": "cuda.cudnn"} if scan in ("lstm", "gru") else {"triton": f"cuda.{scan}"}
+
+
+def _load(module: str, scan: str) -> Callable[..., Any]:
+    return getattr(importlib.import_module(f"sb3_stateful.kernels.{module}"), scan)
+
+
+def _arguments(scan: str, width: int, n_envs: int, device: torch.device) -> tuple[Any, ...]:
+    """The input, and what comes after ``starts``."""
+
+    def new(*shape: int) -> torch.Tensor:
+        return (torch.rand(shape, device=device) / width).requires_grad_()
+
+    x, h = new(_STEPS, n_envs, width), new(n_envs, width)
+    if scan == "spiking":
+        weights = NeuronWeights(new(width), new(width), new(width), new(width, width))
+        return x, NeuronState(h, h, h), weights, Neuron("subtract", True, False, "atan", 1.0)
+    if scan == "affine":
+        return x, h, new(width), new(width)
+    rows = width * (4 if scan == "lstm" else 3)
+    gates = reference.GateWeights(new(rows, width), new(rows, width), new(rows), new(rows))
+    return (x, h, h, gates) if scan == "lstm" else (x, h, gates)
+
+
+def _scans(device: torch.device) -> Checks:
+    def check(module: str, scan: str) -> str:
+        for width in (24, 64, 200):
+            x, *rest = _arguments(scan, width, 3, device)
+            self_check(_load(module, scan), getattr(reference, scan), x, rest)
+        return "results and gradients equal the reference loop's"
+
+    for scan in ("lstm", "gru", "spiking", "affine"):
+        for route, module in _routes(scan, device).items():
+            yield f"{scan}, {route}", partial(check, module, scan)
+
+
+def _seconds(job: Callable[[], Any], device: torch.device, repeats: int = 1) -> float:
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        job()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def _route_times(device: torch.device) -> Checks:
+    def check(scan: str, width: int, n_envs: int) -> str:
+        (x, *rest), starts = _arguments(scan, width, n_envs, device), torch.rand(_STEPS, n_envs) < 0.04
+
+        def both_ways(module: str) -> None:
+            outputs = _load(module, scan)(x, starts, *rest)
+            (outputs[0] if isinstance(outputs, tuple) else outputs).sum().backward()
+
+        routes = _routes(scan, device) | {"reference": "reference"}
+        times = {route: _seconds(partial(both_ways, module), device, 5) for route, module in routes.items()}
+        return ", ".join(f"{route} {1000 * times[route]:.2f} ms" for route in sorted(times, key=times.__getitem__))
+
+    for scan in ("lstm", "gru"):
+        for width, n_envs in _SHAPES.get(device.type, ()):
+            yield f"{scan} {width}, {_STEPS} steps of {n_envs} envs", partial(check, scan, width, n_envs)
+
+
+def _training(device: torch.device) -> Checks:
+    def check(algorithm: Any, policy: str, options: dict[str, Any], graphs: bool) -> str:
+        is_ppo = algorithm is StatefulPPO
+        sizes = (
+            {"n_steps": 32, "batch_size": 64, "n_epochs": 2} if is_ppo else {"learning_starts": 32, "batch_size": 64}
+        )
+        env, settings = make_vec_env("CartPole-v1", 4), sizes | {"device": device, "cuda_graphs": graphs, "seed": 0}
+        model = algorithm(policy, env, policy_kwargs=options, **settings)
+        before = model.policy.parameters_to_vector()
+        change = abs(model.learn(256).policy.parameters_to_vector() - before).max()
+        error, report = model.logger.name_to_value["train/replay_error"] if is_ppo else 0, speed_report(model)
+        if not (0 < change < float("inf") and error < 1e-4) or (graphs and report.reasons):
+            raise AssertionError(f"the weights moved by {change:.1e}, the replay error is {error:.1e}; {report.line}")
+        ran = ", ".join(job for job, is_compiled in report.compiled.items() if is_compiled) or "nothing"
+        return f"replay error {error:.0e}; " * is_ppo + f"compiled: {ran}"
+
+    policies = {core: ("RecurrentPolicy", {"core": core, "core_kwargs": {"hidden_size": 32}}) for core in CORES}
+    policies |= {name: (name, {}) for name in ("SpikingPolicy", "MlpPolicy")}
+    runs: list[tuple[Any, str]] = [(StatefulPPO, name) for name in policies]
+    runs += [(MADDPG, "MlpPolicy"), (MADDPG, "SpikingPolicy"), (MATD3, "gru")]
+    for graphs in (False, True)[: 1 + (device.type == "cuda")]:
+        for algorithm, name in runs:
+            label = f"{algorithm.__name__}, {name}" + ", cuda_graphs" * graphs
+            yield label, partial(check, algorithm, *policies[name], graphs)
+
+
+def _speed(device: torch.device) -> Checks:
+    def seconds(algorithm: Any, n_steps: int, **options: Any) -> float:
+        settings = {"n_steps": 32, "batch_size": 256, "n_epochs": 10, "policy_kwargs": {"lstm_hidden_size": 64}}
+        model = algorithm("MlpLstmPolicy", make_vec_env("CartPole-v1", 8), seed=0, device=device, **settings, **options)
+        return _seconds(partial(model.learn(256).learn, n_steps), device) / n_steps
+
+    def check() -> str:
+        ours, theirs = seconds(StatefulPPO, 4096), seconds(RecurrentPPO, 1024)
+        details = f"{1 / ours:,.0f} steps/s, {theirs / ours:.1f}x sb3-contrib"
+        if device.type == "cuda":
+            graphed = seconds(StatefulPPO, 4096, cuda_graphs=True)
+            details += f"; with cuda_graphs {1 / graphed:,.0f} steps/s, {theirs / graphed:.1f}x sb3-contrib"
+        return details
+
+    yield "PPO with LSTMs of 64, 8 CartPoles", check
+
+
+PARTS = {"scans": _scans, "routes": _route_times, "training": _training, "speed": _speed}
