@@ -20,6 +20,7 @@ SECTIONS = {
     "training": training.first_steps,
     "whole-run": training.whole_run,
     "no-memory": training.without_memory,
+    "tensor-env": training.tensor_env,
     "predict": training.predict,
     "threads": training.threads,
     "recurrent": cores.recurrent,

@@ -8,6 +8,8 @@ import torch
 
 from benchmarks.experiments import Settings, load_settings, make_model, merged
 from benchmarks.speed.timing import Bench, Job, print_header, print_ratios, print_row
+from examples.tensor_env import TensorCartPole
+from sb3_stateful import StatefulPPO
 from sb3_stateful.diagnostics import speed_report
 
 OURS = {"algorithm": "sb3_stateful:StatefulPPO", "policy": "MlpLstmPolicy"}
@@ -98,6 +100,23 @@ def without_memory(bench: Bench) -> None:
     for label, env, peer, steps in peers:
         candidates = [ours | {"env": env}, ours | {"env": env, "algorithm": peer}]
         _compare(bench, label, candidates, steps, bench.rounds if steps == _STEPS else 1)
+
+
+def tensor_env(bench: Bench) -> None:
+    """The peer steps Gymnasium's own CartPoles, since it takes no env that gives tensors."""
+    model = {"n_steps": 32, "batch_size": 512, "n_epochs": 4, "policy_kwargs": {"lstm_hidden_size": 64}}
+    work, steps = {"env": "benchmarks.envs:cartpole_no_vel", "n_envs": 256, "model": model}, 2 * _STEPS
+
+    def on_tensors(seed: int) -> float:
+        env = TensorCartPole(work["n_envs"], bench.device)
+        return bench.seconds(
+            partial(StatefulPPO("MlpLstmPolicy", env, seed=seed, device=bench.device, **model).learn, steps)
+        )
+
+    print_header("16,384 steps of 256 envs", "Ours, tensor env", "Ours, DummyVecEnv", "sb3-contrib, DummyVecEnv")
+    peers = [partial(_seconds, bench, work | each, steps=steps) for each in (OURS, SB3_CONTRIB)]
+    rounds = [[each(seed) for each in (on_tensors, *peers)] for seed in range(bench.rounds + 1)]
+    print_ratios("CartPoleNoVel, LSTM 64", rounds[1:], "s")
 
 
 def predict(bench: Bench) -> None:
