@@ -100,7 +100,9 @@ def test_a_stock_buffer_in_the_place_of_ours_is_filled_and_gives_the_same_update
     model = small_model(Recall)
     spaces, settings = (model.observation_space, model.action_space), {"gae_lambda": 0.95, "n_envs": 2}
     model.rollout_buffer = buffer = RecurrentRolloutBuffer(16, *spaces, (16, 1, 2, 8), **settings)
-    assert torch.equal(weights(model.learn(64)), expected) and buffer.hidden_states_vf[5].any()
+    # Its own advantages are used, and they round differently.
+    torch.testing.assert_close(weights(model.learn(64)), expected, rtol=0, atol=1e-6)
+    assert buffer.hidden_states_vf[5].any()
 
 
 def test_the_advantages_of_a_users_buffer_are_those_that_are_learned_from():
