@@ -82,3 +82,31 @@ def minigrid_memory() -> gym.Env:
 
     env.gen_obs, env.observation_space = view, gym.spaces.Box(0, 1, (7 * 7 * len(kinds),))
     return env
+
+
+class Catch(gym.Env):
+    """A ball falls from a random place, and a paddle must be under it. The observation is a 12 x 12 image.
+
+    :param blind: Whether to show a black image instead.
+    """
+
+    _SIDE = 12
+    observation_space, action_space = gym.spaces.Box(0, 255, (1, _SIDE, _SIDE), np.uint8), gym.spaces.Discrete(3)
+
+    def __init__(self, blind: bool = False) -> None:
+        self.brightness = 0 if blind else 255
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.height, (self.ball, self.paddle) = 0, self.np_random.integers(self._SIDE, size=2)
+        return self._observe(), {}
+
+    def step(self, action: int) -> tuple:
+        self.height, self.paddle = self.height + 1, min(max(self.paddle + action - 1, 0), self._SIDE - 1)
+        has_landed = self.height == self._SIDE - 1
+        return self._observe(), float(has_landed and self.ball == self.paddle), has_landed, False, {}
+
+    def _observe(self) -> np.ndarray:
+        image = np.zeros(self.observation_space.shape, np.uint8)
+        image[0, self.height, self.ball] = image[0, -1, self.paddle] = self.brightness
+        return image

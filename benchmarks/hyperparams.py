@@ -2,7 +2,8 @@
 
     python -m benchmarks.hyperparams
 
-A task is left out if its env has no Gymnasium id, and a variant if it does not use one of our policies.
+A task is left out if its env has no Gymnasium id, and a variant if it does not use one of our policies, or if a
+function builds its model.
 """
 
 from pathlib import Path
@@ -45,7 +46,7 @@ def zoo_file(path: Path, settings: Settings) -> str | None:
     env = _ZOO_ENVS.get(settings["env"], settings["env"]).format(**settings.get("env_kwargs", {}))
     policy = _POLICIES.get(settings["policy"], settings["policy"])
     package, _, algorithm = settings["algorithm"].partition(":")
-    if ":" in env or not policy.startswith("sb3_stateful:") or algorithm in ("MADDPG", "MATD3"):
+    if ":" in env or not policy.startswith("sb3_stateful:") or algorithm in ("MADDPG", "MATD3") or algorithm.islower():
         return None
     table = {"policy": policy.replace(":", "."), "n_timesteps": settings["steps"], "n_envs": settings["n_envs"]}
     if "normalize" in settings:

@@ -1,17 +1,37 @@
-"""An evaluation for spiking actors that gives their cost beside their score."""
+"""An evaluation that gives an actor's cost beside its score, and the small ordinary actors to compare with."""
+
+from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+from torch import nn
 
 from benchmarks.experiments import Settings, evaluation_env
-from sb3_stateful.diagnostics import spike_report
+from sb3_stateful import StatefulPPO
+from sb3_stateful.cores import GRUCore
+from sb3_stateful.diagnostics.activity import activity_of
+from sb3_stateful.diagnostics.episodes import play, subject_of
+from sb3_stateful.diagnostics.spike_report import energy_of
 
 
 def evaluate(model: BaseAlgorithm, settings: Settings, episodes: int) -> dict[str, float]:
-    """The mean return of deterministic actions, and the operations and energy that each action took."""
-    report = spike_report(model, evaluation_env(model, settings, min(episodes, 20)), episodes)
-    return {
-        "score": report.mean_return,
-        "operations": round(report.accumulates + report.multiply_accumulates),
-        "energy_pj": round(report.energy_pj),
-        "mlp_energy_pj": round(report.mlp_energy_pj),
-    }
+    """The mean return of deterministic actions, and the energy of each by the rules of ``spike_report``."""
+    played = play(model, evaluation_env(model, settings, min(episodes, 20)), None, n_eval_episodes=episodes)
+    subject = subject_of(model, None)
+    scores = {"score": played.mean_return, "energy_pj": round(energy_of(subject, played))}
+    ticks, counts, *_ = activity_of(subject, played.episodes)
+    if counts:
+        chances = ticks * sum(map(len, counts.values())) * sum(map(len, played.episodes))
+        scores["firing_rate"] = round(sum(int(layer.sum()) for layer in counts.values()) / chances, 4)
+    return scores
+
+
+def with_small_gru(policy: str, env: VecEnv, width: int, policy_kwargs: dict[str, Any], **options: Any) -> StatefulPPO:
+    """An actor that is a GRU and a head. Its critic is a spiking actor's, since one as narrow would hold it back."""
+    critic = {"lstm_hidden_size": 64, "net_arch": {"pi": [], "vf": [64]}}
+    model = StatefulPPO(policy, env, policy_kwargs=policy_kwargs | critic, **options)
+    networks = model.policy
+    networks.actor_core = GRUCore(networks.features_dim, width)
+    networks.action_net = nn.Linear(width, networks.action_net.out_features)
+    networks.init_weights(networks.action_net, gain=0.01)
+    return model

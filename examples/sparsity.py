@@ -1,4 +1,4 @@
-"""Reward against sparsity: a penalty on the firing rate cuts a spiking agent's operations, until it costs return."""
+"""Reward against sparsity: a lower target for the firing rate cuts a spiking agent's operations, until it costs return."""
 
 import argparse
 
@@ -12,16 +12,16 @@ from sb3_stateful import StatefulPPO
 from sb3_stateful.diagnostics import spike_report
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=80_000, help="for each penalty")
+parser.add_argument("--steps", type=int, default=80_000, help="for each target")
 args = parser.parse_args()
 torch.set_num_threads(1)  # a network this small gains nothing from more
 
 operations, returns = {}, {}
-for coef in (0, 0.1, 0.5, 10):
+for target in (None, 0.1, 0.03, 0.01):
     model = StatefulPPO(
         "SpikingPolicy",
         VecNormalize(make_vec_env("CartPole-v1", n_envs=64, seed=0)),
-        firing_rate_coef=coef,
+        target_firing_rate=target,
         n_steps=32,
         batch_size=512,
         n_epochs=4,
@@ -31,16 +31,16 @@ for coef in (0, 0.1, 0.5, 10):
     )
     model.learn(args.steps, progress_bar=True)
     report = spike_report(model, make_vec_env("CartPole-v1", n_envs=10, seed=1000), n_eval_episodes=10)
-    operations[coef], returns[coef] = report.accumulates + report.multiply_accumulates, report.mean_return
-    print(f"firing_rate_coef={coef}: return {returns[coef]:.1f}, {operations[coef]:,.0f} operations per action")
+    operations[target], returns[target] = report.accumulates + report.multiply_accumulates, report.mean_return
+    print(f"target_firing_rate={target}: return {returns[target]:.1f}, {operations[target]:,.0f} operations per action")
 
 figure, axes = plt.subplots(figsize=(6, 4), layout="constrained")
 axes.semilogx(list(operations.values()), list(returns.values()), "o-")
-for coef in operations:
-    axes.annotate(str(coef), (operations[coef], returns[coef]), (0, 8), textcoords="offset points", ha="center")
-axes.set(title="CartPole-v1, by firing_rate_coef", xlabel="operations per action", ylabel="return", ylim=(0, 550))
+for target in operations:
+    axes.annotate(str(target), (operations[target], returns[target]), (0, 8), textcoords="offset points", ha="center")
+axes.set(title="CartPole-v1, by target_firing_rate", xlabel="operations per action", ylabel="return", ylim=(0, 550))
 figure.savefig("sparsity.png")
 
-fewest = min(operations[coef] for coef in operations if returns[coef] >= 0.95 * returns[0])
+fewest = min(operations[target] for target in operations if returns[target] >= 0.95 * returns[None])
 print("Wrote sparsity.png")
-print(f"operations cut, at 95% of the return or more, by a factor of: {operations[0] / fewest:.1f}")
+print(f"operations cut, at 95% of the return or more, by a factor of: {operations[None] / fewest:.1f}")

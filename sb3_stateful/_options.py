@@ -102,6 +102,8 @@ ALGORITHM_OPTIONS: dict[str, Rule] = {
     "cuda_graphs": flag,
     "device": lambda _, value: get_device(value),
     "seed": optional(whole(0, 2**32 - 1)),
+    "firing_rate_coef": lambda name, value: 0.0 if is_none(value) else number()(name, value),
+    "target_firing_rate": optional(or_schedule(number(0, 1, above=True))),
     # On policy.
     "n_epochs": positive_int,
     "gae_lambda": _SHARE,
@@ -114,7 +116,6 @@ ALGORITHM_OPTIONS: dict[str, Rule] = {
     "sde_sample_freq": whole(),
     "target_kl": optional(_LIMIT),
     "refresh_states": optional(flag),
-    "firing_rate_coef": lambda name, value: 0.0 if is_none(value) else number()(name, value),
     # Off policy.
     "buffer_size": positive_int,
     "learning_starts": _step_count,

@@ -24,6 +24,7 @@ CORES = {
         for core in ("lstm", "gru", "mingru", "lru", "mlp")
     },
     "spiking": ("SpikingPolicy", SPIKING),
+    "adaptive": ("SpikingPolicy", SPIKING | {"core_kwargs": {"adaptation": "current", "weight_bits": 8}}),
     "snntorch": ("SpikingPolicy", SPIKING | {"core": SnnTorchCore, "core_kwargs": {"net": snntorch_net}}),
 }
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +14,7 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr, recursive_setattr
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.patch_gym import _convert_space
@@ -35,6 +36,7 @@ from sb3_stateful.plans import graphs
 from sb3_stateful.training import saving
 from sb3_stateful.training.collector import Collector, Record, Step
 from sb3_stateful.training.firing import FiringRates
+from sb3_stateful.training.firing_penalty import FiringPenalty
 from sb3_stateful.training.timing import Timing
 
 Train = TypeVar("Train", bound=Callable[..., None])
@@ -93,6 +95,8 @@ class StatefulAlgorithm(BaseAlgorithm):
     algorithm_name: ClassVar[str]
     """What its files are marked with. A user's subclass inherits it, so that either class opens them."""
     use_masking, cuda_graphs = True, False
+    firing_rate_coef: float
+    target_firing_rate: float | Schedule | None
     _rules: ClassVar[dict[str, Rule]] = ALGORITHM_OPTIONS
 
     _last_obs: Any = _record_field("observations")
@@ -100,7 +104,7 @@ class StatefulAlgorithm(BaseAlgorithm):
     _last_episode_starts: Any = _record_field("starts")
 
     def __init__(self, **options: Any) -> None:
-        self.collector, self._firing_rates = Collector(), FiringRates()
+        self.collector, self._firing_rates, self._firing_penalty = Collector(), FiringRates(), FiringPenalty()
         self._shown: Record | None = None
         """During ``on_step``, SB3's attributes still show what the step started from."""
         self._statistics: dict[Any, Any] | None = None
@@ -185,6 +189,11 @@ class StatefulAlgorithm(BaseAlgorithm):
             reset_num_timesteps=reset_num_timesteps,
             progress_bar=progress_bar,
         )
+        if total_timesteps == math.inf and isinstance(self.target_firing_rate, float):
+            raise ValueError(
+                "A target_firing_rate that is a number is approached as the run goes by, which needs a finite "
+                "total_timesteps. To hold a rate from the start, give a schedule: lambda _: rate."
+            )
         self.collector.timing = Timing()
         try:
             with torch.enable_grad():  # Ctrl-C can land between the two halves of a no_grad, and leave gradients off.
@@ -257,10 +266,29 @@ class StatefulAlgorithm(BaseAlgorithm):
         """
         return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
 
+    # Firing rates
+
+    @property
+    def _penalizes_firing(self) -> bool:
+        return self.firing_rate_coef != 0 or self.target_firing_rate is not None
+
+    def _firing_weights(self, n_actors: int) -> torch.Tensor:
+        """The weight of each actor's firing rate in its loss. As a tensor, it is an input of a plan or a graph."""
+        steered = 0.0 if self.target_firing_rate is None else self._firing_penalty.weight
+        return torch.from_numpy(np.full(n_actors, self.firing_rate_coef + steered, np.float32))
+
+    def _steer_firing(self, rates: Callable[[], list[float]], n_steps: int) -> None:
+        """Call this after ``n_steps`` optimiser steps. ``rates`` measures each actor's."""
+        if self.target_firing_rate is not None:
+            penalty = self._firing_penalty
+            penalty.steer(np.array(rates()), self.target_firing_rate, self._current_progress_remaining, n_steps)
+            self.logger.record("train/allowed_firing_rate", float(penalty.allowed.mean()))
+            self.logger.record("train/firing_rate_coef", self.firing_rate_coef + float(penalty.weight.mean()))
+
     # Saving
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "collector", "_shown", "_firing_rates"]
+        return [*super()._excluded_save_params(), "collector", "_shown", "_firing_rates", "_firing_penalty"]
 
     def _optimizer_names(self) -> list[str]:
         """The attributes of the policy that hold an optimiser."""
@@ -273,11 +301,13 @@ class StatefulAlgorithm(BaseAlgorithm):
             "_algorithm": self.algorithm_name,
             "_structure": saving.structure_of(self.policy, self._optimizer_names()),
             "_statistics": None if statistics is None else {key: tuple(each) for key, each in statistics.items()},
+            "_firing_penalty_state": vars(self._firing_penalty),
             "policy_kwargs": picklable(self.policy_kwargs),
         }
 
     def _restore(self, data: dict[str, Any]) -> None:
         """Take back from ``data`` what :meth:`_saved_data` put there, now that the model is built."""
+        vars(self._firing_penalty).update(vars(self).pop("_firing_penalty_state", {}))
         initial_state = self.policy.initial_state(self.n_envs)
         self.collector.record = saving.record_from_data(data, self.n_envs, initial_state, warn=self.env is not None)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sb3_stateful._options import option_names, reject_unknown
 from sb3_stateful.algorithms.base import timed_update
-from sb3_stateful.algorithms.maddpg_loss import actor_losses, critic_losses, td_targets
+from sb3_stateful.algorithms.maddpg_loss import actor_losses, critic_losses, firing_rates, td_targets
 from sb3_stateful.algorithms.off_policy import OffPolicy
 from sb3_stateful.cores import Core
 from sb3_stateful.data.windows import Batch
@@ -54,6 +54,8 @@ class MADDPG(OffPolicy):
         how far a gradient can travel back.
     :param burn_in: With memory, the number of steps before those that only rebuild the state. A memory must fit
         within ``burn_in + bptt_steps`` to be learned.
+    :param firing_rate_coef: The weight of a spiking actor's mean firing rate in its loss, which is in units of return.
+    :param target_firing_rate: As in :class:`StatefulPPO`. Each agent's weight is adjusted by itself.
     :param cuda_graphs: Whether, on a GPU, to capture acting and the update as CUDA graphs.
     :param policy_kwargs: ``net_arch`` (a list, or a dict of ``pi`` and ``qf``), ``activation_fn``,
         ``features_extractor_class`` and ``optimizer_class`` with their ``_kwargs``, and the options that describe
@@ -88,6 +90,8 @@ class MADDPG(OffPolicy):
         logit_penalty: float = 2e-3,
         bptt_steps: int = 16,
         burn_in: int = 8,
+        firing_rate_coef: float = 0.0,
+        target_firing_rate: float | Schedule | None = None,
         cuda_graphs: bool = False,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -111,6 +115,7 @@ class MADDPG(OffPolicy):
         self.policy_class = next(k for k, v in self.policy_aliases.items() if v is policy_class)  # type: ignore[assignment]
         self.share_parameters, self.max_grad_norm, self.logit_penalty = share_parameters, max_grad_norm, logit_penalty
         self.bptt_steps, self.burn_in, self.cuda_graphs = bptt_steps, burn_in, cuda_graphs
+        self.firing_rate_coef, self.target_firing_rate = firing_rate_coef, target_firing_rate
         if _init_setup_model:
             self._setup_model()
 
@@ -139,8 +144,8 @@ class MADDPG(OffPolicy):
         """Update every agent ``gradient_steps`` times. Only after the last update is the device waited for."""
         self.policy.set_training_mode(True)
         self._update_learning_rate([self.policy.actor_optimizer, self.policy.critic_optimizer])
-        steps = self._steps()
-        updates = [self._update(self._sample(batch_size), steps) for _ in range(gradient_steps)]
+        steps, firing = self._steps(), self._firing_weights(len(self.agents)) if self._penalizes_firing else None
+        updates = [self._update(self._sample(batch_size), steps, firing) for _ in range(gradient_steps)]
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, taken in steps.items():
             if losses := [update[name] for update in updates if name in update]:
@@ -149,6 +154,11 @@ class MADDPG(OffPolicy):
                 taken.raise_if_any_was_skipped(f"{name} of {culprits or 'an agent'}")
                 self.logger.record(f"train/{name}", sum(by_agent) / len(by_agent))
                 record_by_agent(self.logger, f"train/{name}", self.policy.team, by_agent)
+        self._steer_firing(self._mean_firing_rates, gradient_steps)
+
+    def _mean_firing_rates(self) -> list[float]:
+        batch = self._last_batch or self._sample(self.batch_size)
+        return firing_rates(self.policy.spikes(batch), batch).tolist()
 
     def _steps(self) -> dict[str, GuardedSteps]:
         """One optimiser serves all critics, and one all actors. Adam works entry by entry, so agents stay apart."""
@@ -158,38 +168,44 @@ class MADDPG(OffPolicy):
             "actor_loss": GuardedSteps(policy.actor_optimizer, limit, clip=partial(clip_each, policy.actor)),
         }
 
-    def _update(self, batch: Batch, steps: dict[str, GuardedSteps]) -> dict[str, Tensor]:
-        """Take one update, in a CUDA graph if there can be one. Return the losses by agent."""
+    def _update(self, batch: Batch, steps: dict[str, GuardedSteps], firing: Tensor | None = None) -> dict[str, Tensor]:
+        """Take one update, in a CUDA graph if there can be one. Return the losses by agent.
+
+        :param firing: The weight of each agent's firing rate, if that is penalised.
+        """
         self._n_updates += 1
         policy, moves_actors = self.policy, self._n_updates % self.policy_delay == 0
         obstacles = [each.obstacle for each in steps.values()] if policy.planner.uses_graphs else [_NO_PLAN]
         policy.planner.obstacles["update"] = obstacle = next(filter(None, obstacles), None)
         if obstacle is not None:
-            return self._step_networks(batch, steps, moves_actors)
+            return self._step_networks(batch, firing, steps, moves_actors)
 
-        def update(batch: Batch) -> dict[str, tuple[Tensor, Any]]:
+        def update(batch: Batch, firing: Tensor | None) -> dict[str, tuple[Tensor, Any]]:
             own = self._steps()
             return {
                 name: (loss, own[name].n_skipped)
-                for name, loss in self._step_networks(batch, own, moves_actors).items()
+                for name, loss in self._step_networks(batch, firing, own, moves_actors).items()
             }
 
         trained = (id(weight) for each in steps.values() for weight in each.trained)
         key = moves_actors, self.tau, self.max_grad_norm, self.logit_penalty, self._smoothing(), *trained
         optimizers = [policy.critic_optimizer, policy.actor_optimizer]
-        results = (policy.planner.graphed("update", policy, update, batch, key, optimizers) or update)(batch)
+        graphed = policy.planner.graphed("update", policy, update, (batch, firing), key, optimizers)
+        results = (graphed or update)(batch, firing)
         for name, (_, skipped) in results.items():
             steps[name].count(skipped)
         return {name: loss.clone() for name, (loss, _) in results.items()}
 
-    def _step_networks(self, batch: Batch, steps: dict[str, GuardedSteps], moves_actors: bool) -> dict[str, Tensor]:
+    def _step_networks(
+        self, batch: Batch, firing: Tensor | None, steps: dict[str, GuardedSteps], moves_actors: bool
+    ) -> dict[str, Tensor]:
         """Step the critics, and then the actors and all targets if it is their turn."""
         policy = self.policy
         view = policy.critic_inputs.view(batch.now)
         losses = {"critic_loss": critic_losses(policy, batch, view, td_targets(policy, batch, self._smoothing()))}
         steps["critic_loss"].take(losses["critic_loss"] @ policy.shares)
         if moves_actors:
-            losses["actor_loss"] = actor_losses(policy, batch, view, self.logit_penalty)
+            losses["actor_loss"] = actor_losses(policy, batch, view, self.logit_penalty, firing)
             steps["actor_loss"].take(losses["actor_loss"] @ policy.shares)
             policy.targets.move(self.tau)
         return {name: loss.detach() for name, loss in losses.items()}

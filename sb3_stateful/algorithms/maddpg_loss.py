@@ -9,10 +9,12 @@ import functools
 import torch
 from torch import Tensor
 
+from sb3_stateful.cores.spikes import firing_rate
 from sb3_stateful.data.windows import Batch
 from sb3_stateful.networks.team_actors import joined
 from sb3_stateful.networks.team_critics import CriticView
 from sb3_stateful.policies.team import TeamPolicy
+from sb3_stateful.training.firing_penalty import NOT_SPIKING
 
 
 @torch.no_grad()
@@ -23,7 +25,7 @@ def td_targets(policy: TeamPolicy, batch: Batch, smoothing: tuple[float, float] 
     """
     by_block = []
     for actors in policy.actor_target:
-        outputs, masks = actors.replay(batch.ahead)
+        outputs, masks, _ = actors.replay(batch.ahead)
         kind = actors.block.actions
         by_block.append(kind.smoothed(outputs, masks, *smoothing) if smoothing else kind.encode(outputs, masks, False))
     view = policy.critic_inputs.view(batch.ahead)
@@ -41,18 +43,33 @@ def critic_losses(policy: TeamPolicy, batch: Batch, view: CriticView, targets: T
     return (errors * batch.weights).sum((1, 2))
 
 
-def actor_losses(policy: TeamPolicy, batch: Batch, view: CriticView, logit_penalty: float) -> Tensor:
+def actor_losses(
+    policy: TeamPolicy, batch: Batch, view: CriticView, logit_penalty: float, firing_weights: Tensor | None = None
+) -> Tensor:
     """``[N]``: minus the first critic's value when this agent chooses afresh and the others act as they did.
 
     Backpropagate it into the actors alone.
+
+    :param firing_weights: ``[N]``, the weight of each agent's firing rate.
     """
-    chosen, sizes = [], []
+    chosen, sizes, spikes = [], [], []
     for actors in policy.actor:
-        outputs, masks = actors.replay(batch.now)
+        outputs, masks, own_spikes = actors.replay(batch.now)
+        spikes += own_spikes
         chosen.append(actors.block.actions.encode(outputs, masks, sample=True))
         sizes.append(actors.block.actions.size(outputs, masks))
     actions = policy.critic_inputs.actions(view, batch.now.actions[batch.now.burn_in :], own=joined(chosen))
     critics = policy.critic[0]
     with torch.no_grad():
         recalled = critics.recall(view)
-    return ((logit_penalty * torch.cat(sizes) - critics(view, actions, recalled)) * batch.weights).sum((1, 2))
+    losses = ((logit_penalty * torch.cat(sizes) - critics(view, actions, recalled)) * batch.weights).sum((1, 2))
+    if firing_weights is None:
+        return losses
+    return losses + firing_weights.to(losses, non_blocking=True) * firing_rates(spikes, batch)
+
+
+def firing_rates(spikes: list[dict[str, Tensor]], batch: Batch) -> Tensor:
+    """``[N]``: each agent's spikes per neuron and tick, over the rows in which it acted."""
+    if not all(spikes):
+        raise ValueError(NOT_SPIKING)
+    return torch.stack([firing_rate(own.values(), rows) for own, rows in zip(spikes, batch.weights, strict=True)])

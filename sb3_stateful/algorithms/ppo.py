@@ -20,18 +20,19 @@ from sb3_stateful._options import option_defaults, option_names, reject_unknown
 from sb3_stateful.algorithms.base import timed_update
 from sb3_stateful.algorithms.on_policy import OnPolicy, is_feed_forward
 from sb3_stateful.algorithms.ppo_log import UpdateLog
-from sb3_stateful.algorithms.ppo_loss import TERMS, LossSettings, mean_firing_rate, ppo_loss
+from sb3_stateful.algorithms.ppo_loss import TERMS, LossSettings, ppo_loss
 from sb3_stateful.compat.sb3_contrib_policies import MASKABLE, translate
 from sb3_stateful.cores import Core
+from sb3_stateful.cores.spikes import firing_rate, spikes_in
 from sb3_stateful.data.chunks import Minibatch
 from sb3_stateful.envs.batched import for_one_agent
 from sb3_stateful.networks.heads import PolicyOutput
 from sb3_stateful.networks.sequences import SequenceBatch, SequenceOutput
-from sb3_stateful.networks.spiking import spikes_in
 from sb3_stateful.policies.adding_memory import carry_over, options_with_memory
 from sb3_stateful.policies.feed_forward import FeedForwardPolicy
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 from sb3_stateful.policies.spiking import SpikingPolicy
+from sb3_stateful.training.firing_penalty import NOT_SPIKING
 from sb3_stateful.training.steps import GuardedSteps
 
 _KL = TERMS.index("approx_kl")
@@ -62,6 +63,8 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         on if ``bptt_steps`` is given, and off if not, as in sb3-contrib.
     :param firing_rate_coef: The weight in the loss of a spiking actor's mean firing rate. Raising it trades
         return for fewer spikes.
+    :param target_firing_rate: Spikes per neuron and tick to bring the actor down to. A further weight is then adjusted
+        as it trains. A number is approached between 20% and 70% of the run, and a schedule is followed as it is.
     :param cuda_graphs: Whether, on a GPU, to capture acting and the update as CUDA graphs.
     """
 
@@ -103,6 +106,7 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         bptt_steps: int | None = None,
         refresh_states: bool | None = None,
         firing_rate_coef: float = 0.0,
+        target_firing_rate: float | Schedule | None = None,
         cuda_graphs: bool = False,
         rollout_buffer_class: type[RolloutBuffer] | None = None,
         rollout_buffer_kwargs: dict[str, Any] | None = None,
@@ -112,8 +116,8 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         reject_unknown("StatefulPPO", unknown, option_names(StatefulPPO))
         if isinstance(policy, str) and policy not in self.policy_aliases:
             raise ValueError(f"The policy name must be one of {list(self.policy_aliases)}, but got {policy!r}.")
-        self.bptt_steps, self.refresh_states, self.firing_rate_coef = bptt_steps, refresh_states, firing_rate_coef
-        self.cuda_graphs = cuda_graphs
+        self.bptt_steps, self.refresh_states, self.cuda_graphs = bptt_steps, refresh_states, cuda_graphs
+        self.firing_rate_coef, self.target_firing_rate = firing_rate_coef, target_firing_rate
         if is_feed_forward(self.policy_aliases[policy] if isinstance(policy, str) else policy):
             stock = option_defaults(PPO)
             inherited |= {name: stock[name] for name, value in inherited.items() if isinstance(value, _Default)}
@@ -189,19 +193,22 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         steps.raise_if_any_was_skipped()
         log.log(self.logger, self._firing_rates)
         self._log_model(settings)
+        self._steer_firing(log.mean_firing_rate, len(log))
         self._update_normalizer()
 
     def _loss_function(self, example: Minibatch, settings: LossSettings, steps: GuardedSteps) -> Callable[..., Any]:
         """From a minibatch to what :meth:`_loss` gives, and the gradients too if a plan can compute them."""
         obstacle = "extra_loss runs in torch" if self._has_extra_loss else steps.obstacle
-        scheduled = torch.tensor(settings, dtype=torch.float64)  # As a tensor, it is an input of the plan.
-        key = self.ent_coef == 0, self.firing_rate_coef, torch.get_num_threads()
+        scheduled = torch.tensor(settings, dtype=torch.float64), self._firing_weights(1)  # These are a plan's inputs.
+        key = self.ent_coef == 0, self._penalizes_firing, torch.get_num_threads()
         job = self.policy.planner.differentiation(
-            self.policy, self._loss, steps.trained, (example, scheduled), key, obstacle
+            self.policy, self._loss, steps.trained, (example, *scheduled), key, obstacle
         )
-        return lambda batch: job(batch, scheduled)
+        return lambda batch: job(batch, *scheduled)
 
-    def _loss(self, batch: Minibatch, settings: LossSettings | Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def _loss(
+        self, batch: Minibatch, settings: Tensor, firing_weight: Tensor
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The loss, its :data:`TERMS` followed by any extra loss, and the actor's spikes by layer."""
         output = self.policy.unroll(batch.observations, batch.state, batch.starts, batch.masks)
         distribution, values, _, actor = output
@@ -210,10 +217,10 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
             entropy = distribution.entropy()
         loss, terms = ppo_loss(log_prob, entropy, values, batch, settings)
         spikes = spikes_in(actor.stats)
-        if self.firing_rate_coef:
+        if self._penalizes_firing:
             if not spikes:
-                raise ValueError("firing_rate_coef needs a spiking actor. Use SpikingPolicy, or leave it at 0.")
-            loss = loss + self.firing_rate_coef * mean_firing_rate(list(spikes.values()), batch.weights)
+                raise ValueError(NOT_SPIKING)
+            loss = loss + firing_weight.to(loss, non_blocking=True)[0] * firing_rate(spikes.values(), batch.weights)
             terms = torch.cat([loss.detach().view(1), terms[1:]])
         if self._has_extra_loss:
             loss = loss + (extra := self._checked_extra_loss(batch, output, log_prob))

@@ -1,10 +1,12 @@
 """What an update measures. It stays on the device until the update has ended."""
 
+import numpy as np
 import torch
 from stable_baselines3.common.logger import Logger
 from torch import Tensor
 
-from sb3_stateful.algorithms.ppo_loss import TERMS, mean_firing_rate
+from sb3_stateful.algorithms.ppo_loss import TERMS
+from sb3_stateful.cores.spikes import firing_rate
 from sb3_stateful.training.firing import FiringRates
 from sb3_stateful.training.ranks import Ranks
 
@@ -14,11 +16,16 @@ class UpdateLog:
         self._ranks = ranks
         self._terms: list[Tensor] = []
         self._rates: dict[str, Tensor] = {}
+        self._sizes: list[int] = []
         self._epochs: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._terms)
 
     def add(self, epoch: int, terms: Tensor, spikes: dict[str, Tensor], weights: Tensor) -> None:
         if not self._terms:  # The first minibatch replays the weights that acted.
-            self._rates = {name: mean_firing_rate([layer.detach()], weights) for name, layer in spikes.items()}
+            self._rates = {name: firing_rate([layer.detach()], weights) for name, layer in spikes.items()}
+            self._sizes = [layer[0, 0].numel() for layer in spikes.values()]
         self._terms.append(terms.clone())  # A plan overwrites them.
         self._epochs.append(epoch)
 
@@ -29,5 +36,11 @@ class UpdateLog:
         spans = {"loss": slice(-1, None), "approx_kl": last_epoch, "replay_error": slice(1)}
         for name, values in zip((*TERMS, "extra_loss"), history.T, strict=False):
             logger.record(f"train/{name}", float(values[spans.get(name, slice(None))].mean()))
-        rates = {name: float(self._ranks.total(rate)) for name, rate in self._rates.items()}
-        firing_rates.log(logger, rates)
+        firing_rates.log(logger, self._layer_rates())
+
+    def mean_firing_rate(self) -> list[float]:
+        """Over all layers, as a list with the one actor's."""
+        return [float(np.average(list(self._layer_rates().values()), weights=self._sizes))]
+
+    def _layer_rates(self) -> dict[str, float]:
+        return {name: float(self._ranks.total(rate.clone())) for name, rate in self._rates.items()}

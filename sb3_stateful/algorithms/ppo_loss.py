@@ -56,9 +56,3 @@ def reference_loss(
             [loss, policy_loss, value_loss, -entropy, ratio - 1 - log_ratio, is_clipped, log_ratio.abs()]
         )
     return loss.dot(weights), rows @ weights
-
-
-def mean_firing_rate(spikes: list[Tensor], weights: Tensor) -> Tensor:
-    """Spikes per neuron and tick, over layers that are each ``[T, B, ...]``."""
-    counts = torch.stack([layer.flatten(2).sum(2).flatten() for layer in spikes]).sum(0)
-    return counts.dot(weights) / sum(layer[0, 0].numel() for layer in spikes)

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from sb3_stateful._values import positive_int
-from sb3_stateful.cores import hooks
+from sb3_stateful.cores import hooks, spikes
 from sb3_stateful.cores.derived import derived_weights, refresh_derived_weights
 from sb3_stateful.cores.plain import has_own_hooks, is_intercepted
 
@@ -54,6 +54,13 @@ class Core(nn.Module):
         """Advance one step on ``x``, ``[B, input_size]``. Return the output and the new state."""
         raise NotImplementedError(f"{type(self).__name__} must define step(x, state).")
 
+    def spiking_layers(self) -> Iterable[nn.Module]:
+        """The modules that give spikes when :meth:`step` calls them, as their output or its first item.
+
+        Their spikes are logged, penalised by ``firing_rate_coef`` and counted by ``spike_report``.
+        """
+        return ()
+
     def unroll(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
         """Run a sequence. This loop is the reference that faster versions are tested against.
 
@@ -65,14 +72,16 @@ class Core(nn.Module):
         initial = _like(x, self.initial_state(self._batch_size(x)))
         state, starts = self._checked(x, state, starts, [part.shape[1:] for part in initial])
         outputs = []
-        for x_now, start in zip(x, starts.to(x.device, non_blocking=True), strict=True):
-            state = tuple(
-                torch.where(start.view(-1, *[1] * (part.ndim - 1)), fresh, part)
-                for fresh, part in zip(initial, state, strict=True)
-            )
-            output, state = self.step(x_now, state)
-            outputs.append(output)
-        return Unrolled(torch.stack(outputs), state, {})
+        with spikes.recording(self.spiking_layers()) as fired:
+            for x_now, start in zip(x, starts.to(x.device, non_blocking=True), strict=True):
+                state = tuple(
+                    torch.where(start.view(-1, *[1] * (part.ndim - 1)), fresh, part)
+                    for fresh, part in zip(initial, state, strict=True)
+                )
+                output, state = self.step(x_now, state)
+                outputs.append(output)
+        stats = spikes.spike_stats(spikes.by_step(calls, x.shape[0]) for calls in fired.values())
+        return Unrolled(torch.stack(outputs), state, stats)
 
     def forward(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
         """Calling a core is :meth:`unroll`. Its hooks see these arguments and this result, however it was called."""
@@ -187,7 +196,7 @@ class FusedCore(Core):
 
     def unroll(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
         if self._has_own_equations() or not self._can_scan():
-            return self._loop(x, state, starts)
+            return Core.unroll(self, x, state, starts)
         return self._scan(x, *self._checked(x, state, starts, self.state_shapes))
 
     def _has_own_equations(self) -> bool:
@@ -201,10 +210,6 @@ class FusedCore(Core):
 
     def _scan(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
         raise NotImplementedError
-
-    def _loop(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
-        """The reference loop, with the same ``stats`` as :meth:`_scan`."""
-        return Core.unroll(self, x, state, starts)
 
 
 def _like(x: Tensor, state: State) -> State:

@@ -45,3 +45,8 @@ class Chain(Core):
         x = self.before(x.flatten(0, 1)).unflatten(0, x.shape[:2])
         x, state, stats = (x, state, {}) if self.core is None else self.core.unroll(x, state, starts)
         return Unrolled(self.after(x), state, stats)
+
+
+def innermost(core: Core) -> Core:
+    """``core`` without any chains around it."""
+    return innermost(core.core) if isinstance(core, Chain) and core.core is not None else core

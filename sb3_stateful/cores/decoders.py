@@ -10,7 +10,9 @@ from sb3_stateful import kernels
 from sb3_stateful._options import option_names, reject_unknown
 from sb3_stateful._values import positive_int
 from sb3_stateful.cores.base import Core, FusedCore, State, Unrolled
-from sb3_stateful.cores.spiking import Decay, SpikingCore
+from sb3_stateful.cores.quantized import bit_count, quantized
+from sb3_stateful.cores.spiking import SpikingCore
+from sb3_stateful.cores.spiking_layer import Decay, synapses
 
 
 class Decoder(nn.Module):
@@ -47,28 +49,33 @@ class PopulationDecoder(Decoder):
         self.bias = nn.Parameter(torch.zeros(output_size))
 
     def forward(self, spikes: Tensor) -> Tensor:
-        return (spikes.mean(1).unflatten(-1, self.weight.shape) * self.weight).sum(-1) + self.bias
+        return (spikes.mean(1).unflatten(-1, self.weight.shape) * self.readout()).sum(-1) + self.bias
+
+    def readout(self) -> Tensor:
+        """The weights as they are applied, ``[output_size, population_size]``."""
+        return quantized(self.weight, getattr(self.neurons, "weight_bits", None))
 
 
 class MembraneDecoder(Decoder):
     """Gives each output one neuron that never fires, and reads its voltage after the last tick.
 
     :param beta: The share of the voltage that is left after a tick, at first. It is learned.
+    :param weight_bits: As in :class:`SpikingCore`.
     """
 
-    def __init__(self, input_size: int, output_size: int, beta: float = 0.5) -> None:
+    def __init__(self, input_size: int, output_size: int, beta: float = 0.5, weight_bits: int | None = None) -> None:
         super().__init__(input_size, output_size)
-        self.neurons = _LeakyIntegrator(input_size, output_size, beta)
+        self.neurons = _LeakyIntegrator(input_size, output_size, beta, bit_count("weight_bits", weight_bits))
 
     def forward(self, voltage: Tensor) -> Tensor:
         return voltage[:, -1]
 
 
 class _LeakyIntegrator(FusedCore):
-    def __init__(self, input_size: int, output_size: int, beta: float) -> None:
+    def __init__(self, input_size: int, output_size: int, beta: float, weight_bits: int | None) -> None:
         super().__init__(input_size)
         self.output_size, self.state_shapes = output_size, [(output_size,)]
-        self.linear = nn.Linear(input_size, output_size)
+        self.linear = synapses(nn.Linear, input_size, output_size, True, weight_bits)
         self.beta = Decay("beta", beta, output_size, learn=True)
         nn.init.orthogonal_(self.linear.weight, gain=0.1)
         nn.init.zeros_(self.linear.bias)

@@ -1,18 +1,21 @@
 """A user's snntorch network as a core."""
 
+import contextlib
 import copy
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import snntorch as snn
+import torch
 from torch import Tensor, nn
 
+from sb3_stateful._values import list_of, positive_int
 from sb3_stateful.cores.base import FusedCore, State, Unrolled
-from sb3_stateful.cores.snntorch_stack import Stack, chain, use_stable_surrogate
-from sb3_stateful.cores.snntorch_state import Stepper, held_tensors, neurons_in, state_buffers
+from sb3_stateful.cores.snntorch_stack import SPATIAL, Stack, chain, use_stable_surrogate
+from sb3_stateful.cores.snntorch_state import Stepper, held_tensors, neurons_in, state_buffers, state_parameters
 from sb3_stateful.cores.snntorch_weights import make_state_dict_averageable
-from sb3_stateful.cores.spiking import loop_with_spikes
 
 _WHOLE_SEQUENCE = "it takes a whole sequence at once"
 # These classes are listed by name, since snntorch exports only some of them.
@@ -35,16 +38,25 @@ class SnnTorchCore(FusedCore):
 
     :param input_size: The number of features in each input. In a spiking policy it is the encoder's output size.
     :param net: A module, which is copied and never changed, or a function from ``input_size`` to a module.
+    :param input_shape: The shape in which ``net`` gets those features, such as ``(C, H, W)``. For a network that starts
+        with a convolution, a spiking policy fills in the observation's.
     """
 
     net: nn.Module
     """The copy, which is what trains."""
 
-    def __init__(self, input_size: int, net: nn.Module | Callable[[int], nn.Module]) -> None:
+    def __init__(
+        self, input_size: int, net: nn.Module | Callable[[int], nn.Module], input_shape: Sequence[int] | None = None
+    ) -> None:
         super().__init__(input_size)
+        self.input_shape = tuple(
+            list_of(positive_int)("input_shape", [input_size] if input_shape is None else input_shape)
+        )
+        if math.prod(self.input_shape) != self.input_size:
+            raise ValueError(f"input_shape={input_shape!r} must hold the {self.input_size} features of the input.")
         self.net = _own_copy(net, self.input_size)
         _prepare(self.net)
-        self._stepper = Stepper(self.net, self.input_size)
+        self._stepper = Stepper(self.net, self.input_shape)
         self.output_size, self.state_shapes = self._stepper.output_size, self._stepper.shapes
         self._stack = Stack(self.net, self._stepper)
         make_state_dict_averageable(self)
@@ -57,7 +69,7 @@ class SnnTorchCore(FusedCore):
     @property
     def reason(self) -> str:
         """Why it does or does not."""
-        return self._obstacle() or "it is a plain stack of Linear layers and known neurons"
+        return self._obstacle() or "it is a plain stack of known layers and neurons"
 
     def extra_repr(self) -> str:
         return f"{'fused' if self.fused else 'reference loop'}, because {self.reason}"
@@ -77,10 +89,23 @@ class SnnTorchCore(FusedCore):
         return self._stack.obstacle(self.net) is None
 
     def _scan(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
-        return self._stack.scan(x, state, starts)
+        return self._stack.scan(x.unflatten(2, self.input_shape), state, starts)
 
-    def _loop(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
-        return loop_with_spikes(self, neurons_in(self.net), x, state, starts)
+    def spiking_layers(self) -> Iterable[nn.Module]:
+        return neurons_in(self.net)
+
+
+def needs_shaped_input(net: Any, input_size: int) -> bool:
+    """Whether ``net`` hands a flat input straight to a layer that is made for images."""
+    ranks: list[int] = []
+    with torch.random.fork_rng([]), torch.no_grad():
+        trial = _own_copy(net, input_size).cpu().float()
+        for layer in trial.modules():
+            if isinstance(layer, SPATIAL):
+                layer.register_forward_pre_hook(lambda _, args: ranks.append(args[0].ndim))
+        with contextlib.suppress(Exception):  # The core reports any other fault when it is built.
+            trial(torch.zeros(2, input_size), *[None] * state_parameters(trial)[0])
+    return ranks[:1] == [2]
 
 
 def _own_copy(net: Any, input_size: int) -> nn.Module:

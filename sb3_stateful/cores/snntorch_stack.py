@@ -1,6 +1,8 @@
 """Recognising the snntorch networks that the fused spiking scan can run, and running them on it."""
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +14,15 @@ from sb3_stateful import kernels
 from sb3_stateful.cores.base import State, Unrolled
 from sb3_stateful.cores.plain import is_plain
 from sb3_stateful.cores.snntorch_state import Stepper, neurons_in, state_buffers
-from sb3_stateful.cores.spiking import spike_stats
+from sb3_stateful.cores.spikes import spike_stats
 from sb3_stateful.kernels.neuron import Neuron, NeuronState, NeuronWeights
 
 _NEURONS = (snn.Leaky, snn.Synaptic, snn.RLeaky, snn.RSynaptic)
-_STATE_NAMES = ("mem", "syn", "spk")  # These are snntorch's names for the parts of a NeuronState.
+_STATE_NAMES = ("mem", "syn", "spk")  # These are snntorch's names for the first parts of a NeuronState.
+_WINDOWED = (nn.Conv1d, nn.Conv2d, nn.AvgPool1d, nn.AvgPool2d, nn.MaxPool1d, nn.MaxPool2d)
+_STATELESS = (nn.Linear, nn.Identity, nn.Flatten, nn.Unflatten, *_WINDOWED)
+SPATIAL = (*_WINDOWED, nn.Conv3d, nn.BatchNorm2d, nn.AdaptiveAvgPool2d, nn.Upsample, snn.SConv2dLSTM)
+"""The layers that can only be meant for input with channels."""
 _RESET_FUNCTIONS = {"subtract": "_base_sub", "zero": "_base_zero", "none": "_base_int"}
 # For each of snntorch's surrogates, this holds its argument, and the product of that argument and our width.
 _SURROGATES = {"atan": ("alpha", 2), "fast_sigmoid": ("slope", 1), "sigmoid": ("slope", 1)}
@@ -43,6 +49,16 @@ def use_stable_surrogate(neuron: Any) -> None:
                 neuron.spike_grad = _Surrogate(name, product / sharpness)
 
 
+@contextlib.contextmanager
+def with_stock_surrogates(net: nn.Module) -> Iterator[None]:
+    """Inside ``with``, no neuron's surrogate is in the way of reading ``net``. Only training depends on those."""
+    with contextlib.ExitStack() as undo:
+        for neuron in neurons_in(net):
+            undo.callback(vars(neuron).update, spike_grad=neuron.spike_grad)
+            vars(neuron)["spike_grad"] = _Surrogate("atan", 1.0)
+        yield
+
+
 def chain(module: nn.Module, name: str = "net") -> list[tuple[str, nn.Module]]:
     """The layers of a ``Sequential`` in order, through any nested ones. Any other module is one layer."""
     if type(module).forward is not nn.Sequential.forward:
@@ -53,11 +69,11 @@ def chain(module: nn.Module, name: str = "net") -> list[tuple[str, nn.Module]]:
 
 
 class Stack:
-    """Runs a network as Linear layers and fused scans, for as long as that gives what its ``forward`` would."""
+    """Runs a network layer by layer over all ticks, for as long as that gives what its ``forward`` would."""
 
     def __init__(self, net: nn.Module, stepper: Stepper) -> None:
         self._net, self._layers = net, [layer for _, layer in chain(net)]
-        self._obstacle = _obstacle(net, stepper.shapes)
+        self._obstacle = _obstacle(net, {slot: stepper.shapes[index] for slot, index in stepper.index.items()})
         self._modules = [(name, module, type(module)) for name, module in net.named_modules(prefix="net")]
         self._children = [list(module._modules.values()) for _, module, _ in self._modules]
         # This gives the position in the core's state of each of a neuron's buffers.
@@ -82,19 +98,22 @@ class Stack:
         return None
 
     def scan(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
+        """:param x: ``[T, B, ...]``, in the shape that the network takes."""
         parts, spikes = list(state), []
         for layer in self._layers:
             if isinstance(layer, nn.Linear):
                 x = layer(x)
-            elif (indices := self._indices.get(layer)) is not None:
+            elif (indices := self._indices.get(layer)) is None:
+                x = layer(x.flatten(0, 1)).unflatten(0, starts.shape)
+            else:
                 x, last = _scan_neuron(layer, x, starts, {name: parts[index] for name, index in indices.items()})
                 for name, index in indices.items():
-                    parts[index] = last[name]
-                spikes.append(x)
-        return Unrolled(x, tuple(parts), spike_stats(spikes))
+                    parts[index] = last[name].view(x.shape[1:])
+                spikes.append(x.flatten(2))
+        return Unrolled(x.flatten(2), tuple(parts), spike_stats(spikes))
 
 
-def _obstacle(net: nn.Module, state_shapes: list[tuple[int, ...]]) -> str | None:
+def _obstacle(net: nn.Module, shapes: dict[Any, tuple[int, ...]]) -> str | None:
     """Say what keeps ``net``, as it was built, off the fused path, if anything does."""
     layers = chain(net)
     for name, layer in layers:
@@ -110,9 +129,12 @@ def _obstacle(net: nn.Module, state_shapes: list[tuple[int, ...]]) -> str | None
             return f"{name} ({kind}) is not a Leaky, Synaptic, RLeaky or RSynaptic"
         elif neurons_in(layer):
             return f"{name} ({kind}) has a forward of its own, and only an nn.Sequential can be read"
-        elif type(layer) not in (nn.Linear, nn.Identity, nn.Flatten):
-            return f"{name} ({kind}) is neither a Linear layer nor a neuron"
-    return None if all(len(shape) == 1 for shape in state_shapes) else "its neurons are not laid out as [B, N]"
+        elif type(layer) not in _STATELESS:
+            return f"{name} ({kind}) is neither a Linear layer, a convolution, a pooling nor a neuron"
+    are_flat = all(
+        len(shape) == 1 for (neuron, name), shape in shapes.items() if name == "spk" and neuron in neurons_in(net)
+    )
+    return None if are_flat else "its recurrent neurons are not laid out as [B, N]"
 
 
 def _unfused_option(neuron: Any) -> str | None:
@@ -138,10 +160,11 @@ def _is_graded(neuron: Any) -> bool:
 
 
 def _scan_neuron(layer: Any, drive: Tensor, starts: Tensor, state: dict[str, Tensor]) -> tuple[Tensor, dict[str, Any]]:
-    """Run a recognised neuron layer on ``drive``, ``[T, B, N]``. ``state`` is keyed by snntorch's buffer names."""
+    """Run a recognised neuron layer on ``drive``, ``[T, B, ...]``. ``state`` is keyed by snntorch's buffer names."""
+    shape, drive = drive.shape, drive.flatten(2)
 
     def per_neuron(constant: Tensor) -> Tensor:
-        return constant.to(drive).reshape(-1).expand(drive.shape[2])
+        return constant.to(drive).expand(1, *shape[2:]).reshape(-1)
 
     recurrent = None
     if "spk" in state and layer.all_to_all:
@@ -153,5 +176,6 @@ def _scan_neuron(layer: Any, drive: Tensor, starts: Tensor, state: dict[str, Ten
     weights = NeuronWeights(per_neuron(layer.beta.clamp(0, 1)), per_neuron(layer.threshold), alpha, recurrent)
     delayed, surrogate = bool(layer.reset_delay), layer.spike_grad
     neuron = Neuron(layer.reset_mechanism, delayed, delayed, surrogate.name, surrogate.width)
-    spikes, last = kernels.spiking(drive, starts, NeuronState._make(map(state.get, _STATE_NAMES)), weights, neuron)
-    return spikes, dict(zip(_STATE_NAMES, last, strict=True))
+    first: list[Any] = [state[name].flatten(1) if name in state else None for name in _STATE_NAMES]
+    spikes, last = kernels.spiking(drive, starts, NeuronState(*first), weights, neuron)
+    return spikes.view(shape), dict(zip(_STATE_NAMES, last, strict=False))

@@ -5,6 +5,7 @@ runs the module, reads the new state, and puts back what was there before.
 """
 
 import contextlib
+import dis
 import inspect
 import warnings
 from collections.abc import Iterable, Iterator
@@ -23,8 +24,23 @@ Slot = tuple[nn.Module, str]
 
 _ABSENT = object()
 _ONE_TICK = (
-    "Its forward must run one tick on x, [B, input_size], with no loop over time, and return [B, ...]. If it "
+    "Its forward must run one tick on x, [B, ...], with no loop over time, and return [B, ...]. If it "
     "takes state, as in forward(x, mem1, mem2), it must accept None for each part and return (output, mem1, mem2)."
+)
+_TIME_LOOP = """\
+net's forward has a loop. If that is over time, as in snntorch's tutorials, keep only its body: the policy's ticks \
+option repeats it, and membranes are reset when an episode starts. For example:
+
+    def forward(self, x, mem1, mem2):
+        spk1, mem1 = self.lif1(self.fc1(x), mem1)
+        spk2, mem2 = self.lif2(self.fc2(spk1), mem2)
+        return spk2, mem1, mem2
+
+The fault was: """
+_BATCH_NORM_TT = (
+    "{name} is snntorch's BatchNormTT, which has a layer for each tick of a fixed sequence. An episode has no such "
+    "sequence, and batch statistics would keep PPO from replaying its actions. Use nn.LayerNorm or nn.GroupNorm. "
+    "The fault was: "
 )
 
 
@@ -50,13 +66,16 @@ def held_tensors(net: nn.Module) -> dict[Slot, Tensor]:
 class Stepper:
     """Steps ``net``, whose state may be in its neurons, in its own attributes, or in its arguments."""
 
-    def __init__(self, net: nn.Module, input_size: int) -> None:
-        self._net, self._input_size, self._neurons = net, input_size, neurons_in(net)
+    def __init__(self, net: nn.Module, input_shape: tuple[int, ...]) -> None:
+        self._net, self._input_shape, self._neurons = net, input_shape, neurons_in(net)
         modes = {module: module.training for module in net.modules()}
         net.eval()  # In training mode, the trials would change batch norm's statistics.
-        with torch.no_grad():
-            self._find_state()
-            self._check_state()
+        try:
+            with torch.no_grad():
+                self._find_state()
+                self._check_state()
+        except ValueError as error:
+            raise ValueError(f"{_likely_cause(net)}{error}") from error.__cause__
         for module, mode in modes.items():
             module.training = mode
 
@@ -79,7 +98,7 @@ class Stepper:
         with _restoring(self._written):
             for (module, name), index in self.index.items():
                 setattr(module, name, state[index])
-            output, *returned = _as_list(self._net(x, *arguments))
+            output, *returned = _as_list(self._net(x.reshape(x.shape[0], *self._input_shape), *arguments))
             parts = dict(zip(tree_leaves(self._arguments), tree_leaves(returned[: len(arguments)]), strict=True))
             parts |= {index: getattr(*slot) for slot, index in self.index.items()}
         return output.reshape(x.shape[0], self.output_size), tuple(parts[index] for index in range(len(state)))
@@ -106,7 +125,7 @@ class Stepper:
 
     def _trial(self, batch_size: int) -> tuple[list[Any], dict[Slot, Tensor]]:
         """Run one tick and undo it. Return the output and any state arguments, then the tensors left on the net."""
-        n_required, n_optional = _state_parameters(self._net)
+        n_required, n_optional = state_parameters(self._net)
         x, before = self._input(batch_size), held_tensors(self._net)
         was = {module: vars(module) | module._buffers for module in self._net.modules()}
         try:
@@ -160,10 +179,21 @@ class Stepper:
 
     def _input(self, batch_size: int) -> Tensor:
         like = self.like()
-        return torch.ones(batch_size, self._input_size, dtype=like.dtype, device=like.device)
+        return torch.ones(batch_size, *self._input_shape, dtype=like.dtype, device=like.device)
 
 
-def _state_parameters(net: nn.Module) -> tuple[int, int]:
+def _likely_cause(net: nn.Module) -> str:
+    """The start of an error, if ``net`` has one of the forms that snntorch's users often bring."""
+    for name, module in net.named_modules(prefix="net"):
+        norms = [isinstance(part, nn.modules.batchnorm._BatchNorm) and part.bias is None for part in module.children()]
+        if isinstance(module, nn.ModuleList) and norms and all(norms):
+            return _BATCH_NORM_TT.format(name=name)
+    forward = type(net).forward
+    has_loop = any(each.opname == "FOR_ITER" for each in dis.get_instructions(forward))
+    return _TIME_LOOP if has_loop and forward is not nn.Sequential.forward else ""
+
+
+def state_parameters(net: nn.Module) -> tuple[int, int]:
     """How many arguments ``forward`` needs after the input, and how many more default to ``None``."""
     if isinstance(net, snn.SpikingNeuron):
         return 0, 0

@@ -6,7 +6,7 @@ from torch import Tensor
 from sb3_stateful.cores.base import Core, State, Unrolled, unroll_with_hooks
 from sb3_stateful.cores.decoders import Decoder
 from sb3_stateful.cores.encoders import Encoder
-from sb3_stateful.cores.spiking import SPIKES
+from sb3_stateful.cores.spikes import SPIKES
 
 _ACTIVITY = "activity"
 """Hooks take an ``Unrolled``, so the last layer's output passes through them under this key of ``stats``."""

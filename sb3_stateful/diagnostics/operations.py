@@ -1,16 +1,33 @@
-"""Counting effective synaptic operations, as NeuroBench does."""
+"""Counting an actor's effective synaptic operations, as NeuroBench does, and its other arithmetic."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from sb3_stateful.cores import GRUCore, LRUCore, LSTMCore, MinGRUCore
+from sb3_stateful.cores.base import start_state
+from sb3_stateful.cores.decoders import PopulationDecoder
+from sb3_stateful.cores.encoders import PopulationEncoder, RangedEncoder
+from sb3_stateful.cores.spiking_actor import SpikingActor
+from sb3_stateful.cores.spiking_layer import SpikingLayer
+from sb3_stateful.diagnostics.episodes import Subject, batched
+from sb3_stateful.kernels.backend import unfused
 
 aten = torch.ops.aten
 
 # Where each product's two factors start among its arguments. Those before them are the bias.
 _FIRST_FACTOR = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1}
+# The elementwise products in one step of a unit, or of a neuron's adaptation.
+_PRODUCTS_PER_UNIT = {LSTMCore: 3, GRUCore: 3, MinGRUCore: 2, LRUCore: 4}
+_PRODUCTS_OF_ADAPTATION = {None: 0, "threshold": 1, "current": 2}
+_SPREAD = ("log_std", "actor.log_std")  # Only exploration needs the weights under these names.
+_ROWS_AT_ONCE = 256
 
 
 class Operations(NamedTuple):
@@ -26,18 +43,29 @@ class OperationCounter(TorchDispatchMode):
     An operation is effective when its weight and its input are both non-zero. A layer accumulates if all
     the input that it ever gets is -1, 0 or 1, and multiplies too if not.
 
-    :param owner: A layer is named for the submodule of this that holds its weight.
+    :param owners: Prefixes and modules. A layer is named for the first of these that holds its weight.
     """
 
-    def __init__(self, owner: nn.Module) -> None:
+    def __init__(self, *owners: tuple[str, nn.Module]) -> None:
         super().__init__()
-        self._names = {_address(weight): name.removesuffix(".weight") for name, weight in owner.named_parameters()}
+        named = [(prefix + name, weight) for prefix, owner in owners for name, weight in owner.named_parameters()]
+        self._weights = {_address(weight): (name, weight.numel()) for name, weight in reversed(named)}
         self._counts: Counter[str] = Counter()
         self._multiplying: set[str] = set()
+        self.n_reads = 0
+        self.parameters: dict[str, int] = {}
+        """The size of each that was used."""
+        self.products: dict[str, tuple[int, int]] = {}
+        """The sizes of the input and the output of each matrix product since the last convolution."""
+        self.convolutions: dict[str, int] = {}
+        """What one pass of each would take, if no input and no weight were zero."""
 
-    def add(self, layer: str, count: int, inputs: Tensor | None) -> None:
+    def add(self, layer: str, count: int, inputs: Tensor | None, n_reads: int | None = None) -> None:
         """:param inputs: What the layer got, or ``None`` if it multiplies whatever it gets."""
+        if layer.startswith(_SPREAD):
+            return
         self._counts[layer] += count
+        self.n_reads += count if n_reads is None else n_reads
         if inputs is None or ((inputs != 0) & (inputs.abs() != 1)).any():
             self._multiplying.add(layer)
 
@@ -50,18 +78,83 @@ class OperationCounter(TorchDispatchMode):
         }
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        used = (self._weights.get(_address(each)) for each in tree_leaves(args) if isinstance(each, Tensor))
+        self.parameters.update(pair for pair in used if pair and not pair[0].startswith(_SPREAD))
         if func.overloadpacket in _FIRST_FACTOR:
             left, right = args[_FIRST_FACTOR[func.overloadpacket] :]
             count = ((left != 0).sum(-2) * (right != 0).sum(-1)).sum()
-            inputs, weight = (right, left) if _address(left) in self._names else (left, right)
-            self.add(self._names.get(_address(weight), "other"), int(count), inputs)
+            inputs, weight = (right, left.mT) if _address(left) in self._weights else (left, right)
+            self.add(layer := self._layer(weight), int(count), inputs)
+            self.products[layer] = weight.shape[-2], weight.shape[-1]
         elif func.overloadpacket is aten.convolution:
             inputs, weight, _, *geometry = args
-            count = func((inputs != 0).float(), (weight != 0).float(), None, *geometry).round().long().sum()
-            self.add(self._names.get(_address(weight), "other"), int(count), inputs)
+
+            def count_of(x: Tensor, kernel: Tensor) -> int:
+                return int(func(x.float(), kernel.float(), None, *geometry).round().long().sum())
+
+            layer, n_reads = self._layer(weight), len(inputs) * int(weight.count_nonzero())
+            self.add(layer, count_of(inputs != 0, weight != 0), inputs, n_reads)
+            self.convolutions[layer] = count_of(torch.ones_like(inputs[:1]), torch.ones_like(weight))
+            self.products.clear()
         return func(*args, **(kwargs or {}))
+
+    def _layer(self, weight: Tensor) -> str:
+        return self._weights.get(_address(weight), ("other",))[0].removesuffix(".weight")
 
 
 def _address(tensor: Tensor) -> int:
     """The same for a weight and its transpose."""
     return tensor.untyped_storage().data_ptr()
+
+
+@torch.no_grad()
+def count_operations(subject: Subject, episodes: list[list[Any]]) -> OperationCounter:
+    """Act again on the observations of ``episodes``, side by side, and count what that takes."""
+    core, modules = subject.core, list(subject.network.modules())
+    actors = [] if core is None else [part for part in core.modules() if isinstance(part, SpikingActor)]
+    owners: list[tuple[str, nn.Module]] = [("", actor) for actor in actors]
+    owners += [("features.", part) for part in modules if isinstance(part, BaseFeaturesExtractor)]
+    counter = OperationCounter(*owners, *([] if core is None else [("", core)]), ("", subject.network))
+
+    def count_encoding(encoder: Any, args: Any, _: Any) -> None:
+        if isinstance(encoder, RangedEncoder):  # It multiplies once per receptive field, or per feature's rate.
+            per_action = encoder.output_size if isinstance(encoder, PopulationEncoder) else encoder.input_size
+            counter.add("encoder", per_action * args[0].shape[:2].numel(), None)
+
+    def count_readout(decoder: Any, args: Any, _: Any) -> None:
+        if isinstance(decoder, PopulationDecoder):  # Its weights are applied one by one, not in a product.
+            rates = args[0].mean(1)
+            counter.add("decoder", int(((rates != 0) & (decoder.readout().flatten() != 0)).sum()), rates)
+
+    for actor in actors:  # These are parts of a copy, so the hooks can stay.
+        actor.encoder.register_forward_hook(count_encoding)
+        actor.decoder.register_forward_hook(count_readout)
+    state = () if core is None else start_state(core, len(episodes), torch.device("cpu"))
+    with unfused(), counter:
+        for rows in _in_turn(episodes) if state else _in_batches(episodes):
+            state = subject.act(batched(rows), tuple(part[: len(rows)] for part in state))
+    return counter
+
+
+def _in_turn(episodes: list[list[Any]]) -> Iterator[list[Any]]:
+    """Each step of all the episodes that last that long, with the longest first."""
+    episodes = sorted(episodes, key=len, reverse=True)
+    return ([episode[t] for episode in episodes if t < len(episode)] for t in range(len(episodes[0])))
+
+
+def _in_batches(episodes: list[list[Any]]) -> Iterator[list[Any]]:
+    rows = [row for episode in episodes for row in episode]
+    return (rows[first : first + _ROWS_AT_ONCE] for first in range(0, len(rows), _ROWS_AT_ONCE))
+
+
+def elementwise_products(core: nn.Module, ticks: int) -> int:
+    """Those of gates and of adaptation in one action. No matrix product holds them, and no neuron's leak."""
+    total = 0
+    parts: Any = core.modules()
+    for part in parts:
+        if isinstance(part, SpikingLayer):
+            total += ticks * part.linear.out_features * _PRODUCTS_OF_ADAPTATION[part.neuron.adaptation]
+        for cls, per_unit in _PRODUCTS_PER_UNIT.items():
+            if issubclass(type(part), cls):
+                total += per_unit * len(part.layers) * part.output_size
+    return total

@@ -1,32 +1,23 @@
 """Measuring a spiking actor on real episodes."""
 
-import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
-import torch
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_sequence
-from torch.utils._pytree import tree_map
 
-from sb3_stateful._values import positive_int
-from sb3_stateful.cores.base import start_state
-from sb3_stateful.cores.decoders import PopulationDecoder
-from sb3_stateful.cores.encoders import PopulationEncoder, RangedEncoder
+from sb3_stateful._values import list_of, positive_int
+from sb3_stateful.cores import Core
+from sb3_stateful.cores.chain import innermost
 from sb3_stateful.cores.spiking_actor import SpikingActor
-from sb3_stateful.diagnostics.operations import OperationCounter, Operations
-from sb3_stateful.diagnostics.report import SpikeReport
+from sb3_stateful.diagnostics.activity import activity_of
+from sb3_stateful.diagnostics.episodes import Played, Subject, play, subject_of, with_statistics_of
+from sb3_stateful.diagnostics.operations import OperationCounter, Operations, count_operations, elementwise_products
+from sb3_stateful.diagnostics.report import SpikeReport, energy_pj
 from sb3_stateful.envs.batched import as_vec_env
-from sb3_stateful.evaluation import evaluate_policy, frozen
-from sb3_stateful.networks.actor import not_spiking, policy_of, spiking_actor_of
-from sb3_stateful.networks.spiking import spikes_in
-
-_RASTER_STEPS = 200
+from sb3_stateful.evaluation import frozen
+from sb3_stateful.networks.actor import not_spiking, policy_of
 
 
 def spike_report(
@@ -36,120 +27,100 @@ def spike_report(
     deterministic: bool = True,
     use_masking: bool = True,
     mlp_layers: Sequence[int] | None = None,
+    *,
+    baseline: Any = None,
+    agent: Any = None,
 ) -> SpikeReport:
     """Play some episodes, and measure the spiking actor's firing, operations and energy.
 
-    :param model: A single-agent model with :class:`SpikingPolicy`, a PopSAN policy or :class:`SpikingDQNPolicy`.
+    :param model: A model with :class:`SpikingPolicy`, a PopSAN policy, :class:`SpikingDQNPolicy`, or a core that has
+        ``spiking_layers``.
     :param env: The env to play. If the model trains under ``VecNormalize`` and this env has none, the
         model's statistics are applied. No statistics are updated.
     :param n_eval_episodes: The number of episodes.
     :param deterministic: Whether to take the most likely actions, rather than sample them.
     :param use_masking: Whether to find and apply masks, as ``learn`` does.
-    :param mlp_layers: The hidden widths of the MLP to compare with. They default to the spiking layers' own.
+    :param mlp_layers: The hidden widths of a hypothetical MLP to compare with. They default to the spiking layers' own.
+    :param baseline: A trained ordinary model, ours or SB3's. It plays as many episodes, with its own statistics, and is
+        measured by the same rules.
+    :param agent: For :class:`MADDPG` and :class:`MATD3`, whose actor and return to measure.
     """
-    n_eval_episodes = positive_int("n_eval_episodes", n_eval_episodes)
-    widths = None if mlp_layers is None else [positive_int("mlp_layers", width) for width in mlp_layers]
-    actor = spiking_actor_of(model, "spike_report").core
-    if not isinstance(actor, SpikingActor):
+    options = {"n_eval_episodes": positive_int("n_eval_episodes", n_eval_episodes)}
+    options |= {"deterministic": deterministic, "use_masking": use_masking}
+    widths = None if mlp_layers is None else list_of(positive_int)("mlp_layers", mlp_layers)
+    if not hasattr(policy_of(model), "as_actor"):
         raise not_spiking(model, "spike_report")
-    with _Recorder(policy_of(model), actor) as played, frozen(as_vec_env(env)) as vec_env:
-        mean_return, _ = evaluate_policy(
-            model, vec_env, n_eval_episodes, deterministic, callback=played.keep, warn=False, use_masking=use_masking
-        )
-    episodes = played.episodes
-    n_actions = sum(map(len, episodes))
-    with torch.no_grad():
-        counts, raster = _count_spikes(actor, episodes)
-        operations = _count_operations(actor, episodes).per_action(n_actions)
-    extractor = {f"features.{name}": count for name, count in played.extractor_operations(n_actions).items()}
+    if baseline is not None and not hasattr(baseline, "predict"):
+        raise ValueError(f"baseline must be a trained model, but got {baseline!r}.")
+    subject, baseline_return, baseline_energy = subject_of(model, agent), None, None
+    with frozen(as_vec_env(env)) as vec_env:
+        played = play(model, vec_env, agent, **options)
+        activity = activity_of(subject, played.episodes)
+        if subject.core is None or not activity.counts:
+            raise not_spiking(model, "spike_report")
+        if baseline is not None:
+            other = subject_of(baseline, agent)
+            with with_statistics_of(baseline, vec_env):
+                theirs = play(baseline, vec_env, agent, **options)
+            baseline_return, baseline_energy = theirs.mean_return, energy_of(other, theirs)
 
-    if widths is None:
-        widths = [len(layer) for name, layer in counts.items() if not name.startswith(("encoder", "decoder"))]
-    sizes = (actor.input_size, *widths, actor.output_size)
-    dense = Operations(0, sum(n_in * n_out for n_in, n_out in itertools.pairwise(sizes)))
+    ticks, counts, n_actions = activity.ticks, activity.counts, sum(map(len, played.episodes))
+    counter, n_neurons = count_operations(subject, played.episodes), {name: len(each) for name, each in counts.items()}
+    sizes, dense = _hypothetical(innermost(subject.core), counter, n_neurons, widths, n_actions)
     return SpikeReport(
-        mean_return=float(np.mean(mean_return)),
+        mean_return=played.mean_return,
         n_actions=n_actions,
-        ticks=actor.ticks,
-        n_neurons={name: len(layer) for name, layer in counts.items()},
-        firing_rates={
-            name: int(layer.sum()) / (len(layer) * actor.ticks * n_actions) for name, layer in counts.items()
-        },
+        ticks=ticks,
+        n_neurons=n_neurons,
+        firing_rates={name: int(layer.sum()) / (len(layer) * ticks * n_actions) for name, layer in counts.items()},
         dead_neurons={name: int((layer == 0).sum()) for name, layer in counts.items()},
-        operations=extractor | operations,
+        operations=counter.per_action(n_actions),
         mlp_sizes=sizes,
-        mlp_operations=Operations._make(map(sum, zip(dense, *extractor.values(), strict=True))),
-        raster=raster,
+        mlp_operations=dense,
+        raster=activity.raster,
+        membranes=activity.membranes,
+        elementwise_products=elementwise_products(subject.core, ticks),
+        n_parameters=sum(counter.parameters.values()),
+        state_bytes=sum(part.nbytes for part in subject.core.initial_state(1)),
+        weights_read=counter.n_reads / n_actions,
+        mlp_is_convolutional=bool(_convolutions(counter)),
+        baseline_return=baseline_return,
+        baseline_energy_pj=baseline_energy,
     )
 
 
-class _Recorder(contextlib.ExitStack):
-    """While open, keeps the spiking actor's input and counts the work of the features extractor before it."""
-
-    def __init__(self, policy: nn.Module, actor: SpikingActor) -> None:
-        super().__init__()
-        self.episodes: list[Tensor] = []
-        self._running: dict[int, list[Tensor]] = {}
-        self._extractor: tuple[nn.Module, Any] | None = None
-        self._counter: OperationCounter | None = None
-        self.enter_context(actor.encoder.register_forward_hook(self._on_encoder))
-        for module in policy.modules():
-            if isinstance(module, BaseFeaturesExtractor) and list(module.parameters()):
-                self.enter_context(module.register_forward_hook(self._on_extractor))
-
-    def _on_encoder(self, _: nn.Module, args: Any, __: Any) -> None:
-        self._features = args[0].flatten(0, 1)
-
-    def _on_extractor(self, extractor: nn.Module, args: Any, _: Any) -> None:
-        self._extractor = extractor, args[0]  # Of nested extractors, the outermost is the last to end.
-
-    @torch.no_grad()
-    def keep(self, locals_: dict[str, Any], _: Any) -> None:
-        """SB3's evaluation calls this for each env whose step counts."""
-        env = locals_["i"]
-        self._running.setdefault(env, []).append(self._features[env].clone())
-        if locals_["done"]:
-            self.episodes.append(torch.stack(self._running.pop(env)))
-        if self._extractor is not None:
-            extractor, obs = self._extractor
-            self._counter = self._counter or OperationCounter(extractor)
-            with self._counter:
-                extractor(tree_map(lambda part: part[env : env + 1], obs))
-            self._extractor = extractor, obs  # The hook has just put one row in its place.
-
-    def extractor_operations(self, n_actions: int) -> dict[str, Operations]:
-        return {} if self._counter is None else self._counter.per_action(n_actions)
+def energy_of(subject: Subject, played: Played) -> float:
+    """The picojoules per action of any actor, by the report's rules."""
+    layers = count_operations(subject, played.episodes).per_action(sum(map(len, played.episodes)))
+    ticks, counts, *_ = activity_of(subject, played.episodes)
+    updates = ticks * sum(map(len, counts.values()))
+    updates += 0 if subject.core is None else elementwise_products(subject.core, ticks)
+    return energy_pj(*_total(Operations(0, updates), *layers.values()))
 
 
-def _count_spikes(actor: SpikingActor, episodes: list[Tensor]) -> tuple[dict[str, Tensor], dict[str, np.ndarray]]:
-    """Return each neuron's number of spikes, by layer, and the raster."""
-    counts: dict[str, Any] = {}
-    raster: dict[str, np.ndarray] = {}
-    for episode in episodes:
-        starts = torch.zeros(len(episode), 1, dtype=torch.bool)
-        stats = actor.unroll(episode.unsqueeze(1), start_state(actor, 1, episode.device), starts).stats
-        for name, layer in spikes_in(stats).items():
-            fired = layer.flatten(0, 2) != 0
-            counts[name] = counts.get(name, 0) + fired.sum(0)
-            raster.setdefault(name, fired[: _RASTER_STEPS * actor.ticks].numpy(force=True).copy())
-    return counts, raster
+def _hypothetical(
+    core: Core, counter: OperationCounter, n_neurons: dict[str, int], widths: list[int] | None, n_actions: int
+) -> tuple[tuple[int, ...], Operations]:
+    """The sizes of a dense MLP, and its operations with those of the extractor and any convolutions before it."""
+    products = {name: sizes for name, sizes in counter.products.items() if "recurrent" not in name}
+    if convolutions := _convolutions(counter):
+        n_inputs = next(iter(products.values()))[0]
+        own = [n_out for name, (_, n_out) in products.items() if not name.startswith(("decoder", "action_net"))]
+    else:
+        n_inputs = core.input_size
+        own = [size for name, size in n_neurons.items() if not name.startswith(("encoder", "decoder"))]
+    n_outputs = core.output_size if isinstance(core, SpikingActor) else [*products.values()][-1][1]
+    sizes = (n_inputs, *(own if widths is None else widths), n_outputs)
+    dense = sum(convolutions) + sum(n_in * n_out for n_in, n_out in itertools.pairwise(sizes))
+    extractor = [each for name, each in counter.per_action(n_actions).items() if name.startswith("features.")]
+    return sizes, _total(Operations(0, dense), *extractor)
 
 
-def _count_operations(actor: SpikingActor, episodes: list[Tensor]) -> OperationCounter:
-    """Replay with ``step``, since the products inside a fused scan cannot be seen."""
-    counter, encoder = OperationCounter(actor), actor.encoder
-    if isinstance(encoder, RangedEncoder):  # It multiplies once per receptive field, or per feature's rate.
-        per_action = encoder.output_size if isinstance(encoder, PopulationEncoder) else encoder.input_size
-        counter.add("encoder", per_action * sum(map(len, episodes)), None)
+def _convolutions(counter: OperationCounter) -> list[int]:
+    """The dense cost of each feed-forward one among the spiking layers."""
+    own = counter.convolutions.items()
+    return [count for name, count in own if not name.startswith("features.") and "recurrent" not in name]
 
-    def count_readout(decoder: Any, args: Any, _: Any) -> None:
-        if isinstance(decoder, PopulationDecoder):  # Its weights are applied one by one, not in a product.
-            rates = args[0].mean(1)
-            counter.add("decoder", int(((rates != 0) & (decoder.weight.flatten() != 0)).sum()), rates)
 
-    packed = pack_sequence(episodes, enforce_sorted=False)  # The episodes run side by side, the longest first.
-    state = start_state(actor, len(episodes), packed.data.device)
-    with actor.decoder.register_forward_hook(count_readout), counter:
-        for x in packed.data.split(packed.batch_sizes.tolist() if actor.carry_state else 1024):
-            _, state = actor.step(x, tuple(part[: len(x)] for part in state))
-    return counter
+def _total(*layers: Operations) -> Operations:
+    return Operations._make(map(sum, zip(*layers, strict=True)))

@@ -1,147 +1,120 @@
-"""Exporting spiking layers as a graph in the Neuromorphic Intermediate Representation."""
+"""Exporting a spiking actor as a graph in the Neuromorphic Intermediate Representation."""
 
 import io
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections import Counter
+from typing import Any
 
 import numpy as np
-import snntorch as snn
-import torch
-from torch import Tensor, nn
 
 from sb3_stateful._files import PathOrFile, atomic_write
-from sb3_stateful._options import import_extra
-from sb3_stateful.cores import Core, SnnTorchCore, SpikingCore
-from sb3_stateful.cores.chain import Chain
+from sb3_stateful._options import import_extra, warn_of_no_effect
+from sb3_stateful._values import flag
+from sb3_stateful.cores import Core
+from sb3_stateful.cores.chain import innermost
 from sb3_stateful.cores.decoders import MembraneDecoder
-from sb3_stateful.cores.snntorch_stack import chain
+from sb3_stateful.cores.encoders import DirectEncoder
 from sb3_stateful.cores.spiking_actor import SpikingActor
-from sb3_stateful.networks.actor import Model, actor_of, frozen_copy
+from sb3_stateful.envs.normalization import Normalizer
+from sb3_stateful.export.nir_check import check_stages
+from sb3_stateful.export.nir_input import input_stages
+from sb3_stateful.export.nir_nodes import REFUSED, TICK, Stage, readout_stages, refusal, stages_of
+from sb3_stateful.export.statistics import Normalization, check_normalization, is_team, normalizer_of
+from sb3_stateful.networks.actor import Actor, Model, actor_of, frozen_copy, policy_of
 
-_TICK = 1e-4  # In seconds. NIR is in continuous time, and this is the step that snntorch's importer assumes.
-
-
-class _Neurons(NamedTuple):
-    """One layer of ours or of snntorch's. The arrays have one entry per neuron."""
-
-    where: str
-    reset_mechanism: str
-    reset_delay: bool
-    recurrent: bool
-    beta: np.ndarray
-    threshold: np.ndarray
-    alpha: np.ndarray | None
+_CHECKED_STEPS = 8
 
 
-def export_nir(model: Model, path: PathOrFile, *, agent: str | None = None) -> None:
-    """Write the actor's spiking layers, from the encoder's output to the last spikes, as a NIR graph.
-
-    The layers must be feed-forward and reset to zero. An option that NIR would change is refused by name.
+def export_nir(
+    model: Model,
+    path: PathOrFile,
+    *,
+    agent: str | None = None,
+    whole: bool = False,
+    vec_normalize: Normalization = None,
+) -> None:
+    """Write a spiking actor as a NIR graph. An option that NIR would change is refused by name.
 
     :param model: A model with a spiking actor, or its policy.
     :param path: Where to write. A path without a suffix gets ``.nir``.
     :param agent: For :class:`MADDPG` and :class:`MATD3`, whose actor to write.
+    :param whole: Whether the graph goes from the raw observation to the action values, with any recurrent synapses as a
+        cycle. If not, it goes from the encoder's output to the last spikes, and the layers must be feed-forward.
+    :param vec_normalize: With ``whole``, the ``VecNormalize`` whose statistics go inside the file, or ``False`` for
+        none. By default they are those that the model was trained under.
     """
-    nir = import_extra("nir", "nir")
-    actor = actor_of(frozen_copy(model), agent).core
-    while isinstance(actor, Chain) and actor.core is not None:
-        actor = actor.core
-    cores = {"core_kwargs": actor.core if isinstance(actor, SpikingActor) else actor}
-    if isinstance(actor, SpikingActor) and not isinstance(actor.decoder, MembraneDecoder):
-        cores["decoder_kwargs"] = actor.decoder.neurons
-    nodes = [_node(nir, layer) for where, core in cores.items() for layer in _layers(core, where)]
-    _check_spikes(nodes, list(cores.values()))
+    nir, whole = import_extra("nir", "nir"), flag("whole", whole)
+    check_normalization(vec_normalize)
+    actor = actor_of(frozen_copy(model), agent)
+    core = innermost(actor.core)
+    cores = _spiking_cores(core)
+    shape = getattr(cores["core_kwargs"], "input_shape", (cores["core_kwargs"].input_size,))
+    ticks, carry_state = getattr(core, "ticks", 1), bool(core.initial_state(1))
+    if whole:
+        stages = _from_features_to_values(core, cores)
+        check_stages(stages, [core], shape, _CHECKED_STEPS if carry_state else 1, ticks)
+        stages = input_stages(actor, _normalizer(model, actor, agent, vec_normalize), is_team(model), shape) + stages
+    else:
+        if vec_normalize:
+            warn_of_no_effect("vec_normalize", "without whole=True the graph starts after the encoder")
+        stages = [stage for where, each in cores.items() for stage in stages_of(each, where, whole)]
+        check_stages(stages, list(cores.values()), shape, _CHECKED_STEPS, 1)
 
-    graph, content = nir.NIRGraph.from_list(*nodes), io.BytesIO()
-    graph.metadata = {"dt": _TICK, "ticks": getattr(actor, "ticks", 1), "carry_state": bool(actor.initial_state(1))}
-    nir.write(content, graph)
+    content = io.BytesIO()
+    nir.write(content, _graph(nir, stages, shape, {"dt": TICK, "ticks": ticks, "carry_state": carry_state}))
     with atomic_write(path, "nir") as file:
         file.write(content.getvalue())
 
 
-def _layers(core: Any, where: str) -> Iterator[nn.Linear | _Neurons]:
-    if isinstance(core, SpikingCore):
-        for layer in core.layers:
-            *constants, recurrent = layer.weights()  # type: ignore[operator]
-            neuron: Any = layer.neuron
-            yield layer.linear  # type: ignore[misc]
-            settings = (neuron.reset_mechanism, neuron.reset_delay, recurrent is not None)
-            yield _Neurons(where, *settings, *_per_neuron(constants, len(constants[0])))
-    elif isinstance(core, SnnTorchCore) and core.fused:
-        size = core.input_size
-        for name, module in chain(core.net):
-            if isinstance(module, nn.Linear):
-                size = module.out_features
-                yield module
-            elif isinstance(module, snn.SpikingNeuron):
-                alpha = module.alpha.clamp(0, 1) if hasattr(module, "alpha") else None
-                settings = (module.reset_mechanism, module.reset_delay, hasattr(module, "recurrent"))
-                yield _Neurons(name, *settings, *_per_neuron([module.beta.clamp(0, 1), module.threshold, alpha], size))
-    else:
-        reason = f", where {core.reason}" if isinstance(core, SnnTorchCore) else ""
+def _spiking_cores(core: Core) -> dict[str, Core]:
+    """Each under the name of the option that describes it."""
+    if not isinstance(core, SpikingActor):
+        return {"core_kwargs": core}
+    fires = not isinstance(core.decoder, MembraneDecoder)
+    return {"core_kwargs": core.core} | ({"decoder_kwargs": core.decoder.neurons} if fires else {})
+
+
+def _from_features_to_values(core: Core, cores: dict[str, Core]) -> list[Stage]:
+    """One error names all that is in the way, so that one more training is enough."""
+    if not isinstance(core, SpikingActor):
         raise ValueError(
-            f"export_nir writes plain stacks of Linear layers and spiking neurons, but this actor has "
-            f"{type(core).__name__}{reason}. Use export_onnx or export_torch."
+            f"export_nir(whole=True) needs a spiking actor, but this one has {type(core).__name__} and plain layers. "
+            "Train with SpikingPolicy, or use export_onnx or export_torch."
         )
+    stages: list[Stage] = []
+    faults: list[ValueError] = []
+    if type(core.encoder) is not DirectEncoder:
+        faults.append(refusal("encoder", f"{type(core.encoder).__name__} has no node; train with encoder='direct'."))
+    parts = [stages_of(each, where, True) for where, each in cores.items()]
+    for part in (*parts, readout_stages(core.decoder, core.ticks)):
+        try:
+            stages += part
+        except ValueError as fault:
+            faults.append(fault)
+    if faults:
+        raise ValueError("\n".join([str(faults[0]), *(str(fault).removeprefix(REFUSED) for fault in faults[1:])]))
+    return stages
 
 
-def _per_neuron(constants: list[Tensor | None], size: int) -> list[Any]:
-    return [None if each is None else each.float().reshape(-1).expand(size).numpy().copy() for each in constants]
+def _normalizer(model: Model, actor: Actor, agent: Any, vec_normalize: Normalization) -> Normalizer | None:
+    if not is_team(model):
+        return normalizer_of(model, vec_normalize, actor.observation_space)
+    team, joint = policy_of(model).team, normalizer_of(model, vec_normalize, model.observation_space)
+    return None if joint is None else joint.of(team.members[0 if agent is None else team.index(agent)].features)
 
 
-def _node(nir: Any, layer: nn.Linear | _Neurons) -> Any:
-    """The node whose forward Euler step, one tick long, is the layer's."""
-    if isinstance(layer, nn.Linear):
-        weight = layer.weight.numpy()
-        return nir.Linear(weight) if layer.bias is None else nir.Affine(weight, layer.bias.numpy())
-    if reasons := " ".join(_what_nir_would_change(layer)):
-        raise ValueError(f"NIR would change this network, so nothing was written. In {layer.where}: {reasons}")
-    gain = 1 / (1 - layer.beta)
-    membrane = {"r": gain, "v_leak": np.zeros_like(gain), "v_threshold": layer.threshold}
-    if layer.alpha is None:
-        return nir.LIF(tau=_TICK * gain, **membrane)
-    input_gain = 1 / (1 - layer.alpha)
-    return nir.CubaLIF(tau_syn=_TICK * input_gain, tau_mem=_TICK * gain, w_in=input_gain, **membrane)
-
-
-def _what_nir_would_change(layer: _Neurons) -> Iterator[str]:
-    if layer.recurrent:
-        yield "recurrent=True (RLeaky, RSynaptic) is imported wrongly; train without recurrent synapses."
-    if layer.reset_mechanism != "zero":
-        yield f"reset_mechanism={layer.reset_mechanism!r} would become 'zero'; train with reset_mechanism='zero'."
-    if layer.alpha is not None and layer.reset_delay:
-        yield "reset_delay=True with alpha drops a tick's input, which NIR would keep; train with reset_delay=False."
-    if np.ptp(layer.threshold):
-        yield "unequal thresholds, which learn_threshold=True gives, cannot be imported; train with one per layer."
-    for name, decay in (("beta", layer.beta), ("alpha", layer.alpha)):
-        if decay is not None and decay.max() == 1:
-            yield f"{name}=1 is an infinite time constant; train with {name} below 1."
-
-
-def _check_spikes(nodes: list[Any], cores: list[Core]) -> None:
-    """Raise unless NIR's equations give the spikes of ``cores``, which a subclass may have changed."""
-    n_ticks, batch_size = 8, 64
-    x = (np.random.default_rng(0).random((n_ticks, batch_size, cores[0].input_size)) < 0.3).astype(np.float32)
-    expected, no_starts = torch.from_numpy(x), torch.zeros(n_ticks, batch_size)
-    for core in cores:
-        expected = core.unroll(expected, core.initial_state(batch_size), no_starts).output
-    for node in nodes:
-        x = x @ node.weight.T + getattr(node, "bias", 0) if hasattr(node, "weight") else _simulated(node, x)
-    differs = ~np.isclose(x, expected.numpy(), atol=1e-3)
-    if differs.any((0, 2)).mean() > 0.25:  # Rounding flips a spike in a few rows at most.
-        raise RuntimeError(
-            f"NIR's neurons do not give the spikes of {type(cores[0]).__name__}, so nothing was written. "
-            "Use export_onnx or export_torch for a core with equations of its own."
-        )
-
-
-def _simulated(neurons: Any, drives: np.ndarray) -> np.ndarray:
-    has_current = hasattr(neurons, "tau_syn")
-    tau = neurons.tau_mem if has_current else neurons.tau
-    voltage, current, spikes = np.zeros_like(drives[0]), np.zeros_like(drives[0]), []
-    for drive in drives:
-        current = current + _TICK / neurons.tau_syn * (neurons.w_in * drive - current) if has_current else drive
-        voltage = voltage + _TICK / tau * (neurons.r * current - voltage)
-        spikes.append(voltage > neurons.v_threshold)
-        voltage = np.where(spikes[-1], 0, voltage)
-    return np.array(spikes, np.float32)
+def _graph(nir: Any, stages: list[Stage], shape: tuple[int, ...], metadata: dict[str, Any]) -> Any:
+    """A node is named for its kind, as by ``NIRGraph.from_list``: ``affine``, ``affine_1`` and so on."""
+    nodes, edges = {"input": nir.Input({"input": np.array(shape)})}, []
+    last, counts = "input", Counter[str]()
+    for node, feedback in stages:
+        kind = type(node).__name__.lower()
+        name = f"{kind}_{counts[kind]}" if counts[kind] else kind
+        counts[kind] += 1
+        nodes[name] = node
+        edges.append((last, name))
+        if feedback is not None:
+            nodes[f"{name}_recurrent"] = feedback
+            edges += [(name, f"{name}_recurrent"), (f"{name}_recurrent", name)]
+        last = name
+    nodes["output"] = nir.Output(nodes[last].output_type)
+    return nir.NIRGraph(nodes, [*edges, (last, "output")], metadata)

@@ -5,21 +5,19 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import flatdim
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_stateful._files import PathOrFile, atomic_write
 from sb3_stateful._options import import_extra
-from sb3_stateful.envs.normalization import Normalizer, flat_normalizer, statistics_of, trained_statistics
+from sb3_stateful.envs.normalization import trained_statistics
 from sb3_stateful.export.check import Run, check_against_predict, random_inputs
+from sb3_stateful.export.statistics import Normalization, check_normalization, is_team, normalizer_of
 from sb3_stateful.export.step import OUTPUT_NAMES, Step
-from sb3_stateful.networks.actor import Actor, Model, actor_of, frozen_copy, policy_of
-
-Normalization = VecNormalize | Literal[False] | None
+from sb3_stateful.networks.actor import Actor, Model, actor_of, frozen_copy
 
 
 def export_onnx(
@@ -61,13 +59,9 @@ def _export(
     suffix: str,
     serialize: Callable[[torch.export.ExportedProgram, Step], tuple[bytes, Run]],
 ) -> None:
-    if not (vec_normalize is None or vec_normalize is False or isinstance(vec_normalize, VecNormalize)):
-        raise ValueError(
-            f"vec_normalize must be a VecNormalize or False, but got {vec_normalize!r}. "
-            "Pass model.get_vec_normalize_env(), or VecNormalize.load(path, env)."
-        )
+    check_normalization(vec_normalize)
     step = Step(*_copy_of_actor(model, agent, vec_normalize))
-    if vec_normalize is None and not _is_team(model):
+    if vec_normalize is None and not is_team(model):
         _warn_if_trained_normalized(model)
     content, run = serialize(step.traced(random_inputs(step, 7, np.random.default_rng(0))), step)
     untouched_by_tracing, _ = _copy_of_actor(model, agent, vec_normalize)
@@ -76,31 +70,11 @@ def _export(
         file.write(content)
 
 
-def _is_team(model: Model) -> bool:
-    return hasattr(policy_of(model), "team")
-
-
 def _copy_of_actor(model: Model, agent: Any, vec_normalize: Normalization) -> tuple[Actor, VecNormalize | None]:
     """The actor, and the wrapper whose statistics are still to be applied to its observations."""
-    if _is_team(model):  # A team's statistics are over the joint observation, so only its policy can share them out.
-        return frozen_copy(model).as_actor(agent, _team_normalizer(model, vec_normalize)), None
+    if is_team(model):  # A team's statistics are over the joint observation, so only its policy can share them out.
+        return frozen_copy(model).as_actor(agent, normalizer_of(model, vec_normalize, model.observation_space)), None
     return actor_of(frozen_copy(model), agent), vec_normalize or None
-
-
-def _team_normalizer(model: Model, vec_normalize: Normalization) -> Normalizer | None:
-    policy = policy_of(model)
-    if vec_normalize is None and policy is model:
-        raise ValueError(
-            "A team's policy does not know how its observations were normalised. Export the model itself, or give "
-            "vec_normalize=<the wrapper it was trained under> or vec_normalize=False."
-        )
-    if vec_normalize and flatdim(vec_normalize.observation_space) != flatdim(policy.observation_space):
-        raise ValueError(
-            f"vec_normalize has statistics for {vec_normalize.observation_space}, but the team observes "
-            f"{policy.observation_space}. Give the VecNormalize that the model was trained with."
-        )
-    statistics = trained_statistics(model) if vec_normalize is None else statistics_of(vec_normalize or None)
-    return flat_normalizer(statistics, policy.observation_space, policy.team.n_features)
 
 
 def _warn_if_trained_normalized(model: Model) -> None:

@@ -26,13 +26,15 @@ def gru(x: Tensor, starts: Tensor, h: Tensor, weights: GateWeights) -> None:
 
 def spiking(drive: Tensor, starts: Tensor, state: NeuronState, weights: NeuronWeights, neuron: Neuron) -> None:
     _, batch_size, width = _sequence(drive, starts)
-    check_parts(state, weights.alpha, weights.recurrent)
-    for name, part in zip(("the membrane", "the synaptic current", "the last spikes"), state, strict=True):
+    check_parts(state, neuron, weights.alpha, weights.recurrent, weights.adaptation)
+    names = "the membrane", "the synaptic current", "the last spikes", "the adaptation"
+    for name, part in zip(names, state, strict=True):
         _require(name, part, (batch_size, width), drive)
     _require("beta", weights.beta, (width,), drive)
     _require("the threshold", weights.threshold, (width,), drive)
     _require("alpha", weights.alpha, (width,), drive)
     _require("the recurrent weight", weights.recurrent, (width, width), drive)
+    _require("the adaptation's constants", weights.adaptation, (3, width), drive)
 
 
 def affine(drive: Tensor, starts: Tensor, h: Tensor, decay: Tensor, turn: Tensor | None) -> None:
@@ -44,12 +46,13 @@ def affine(drive: Tensor, starts: Tensor, h: Tensor, decay: Tensor, turn: Tensor
     _require("the turn", turn, (width,), drive)
 
 
-def check_parts(state: NeuronState, alpha: object, recurrent: object) -> None:
-    """Raise unless ``state`` has the parts that neurons with this ``alpha`` and ``recurrent`` use, and no others."""
-    if (state.current is None, state.spikes is None) != (alpha is None, recurrent is None):
+def check_parts(state: NeuronState, neuron: Neuron, alpha: object, recurrent: object, adaptation: object) -> None:
+    """Raise unless ``state`` has the parts that these neurons use, and no others."""
+    lacks = state.current is None, state.spikes is None, state.adaptation is None, neuron.adaptation is None
+    if lacks != (alpha is None, recurrent is None and adaptation is None, adaptation is None, adaptation is None):
         raise ValueError(
-            "A layer's alpha or recurrent synapses were added or removed, so its state no longer fits it. "
-            "Build a new core with those options."
+            "A layer's alpha or recurrent synapses were added or removed, or its adaptation was, so its state no "
+            "longer fits it. Build a new core with those options."
         )
 
 

@@ -1,10 +1,12 @@
 """The one place that chooses how a scan runs."""
 
+import contextlib
 import functools
 import importlib
 import os
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import torch
@@ -21,12 +23,23 @@ _IS_JIT_DISABLED = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
 _LEAST_ROWS = 64  # With fewer rows than this, torch's own linear is quicker.
 
 _checked_on_cuda: dict[Hashable, Callable[..., Any] | None] = {}
+_is_unfused = ContextVar("is_unfused", default=False)
+
+
+@contextlib.contextmanager
+def unfused() -> Iterator[None]:
+    """Inside ``with``, this thread takes the reference loops, in which torch sees every product."""
+    token = _is_unfused.set(True)
+    try:
+        yield
+    finally:
+        _is_unfused.reset(token)
 
 
 def backend_for(x: Tensor) -> str:
     """Name the module of this package that scans ``x``: ``"cpu"``, ``"cuda"`` or ``"reference"``."""
     # A tracer cannot see inside a fused call, and autocast would change the dtypes under it.
-    if x.dtype != torch.float32 or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if x.dtype != torch.float32 or torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_unfused.get():
         return "reference"
     if x.is_cpu and not torch.is_autocast_enabled("cpu") and not _IS_JIT_DISABLED:
         return "cpu"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 RESET_MECHANISMS = ("subtract", "zero", "none")
 SURROGATES = ("atan", "fast_sigmoid", "sigmoid", "rectangular")
+ADAPTATIONS = (None, "threshold", "current")
 
 
 class NeuronState(NamedTuple):
@@ -16,7 +17,12 @@ class NeuronState(NamedTuple):
 
     membrane: Tensor
     current: Tensor | None  # Only a neuron with a synaptic decay has this.
-    spikes: Tensor | None  # Only a neuron with recurrent synapses has these.
+    spikes: Tensor | None  # Only a neuron with recurrent synapses or adaptation has these.
+    adaptation: Tensor | None = None
+
+    def with_parts(self, *parts: Tensor | None) -> "NeuronState":
+        """A state that has ``parts`` wherever this one has a tensor."""
+        return NeuronState._make(None if old is None else new for old, new in zip(self, parts, strict=True))
 
 
 class NeuronWeights(NamedTuple):
@@ -24,6 +30,7 @@ class NeuronWeights(NamedTuple):
     threshold: Tensor  # [H]
     alpha: Tensor | None  # [H], the synaptic current's decay
     recurrent: Tensor | None  # [H, H], laid out as an nn.Linear's weight
+    adaptation: Tensor | None = None  # [3, H]: its decay, its jump at a spike, and how far it follows the membrane
 
 
 @dataclass(frozen=True)
@@ -35,9 +42,11 @@ class Neuron:
     detach_reset: bool
     surrogate: str
     surrogate_width: float
+    adaptation: str | None = None
 
     def __post_init__(self) -> None:
-        for name, allowed in (("reset_mechanism", RESET_MECHANISMS), ("surrogate", SURROGATES)):
+        choices = {"reset_mechanism": RESET_MECHANISMS, "surrogate": SURROGATES, "adaptation": ADAPTATIONS}
+        for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} must be one of {list(allowed)}, but got {getattr(self, name)!r}.")
         if not 0 < self.surrogate_width < math.inf:
@@ -58,48 +67,56 @@ class Neuron:
         """1 where the voltage is above the threshold, with :meth:`slope` for its gradient."""
         return _Spike.apply(excess, self)
 
-    def reset_factors(self, alpha: Tensor | None, recurrent: Tensor | None) -> tuple[bool, bool, bool, bool]:
-        """``subtract``, ``zero``, ``drop`` and ``immediate``: the reset as factors, so one kernel serves every kind."""
-        zero, is_plain = self.reset_mechanism == "zero", alpha is None and recurrent is None
-        return self.reset_mechanism == "subtract", zero, zero and not is_plain, not self.reset_delay
+    def factors(self, weights: NeuronWeights) -> tuple[bool, ...]:
+        """``subtract``, ``zero``, ``drop``, ``immediate``, ``lift`` and ``sink``: with these, one kernel serves all."""
+        subtract, zero = self.reset_mechanism == "subtract", self.reset_mechanism == "zero"
+        drop = zero and self.adaptation is None and (weights.alpha is not None or weights.recurrent is not None)
+        return subtract, zero, drop, not self.reset_delay, self.adaptation == "threshold", self.adaptation == "current"
 
     def step(self, drive: Tensor, state: NeuronState, weights: NeuronWeights) -> tuple[Tensor, NeuronState]:
         """Advance one tick on the input ``drive``, ``[B, H]``, and return the spikes and the new state."""
-        beta, threshold, alpha, recurrent = weights
-        if recurrent is not None and state.spikes is not None:
-            drive = drive + state.spikes @ recurrent.T
-        return self.tick(drive, state, beta, threshold, alpha)
+        if weights.recurrent is not None and state.spikes is not None:
+            drive = drive + state.spikes @ weights.recurrent.T
+        return self.tick(drive, state, weights)
 
-    def tick(
-        self, current: Tensor, state: NeuronState, beta: Tensor, threshold: Tensor, alpha: Tensor | None
-    ) -> tuple[Tensor, NeuronState]:
+    def tick(self, current: Tensor, state: NeuronState, weights: NeuronWeights) -> tuple[Tensor, NeuronState]:
         """:meth:`step`, for a ``current`` that already includes what the recurrent synapses bring.
 
-        The equations are snntorch's, down to two oddities. A membrane that is still above the threshold
-        after an immediate reset is reset again at the next tick. And a zero reset that falls on the next
+        Without adaptation the equations are snntorch's, down to two oddities. A membrane that is still above the
+        threshold after an immediate reset is reset again at the next tick. And a zero reset that falls on the next
         tick also drops that tick's input, unless the neuron is a plain leaky one.
         """
-        if alpha is not None and state.current is not None:
-            current = current + alpha * state.current
+        beta, threshold, alpha, _, constants = weights
+        membrane, last_current, last_spikes, adaptation = state
+        if alpha is not None and last_current is not None:
+            current = current + alpha * last_current
 
-        pending = self.fire(state.membrane - threshold)
+        if adaptation is None or last_spikes is None:
+            pending, inflow, bar = self.fire(membrane - threshold), current, threshold
+        elif self.adaptation == "threshold":
+            pending, inflow, bar = last_spikes * self.reset_delay, current, threshold + adaptation
+        else:
+            pending, inflow, bar = last_spikes * self.reset_delay, current - adaptation, threshold
         if self.detach_reset or not self.reset_delay:
             pending = pending.detach()
         if self.reset_mechanism == "none":
-            voltage = beta * state.membrane + current
+            voltage = beta * membrane + inflow
         elif self.reset_mechanism == "subtract":
-            voltage = beta * state.membrane + current - pending * threshold
-        elif alpha is None and state.spikes is None:
-            voltage = (1 - pending) * beta * state.membrane + current
+            voltage = beta * membrane + inflow - pending * threshold
+        elif adaptation is not None or (alpha is None and last_spikes is None):
+            voltage = (1 - pending) * beta * membrane + inflow
         else:
-            voltage = (1 - pending) * (beta * state.membrane + current)
+            voltage = (1 - pending) * (beta * membrane + inflow)
 
-        spikes = self.fire(voltage - threshold)
+        spikes = self.fire(voltage - bar)
         if not self.reset_delay and self.reset_mechanism != "none":
             due = (spikes.detach() if self.detach_reset else spikes) - pending
             voltage = voltage - due * (threshold if self.reset_mechanism == "subtract" else voltage)
-        last_spikes = None if state.spikes is None else spikes
-        return spikes, NeuronState(voltage, None if alpha is None else current, last_spikes)
+        if adaptation is not None and constants is not None:
+            # Following the new voltage, and not the old one, keeps an oscillation from growing.
+            decay, jump, coupling = constants
+            adaptation = decay * adaptation + jump * spikes + coupling * voltage
+        return spikes, state.with_parts(voltage, current, spikes, adaptation)
 
 
 class _Spike(torch.autograd.Function):

@@ -13,6 +13,7 @@ from stable_baselines3.common.policies import BasePolicy
 from torch import Tensor
 
 from sb3_stateful.cores import Core, State
+from sb3_stateful.cores.quantized import round_for_good
 
 Model = BaseAlgorithm | BasePolicy
 
@@ -63,8 +64,10 @@ def policy_of(model: Model) -> Any:
 
 
 def frozen_copy(model: Model) -> Any:
-    """A copy of the policy on the CPU and without gradients, so that tracing it leaves the model as it was."""
-    return copy.deepcopy(policy_of(model)).cpu().eval().requires_grad_(False)
+    """A copy of the policy on the CPU, without gradients, and with any quantised weights as they are applied."""
+    policy = copy.deepcopy(policy_of(model)).cpu().eval().requires_grad_(False)
+    round_for_good(policy)
+    return policy
 
 
 def actor_of(model: Model, agent: Any = None) -> Actor:
@@ -89,11 +92,14 @@ def spiking_actor_of(model: Model, user: str) -> Actor:
     policy = policy_of(model)
     if hasattr(policy, "actor_core"):
         return policy.as_actor()
+    if hasattr(policy, "team"):
+        raise ValueError(f"{user} is for a single agent. MADDPG logs the firing rates of its agents itself.")
     raise not_spiking(model, user)
 
 
 def not_spiking(model: Model, user: str) -> ValueError:
     return ValueError(
-        f"{user} needs a spiking actor, and this {type(policy_of(model)).__name__} has none. Give it a single-agent "
-        "model with SpikingPolicy, PopSANPolicy, PopSANTD3Policy, PopSANSACPolicy or SpikingDQNPolicy."
+        f"{user} needs a spiking actor, and this {type(policy_of(model)).__name__} has none. Give it a model with "
+        "SpikingPolicy, PopSANPolicy, PopSANTD3Policy, PopSANSACPolicy or SpikingDQNPolicy, or a core with "
+        "spiking_layers."
     )

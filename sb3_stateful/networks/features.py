@@ -35,6 +35,10 @@ def extractor_options(space: spaces.Space, options: dict[str, Any]) -> dict[str,
     return options | {"features_extractor_class": extractor, "features_extractor_kwargs": kwargs}
 
 
+class Pixels(FlattenExtractor):
+    """Flattens an image with its channels first, for a core that gives it its shape back."""
+
+
 class DictExtractor(BaseFeaturesExtractor):
     """SB3's ``CombinedExtractor``, with its arguments and weight names, but small images are flattened."""
 

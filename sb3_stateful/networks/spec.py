@@ -10,7 +10,7 @@ from torch import nn
 from sb3_stateful._options import POLICY_OPTIONS, as_declared, converted, reject_unknown, warn_of_no_effect
 from sb3_stateful._values import plain_number
 from sb3_stateful.cores import Core
-from sb3_stateful.networks.features import extractor_options
+from sb3_stateful.networks.features import Pixels, extractor_options
 from sb3_stateful.networks.named_cores import build_core
 from sb3_stateful.networks.spiking import SpikingRecipe
 
@@ -52,6 +52,13 @@ class NetworkSpec:
         if options.get("optimizer_kwargs"):
             options["optimizer_kwargs"] = self._optimizer()[1]
         return extractor_options(space, options)
+
+    def actor_extractor(self, space: spaces.Space) -> dict[str, Any]:
+        """The options that hand the pixels to a spiking network that convolves them itself, if the actor has one."""
+        is_chosen = self.options.get("features_extractor_class") is not None
+        if is_chosen or self.spiking is None or not self.spiking.reads_images(space):
+            return {}
+        return {"features_extractor_class": Pixels, "features_extractor_kwargs": {}}
 
     def core(self, input_size: int) -> Core:
         """A critic's core, or that of an actor that does not spike."""

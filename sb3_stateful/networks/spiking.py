@@ -1,33 +1,27 @@
 """The options that all spiking policies share, and their two sets of defaults."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
-from torch import Tensor
 
 from sb3_stateful._options import as_declared, choose, construct, warn_of_no_effect
 from sb3_stateful._values import plain_number
 from sb3_stateful.cores import Core, Decoder, Encoder, SnnTorchCore, SpikingCore
-from sb3_stateful.cores.decoders import DECODERS, PopulationDecoder
+from sb3_stateful.cores.decoders import DECODERS, MembraneDecoder, PopulationDecoder
 from sb3_stateful.cores.encoders import ENCODERS, PopulationEncoder
-from sb3_stateful.cores.spiking import SPIKES
+from sb3_stateful.cores.snntorch_core import needs_shaped_input
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.networks.named_cores import build_core
 
 _CORES: dict[str, type[Core]] = {"spiking": SpikingCore, "snntorch": SnnTorchCore}
-_LAYER_OPTIONS = ("hidden_size", "n_layers", "recurrent")
-# A population fires for a 0 too. Past this many features those spikes drown a one-hot input's single 1.
-_MOST_POPULATIONS = 24
+_LAYER_OPTIONS = ("hidden_size", "n_layers", "recurrent", "adaptation")
 
 SPIKING_OPTIONS = ("core", "core_kwargs", "encoder", "encoder_kwargs", "decoder", "decoder_kwargs", "ticks")
-
-
-def spikes_in(stats: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The spikes among a core's stats, by layer name."""
-    return {key.removeprefix(SPIKES): value for key, value in stats.items() if key.startswith(SPIKES)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +30,8 @@ class SpikingRecipe:
 
     ticks: int
     carry_state: bool
+    most_populations: float
+    """With more features than this, the default encoder is the direct one."""
     layer_defaults: dict[str, Any]
     population_encoder_defaults: dict[str, Any]
     population_decoder_defaults: dict[str, Any]
@@ -52,14 +48,33 @@ class SpikingRecipe:
         names = (*SPIKING_OPTIONS, "carry_state", "net_arch")
         return dataclasses.replace(self, **{k: options[k] for k in names if options.get(k) is not None})
 
+    def reads_images(self, space: spaces.Space) -> bool:
+        """Whether the core is an snntorch network that takes the observation in its own shape, and not flat."""
+        kwargs, shape = self.core_kwargs or {}, space.shape or ()
+        if (
+            len(shape) < 2
+            or not issubclass(choose("core", self.core, _CORES, Core), SnnTorchCore)
+            or "net" not in kwargs
+        ):
+            return False
+        return kwargs.get("input_shape") is not None or needs_shaped_input(kwargs["net"], spaces.flatdim(space))
+
     def build(self, input_size: int, output_size: int, space: spaces.Space, widths: Sequence[int] = ()) -> SpikingActor:
         """
         :param space: The observation space, for ``input_range="space"``.
         :param widths: The actor's part of ``net_arch``. ``core_kwargs`` takes precedence over it.
         """
-        encoder = self._build_encoder(int(input_size), space)
+        reads_images = self.reads_images(space)
+        if reads_images and (input_size != spaces.flatdim(space) or self.encoder in ("population", "rate")):
+            raise ValueError(
+                "net starts with a convolution, so it must get the image itself. Leave out encoder and "
+                "features_extractor_class, or start net with nn.Unflatten."
+            )
+        encoder = self._build_encoder(int(input_size), space, reads_images)
         core_class, core_kwargs = choose("core", self.core, _CORES, Core), dict(self.core_kwargs or {})
         neuron = self.layer_defaults
+        if reads_images:
+            core_kwargs["input_shape"] = core_kwargs.get("input_shape") or space.shape
         if issubclass(core_class, SpikingCore):
             core_kwargs = as_declared(core_class, core_kwargs)
             if widths and "hidden_size" in core_kwargs and isinstance(self.net_arch, dict):
@@ -72,13 +87,16 @@ class SpikingRecipe:
         decoder_class, decoder_kwargs = choose("decoder", self.decoder, DECODERS, Decoder), self.decoder_kwargs or {}
         if decoder_class is PopulationDecoder:  # Its neurons are of the same kind as those of the layers.
             inherited = {k: v for k, v in neuron.items() if k not in _LAYER_OPTIONS}
+            inherited = {k: _for_any_width(k, v) for k, v in inherited.items()}
             decoder_kwargs = inherited | self.population_decoder_defaults | as_declared(SpikingCore, decoder_kwargs)
+        elif decoder_class is MembraneDecoder:
+            decoder_kwargs = {"weight_bits": neuron.get("weight_bits")} | decoder_kwargs
         decoder = construct(decoder_class, core.output_size, int(output_size), **decoder_kwargs)
         return SpikingActor(encoder, core, decoder, bool(self.carry_state))
 
-    def _build_encoder(self, input_size: int, space: spaces.Space) -> Encoder:
+    def _build_encoder(self, input_size: int, space: spaces.Space, reads_images: bool) -> Encoder:
         kwargs = dict(self.encoder_kwargs or {})
-        default = "direct" if input_size > _MOST_POPULATIONS and not kwargs else "population"
+        default = "direct" if reads_images or (input_size > self.most_populations and not kwargs) else "population"
         encoder_class = choose("encoder", default if self.encoder is None else self.encoder, ENCODERS, Encoder)
         if encoder_class is PopulationEncoder:
             kwargs = self.population_encoder_defaults | kwargs
@@ -96,9 +114,19 @@ class SpikingRecipe:
         return construct(encoder_class, input_size, self.ticks, **kwargs)
 
 
+def _for_any_width(name: str, value: Any) -> Any:
+    """Where a neuron's option has a value for each neuron, their mean."""
+    if name not in ("beta", "alpha", "threshold") or value is None:
+        return value
+    values = torch.as_tensor(value, dtype=torch.float64)
+    return values.mean().item() if values.numel() > (1 if name == "threshold" else 2) else value
+
+
 WITH_MEMORY = SpikingRecipe(
     ticks=1,
     carry_state=True,
+    # A population fires for a 0 too. Past this many features those spikes drown a one-hot input's single 1.
+    most_populations=24,
     # One tick gives a field one bit, so fine steps of the input need many fields that overlap.
     population_encoder_defaults={"population_size": 32, "field_width": 0.12},
     # Slow output neurons would blur each action into the next.
@@ -117,7 +145,7 @@ WITH_MEMORY = SpikingRecipe(
 POPSAN = SpikingRecipe(
     ticks=5,
     carry_state=False,
-    encoder="population",
+    most_populations=math.inf,
     population_encoder_defaults={"initial_charge": 0.0},
     population_decoder_defaults={},
     layer_defaults={

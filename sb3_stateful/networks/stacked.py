@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sb3_stateful.cores import Core, State
 from sb3_stateful.cores.base import start_state
+from sb3_stateful.cores.spikes import spikes_in
 
 
 class StackedMLP(nn.Module):
@@ -97,16 +98,19 @@ class Cores(nn.Module):
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         return tuple(part for core in self.by_agent for part in start_state(core, batch_size, device))
 
-    def replay(self, x: Tensor, starts: Tensor, burn_in: int) -> Tensor:
-        """From ``[N or 1, T, B, F]`` to ``[N, T - burn_in, B, output_size]``. No gradient enters the burn-in."""
-        outputs = []
+    def replay(self, x: Tensor, starts: Tensor, burn_in: int) -> tuple[Tensor, list[dict[str, Tensor]]]:
+        """From ``[N or 1, T, B, F]`` to ``[N, T - burn_in, B, output_size]``, and each agent's spikes by layer.
+
+        No gradient enters the burn-in.
+        """
+        unrolled = []
         for core, inputs, own_starts in zip(self.by_agent, x.expand(len(starts), -1, -1, -1), starts, strict=True):
             state = start_state(core, x.shape[2], x.device)
             if burn_in:
                 with torch.no_grad():
                     state = core.unroll(inputs[:burn_in], state, own_starts[:burn_in]).state
-            outputs.append(core.unroll(inputs[burn_in:], state, own_starts[burn_in:]).output)
-        return torch.stack(outputs)
+            unrolled.append(core.unroll(inputs[burn_in:], state, own_starts[burn_in:]))
+        return torch.stack([each.output for each in unrolled]), [spikes_in(each.stats) for each in unrolled]
 
     def step(self, x: Tensor, state: State, starts: Tensor, acting: Tensor | None) -> tuple[Tensor, State]:
         """One step on ``x``, ``[N, 1, B, F]``. An agent waits in its initial state for as long as it does not act.

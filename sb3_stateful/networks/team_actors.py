@@ -8,7 +8,6 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from sb3_stateful.cores import Core, State
-from sb3_stateful.cores.base import start_state
 from sb3_stateful.cores.chain import Chain
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.data.windows import Steps
@@ -16,9 +15,8 @@ from sb3_stateful.envs.normalization import Normalizer, NormalizingLayer
 from sb3_stateful.envs.team import Block, width
 from sb3_stateful.networks.range_watch import RangeWatch
 from sb3_stateful.networks.spec import NetworkSpec
-from sb3_stateful.networks.spiking import spikes_in
 from sb3_stateful.networks.stacked import Cores, StackedMLP, numbered
-from sb3_stateful.networks.team_features import Extractor, needs_extractor
+from sb3_stateful.networks.team_features import Extractor, channels_first, needs_extractor
 
 
 class BlockActors(nn.Module):
@@ -48,14 +46,14 @@ class BlockActors(nn.Module):
         """From ``[T, B, everyone's columns]`` to ``[agents, T, B, one agent's columns]``."""
         return joint[..., columns].unflatten(-1, (len(self.block), width(columns) // len(self.block))).movedim(2, 0)
 
-    def replay(self, steps: Steps) -> tuple[Tensor, Tensor]:
-        """The outputs and the masks after the burn-in, each ``[agents, L, B, ...]``."""
-        x = self.own(steps.features, self.block.features)
+    def replay(self, steps: Steps) -> tuple[Tensor, Tensor, list[dict[str, Tensor]]]:
+        """After the burn-in: the outputs and the masks, each ``[agents, L, B, ...]``, and each agent's spikes."""
+        x, masks = self.own(steps.features, self.block.features), steps.masks[steps.burn_in :]
         if self.cores is None:
-            x = x[:, steps.burn_in :]
+            x, spikes = x[:, steps.burn_in :], [dict[str, Tensor]()] * len(self.block)
         else:
-            x = self.cores.replay(x, steps.starts[self.block.agents], steps.burn_in)
-        return x if self.head is None else self.head(x), self.own(steps.masks[steps.burn_in :], self.block.masks)
+            x, spikes = self.cores.replay(x, steps.starts[self.block.agents], steps.burn_in)
+        return x if self.head is None else self.head(x), self.own(masks, self.block.masks), spikes
 
     def step(self, features: Tensor, state: State, starts: Tensor, acting: Tensor | None) -> tuple[Tensor, State]:
         """The outputs, ``[agents, 1, B, width]``, for ``features``, ``[1, B, n_features]``. See :meth:`Cores.step`."""
@@ -65,16 +63,6 @@ class BlockActors(nn.Module):
                 self._range_watch.observe(core.encoder, x.flatten(0, 2))
             x, state = self.cores.step(x, state, starts, None if acting is None else acting[self.block.agents])
         return x if self.head is None else self.head(x), state
-
-    def spikes(self, steps: Steps) -> list[dict[str, Tensor]]:
-        """Each agent's spikes by layer, ``[T, B, ...]``, with the burn-in."""
-        if self.cores is None or not any(isinstance(part, SpikingActor) for part in self.cores.modules()):
-            return [{}] * len(self.block)
-        x, starts = self.own(steps.features, self.block.features), steps.starts[self.block.agents]
-        return [
-            spikes_in(core.unroll(x[agent], start_state(core, x.shape[2], x.device), starts[agent]).stats)
-            for agent, core in enumerate(self.cores.by_agent)
-        ]
 
     def copy_of(self, position: int, normalizer: Normalizer | None) -> Core:
         """The actor of the block's agent at ``position``, as an ordinary core with ordinary weights."""
@@ -86,10 +74,11 @@ class BlockActors(nn.Module):
 
 def _own_layers(space: spaces.Space, n_outputs: int, spec: NetworkSpec, has_core: bool) -> Core:
     """Everything of an actor that cannot be stacked. It reads the agent's flattened observation."""
-    if not needs_extractor(space, spec.options):
+    options = spec.options | spec.actor_extractor(channels_first(space))
+    if not needs_extractor(space, options):
         return spec.actor_core(spaces.flatdim(space), n_outputs, space)
-    extractor = Extractor(space, spec.options)
-    core = spec.actor_core(extractor.features_dim, n_outputs, space) if has_core else None
+    extractor = Extractor(space, options)
+    core = spec.actor_core(extractor.features_dim, n_outputs, channels_first(space)) if has_core else None
     output_size = extractor.features_dim if core is None else core.output_size
     return Chain(spaces.flatdim(space), extractor, core, None, output_size)
 

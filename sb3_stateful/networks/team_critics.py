@@ -103,7 +103,7 @@ class Critics(nn.Module):
 
     def recall(self, view: CriticView) -> tuple[Tensor, ...]:
         """What the critics remember at each step. It does not depend on the actions being valued."""
-        return () if self.cores is None or view.history is None else (self.cores.replay(*view.history),)
+        return () if self.cores is None or view.history is None else self.cores.replay(*view.history)[:1]
 
     def forward(self, view: CriticView, actions: Tensor, recalled: tuple[Tensor, ...] | None = None) -> Tensor:
         """Each agent's value, ``[N, L, B]``, of ``actions`` from :meth:`CriticInputs.actions`."""

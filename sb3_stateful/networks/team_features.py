@@ -18,8 +18,8 @@ class Extractor(nn.Module):
     def __init__(self, space: spaces.Space, options: dict[str, Any]) -> None:
         super().__init__()
         self._space = space
-        options = extractor_options(_channels_first(space), options)
-        self.net = options["features_extractor_class"](_channels_first(space), **options["features_extractor_kwargs"])
+        options = extractor_options(channels_first(space), options)
+        self.net = options["features_extractor_class"](channels_first(space), **options["features_extractor_kwargs"])
         self.features_dim = int(self.net.features_dim)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -31,16 +31,16 @@ def needs_extractor(space: spaces.Space, options: dict[str, Any]) -> bool:
     if (chosen := options.get("features_extractor_class")) is not None:
         return chosen is not FlattenExtractor
     parts = parts_of(space).values()
-    return any(default_extractor(_channels_first(part)) not in (FlattenExtractor, DictExtractor) for part in parts)
+    return any(default_extractor(channels_first(part)) not in (FlattenExtractor, DictExtractor) for part in parts)
 
 
 def _is_channels_last(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) and is_image_space(space) and not is_image_space_channels_first(space)
 
 
-def _channels_first(space: spaces.Space) -> spaces.Space:
+def channels_first(space: spaces.Space) -> spaces.Space:
     if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, _channels_first(part)) for key, part in space.spaces.items()])
+        return spaces.Dict([(key, channels_first(part)) for key, part in space.spaces.items()])
     return spaces.Box(0, 255, np.roll(space.shape or (), 1).tolist(), np.uint8) if _is_channels_last(space) else space
 
 

@@ -55,7 +55,7 @@ class _StatelessSpikingPolicy(Picklable, BasePolicy):
         self.spec = NetworkSpec(name, options, [*SPIKING_OPTIONS, *sb3_options], POPSAN)
         self._range_watch = RangeWatch()
         with WeightBudget(options):
-            for_sb3 = self.spec.for_sb3(observation_space, sb3_options)
+            for_sb3 = self.spec.for_sb3(observation_space, sb3_options) | self.spec.actor_extractor(observation_space)
             super().__init__(observation_space, action_space, lr_schedule, **for_sb3)
         stamp_format_version(self)
 

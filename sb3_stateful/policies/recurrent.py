@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,7 +25,7 @@ from sb3_stateful.envs.spaces import check_action_space, parts_of
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, has_mask_key
 from sb3_stateful.networks.actor import Actor
 from sb3_stateful.networks.distributions import make_distribution, n_parameters, with_parameters
-from sb3_stateful.networks.features import Observation, preprocess
+from sb3_stateful.networks.features import Observation, Pixels, preprocess
 from sb3_stateful.networks.heads import (
     ActorOutput,
     PolicyOutput,
@@ -109,7 +110,8 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
         self.skip_connection = spec.options["skip_connection"]
         self.actor_space = _without(observation_space, critic_only_keys)
         for_sb3 = spec.for_sb3(observation_space, _SB3_OPTIONS)
-        if self.actor_space is not observation_space:
+        self._actor_reads_pixels = bool(spec.actor_extractor(self.actor_space))
+        if self.actor_space is not observation_space or self._actor_reads_pixels:
             for_sb3["share_features_extractor"] = False
         self._check_options(action_space, for_sb3)
         with WeightBudget(options):  # This skips sb3-contrib's constructor, which would build its LSTMs.
@@ -133,14 +135,16 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
         if self.shared_lstm and not for_sb3.get("share_features_extractor", True):
             raise ValueError(
                 "With shared_lstm=True the critic reads only the actor's core, so it can have neither its own "
-                "features extractor nor critic_only_keys. Use enable_critic_lstm=True instead."
+                "features extractor nor critic_only_keys, and a convolutional spiking actor gives it the first. Use "
+                "enable_critic_lstm=True instead."
             )
 
     def _build(self, lr_schedule: Schedule) -> None:
         """The order in which the layers are made fixes their initial weights, and their places in the optimiser."""
         spec, spikes = self.spec, self.spec.spiking is not None
-        if self.actor_space is not self.observation_space:
-            extractor = self.features_extractor_class(self.actor_space, **self.features_extractor_kwargs)
+        if self.actor_space is not self.observation_space or self._actor_reads_pixels:
+            usual: Any = partial(self.features_extractor_class, **self.features_extractor_kwargs)
+            extractor = (Pixels if self._actor_reads_pixels else usual)(self.actor_space)
             self.features_extractor = self.pi_features_extractor = extractor
             self.features_dim = extractor.features_dim
         self.action_dist = make_distribution(self.action_space, self.dist_kwargs)

@@ -18,6 +18,7 @@ from sb3_stateful._options import warn_of_no_effect
 from sb3_stateful._values import flag
 from sb3_stateful.compat.versions import stamp_format_version
 from sb3_stateful.cores import Core, State
+from sb3_stateful.cores.spikes import firing_rate
 from sb3_stateful.cores.states import state_from_arrays, state_to_arrays
 from sb3_stateful.data.windows import Batch
 from sb3_stateful.envs.games import SoloGame, rebuild
@@ -245,15 +246,18 @@ class TeamPolicy(Picklable, BasePolicy):
         return _Actor(self, self.team.agents[0] if agent is None else agent, normalizer)
 
     @torch.no_grad()
+    def spikes(self, batch: Batch) -> list[dict[str, Tensor]]:
+        """Each agent's spikes by layer, in the rows that are learned from."""
+        return [spikes for actors in self.actor for spikes in actors.replay(batch.now)[2]]
+
     def firing_rates(self, batch: Batch) -> dict[tuple[Agent, str], float]:
         """Spikes per neuron and tick, by agent and layer, over the rows in which that agent acted."""
-        rates = {}
-        by_agent = (spikes for actors in self.actor for spikes in actors.spikes(batch.now))
-        for agent, spikes, weights in zip(self.team.agents, by_agent, batch.weights, strict=True):
-            for name, layer in spikes.items():
-                if weights.any():
-                    rates[agent, name] = float((layer[batch.now.burn_in :].flatten(2).mean(2) * weights).sum())
-        return rates
+        return {
+            (agent, name): float(firing_rate([layer], weights))
+            for agent, spikes, weights in zip(self.team.agents, self.spikes(batch), batch.weights, strict=True)
+            for name, layer in spikes.items()
+            if weights.any()
+        }
 
 
 class _Actor(Actor):

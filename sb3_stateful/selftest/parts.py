@@ -61,8 +61,8 @@ def _arguments(scan: str, width: int, n_envs: int, device: torch.device) -> tupl
 
     x, h = new(_STEPS, n_envs, width), new(n_envs, width)
     if scan == "spiking":
-        weights = NeuronWeights(new(width), new(width), new(width), new(width, width))
-        return x, NeuronState(h, h, h), weights, Neuron("subtract", True, False, "atan", 1.0)
+        weights = NeuronWeights(new(width), new(width), new(width), new(width, width), new(3, width))
+        return x, NeuronState(h, h, h, h), weights, Neuron("subtract", True, False, "atan", 1.0, "current")
     if scan == "affine":
         return x, h, new(width), new(width)
     rows = width * (4 if scan == "lstm" else 3)

@@ -10,8 +10,8 @@ from stable_baselines3.common.logger import Logger
 
 from sb3_stateful._values import positive_int
 from sb3_stateful.cores.base import start_state
+from sb3_stateful.cores.spikes import spikes_in
 from sb3_stateful.networks.actor import not_spiking, spiking_actor_of
-from sb3_stateful.networks.spiking import spikes_in
 
 _SILENT, _SATURATED = 0.001, 0.99
 

@@ -117,3 +117,15 @@ def test_a_bad_option_is_named(options, message):
 def test_options_may_be_numpy_values():
     core = SpikingCore(3, np.array([8, 4]), beta=np.array([0.2, 0.8]), alpha=np.float32(0.5))
     assert core.layers[1].weights().beta.tolist() == pytest.approx([0.2, 0.4, 0.6, 0.8])
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.array, list])
+def test_each_neuron_may_have_a_threshold_and_a_decay_of_its_own(kind):
+    thresholds, betas = [0.5, 1.0, 2.0], [0.0, 1.0, 0.5]
+    core, x = SpikingCore(1, 3, beta=kind(betas), threshold=kind(thresholds)), torch.rand(12, 1, 1)
+    with torch.no_grad():
+        core.layers[0].linear.weight.fill_(1), core.layers[0].linear.bias.zero_()
+    alone = [unroll(single_neuron(beta=b, threshold=t), x).output for b, t in zip(betas, thresholds, strict=True)]
+    assert torch.equal(unroll(core, x).output, torch.cat(alone, 2))
+    with pytest.raises(ValueError, match="one for each of the 4 neurons"):
+        SpikingCore(1, 4, threshold=kind(thresholds))

@@ -6,13 +6,22 @@ import pytest
 import snntorch as snn
 import torch
 from gymnasium import spaces
+from mpe2 import simple_adversary_v3
 from sb3_contrib import RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
-from sb3_stateful import PopSANPolicy, PopSANSACPolicy, PopSANTD3Policy, SpikingDQNPolicy, SpikingPolicy, StatefulPPO
+from sb3_stateful import (
+    MADDPG,
+    PopSANPolicy,
+    PopSANSACPolicy,
+    PopSANTD3Policy,
+    SpikingDQNPolicy,
+    SpikingPolicy,
+    StatefulPPO,
+)
 from sb3_stateful.cores import SnnTorchCore
 from sb3_stateful.diagnostics import spike_report
 from sb3_stateful.diagnostics.operations import OperationCounter
@@ -97,7 +106,7 @@ def test_a_convolution_counts_no_padding_and_no_zeros():
     conv = nn.Conv2d(1, 2, 3, padding=1)
     image = torch.zeros(1, 1, 4, 4)
     image[0, 0, 0, 0], image[0, 0, 1, 1] = 1, -1  # a corner reaches 4 places, and an inner pixel 9
-    with OperationCounter(nn.Sequential(conv)) as counter:
+    with OperationCounter(("", nn.Sequential(conv))) as counter:
         conv(image)
     assert counter.per_action(1) == {"0": (2 * (4 + 9), 0)}
 
@@ -178,3 +187,86 @@ def test_the_raster_shows_the_spikes(tmp_path):
 def test_a_model_without_spikes_is_refused():
     with pytest.raises(ValueError, match=r"needs a spiking actor.*SpikingPolicy"):
         spike_report(PPO("MlpPolicy", Constant()), Constant())
+
+
+def test_parameters_state_and_reads_equal_those_by_formula():
+    report = spike_report(wired_model(), Constant())
+    assert report.n_parameters == (3 * 4 + 4) + 4 * 4 + (4 * 2 + 2) + 2  # The last are the readout's decays.
+    assert report.state_bytes == 4 * (4 + 4 + 2)
+    assert report.weights_read == pytest.approx(report.accumulates + report.multiply_accumulates)
+    assert "hypothetical" in str(report) and report.baseline_energy_pj is None
+
+
+@pytest.mark.parametrize(("kind", "products"), [("threshold", 1), ("current", 2)])
+def test_adaptation_is_charged(kind, products):
+    options = {"core_kwargs": {"adaptation": kind, "weight_bits": 8}, "net_arch": [5], "ticks": 3}
+    report = spike_report(StatefulPPO(SpikingPolicy, Constant(), policy_kwargs=options), Constant())
+    others = 0.9 * report.accumulates + 4.6 * (report.multiply_accumulates + report.neuron_updates)
+    assert report.energy_pj - others == pytest.approx(4.6 * products * 5 * 3) and "other" not in report.operations
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "policy", "options", "products"),
+    [  # Two of the three features are not zero, and a state is zero at the first of four steps.
+        (StatefulPPO, "RecurrentPolicy", {"core": "gru", "lstm_hidden_size": 8}, 2 * 24 + 8 * 24 * 3 / 4 + 24 + 8 * 2),
+        (StatefulPPO, "MlpLstmPolicy", {"lstm_hidden_size": 4}, 2 * 16 + 4 * 16 * 3 / 4 + 12 + 4 * 2),
+        (StatefulPPO, "MlpPolicy", {"net_arch": [5]}, 2 * 5 + 5 * 2),
+        (MADDPG, "MlpPolicy", {"net_arch": [5]}, 2 * 5 + 5 * 2),
+        (PPO, "MlpPolicy", {"net_arch": [5]}, 2 * 5 + 5 * 2),
+        (DQN, "MlpPolicy", {"net_arch": [5], "activation_fn": nn.Tanh}, 2 * 5 + 5 * 2),
+    ],
+)
+def test_a_baseline_is_counted_by_the_same_rules(algorithm, policy, options, products):
+    baseline = algorithm(policy, Constant(), policy_kwargs={"net_arch": []} | options)
+    report = spike_report(wired_model(), Constant(), baseline=baseline)
+    assert report.baseline_energy_pj == pytest.approx(4.6 * products) and report.baseline_return == 4
+    assert "the baseline's is 4" in str(report) and "hypothetical" not in str(report)
+
+
+def test_a_baseline_is_not_charged_for_exploring():
+    env = Noise(action_space=spaces.Box(-1, 1, (2,)))
+    baseline = SAC("MlpPolicy", env, buffer_size=8, policy_kwargs={"net_arch": [5], "activation_fn": nn.Tanh})
+    report = spike_report(PPO(PopSANPolicy, env), env, baseline=baseline)
+    assert report.baseline_energy_pj == pytest.approx(4.6 * (3 * 5 + 5 * 2))
+
+
+@pytest.mark.parametrize("mean", [None, 0.5])
+def test_a_baseline_sees_observations_as_in_its_own_training(mean):
+    own, env = DummyVecEnv([Constant]), VecNormalize(DummyVecEnv([Constant]))
+    env.obs_rms.mean[:] = 7
+    if mean is not None:
+        own = VecNormalize(own)
+        own.obs_rms.mean[:] = 0.5, 0, 1  # Only the last feature is then not zero.
+    report = spike_report(wired_model(), env, baseline=PPO("MlpPolicy", own, policy_kwargs={"net_arch": []}))
+    assert report.baseline_energy_pj == pytest.approx(4.6 * 2 * (2 if mean is None else 1))
+    assert env.norm_obs and (env.obs_rms.mean == 7).all()
+
+
+@pytest.mark.parametrize("core", ["spiking", SnnTorchCore])
+def test_membranes_are_those_of_the_equations_and_are_drawn_beside_the_spikes(core):
+    model = wired_model(core)
+    report = spike_report(model, Constant())
+    biases = [part.bias for part in model.policy.actor_core.core.modules() if isinstance(part, nn.Linear)]
+    first = sum(bias.detach().cpu().numpy() for bias in biases if bias is not None) - np.array([20, 15, 15, 15]) / 1000
+    np.testing.assert_allclose(
+        report.membranes["layer_0"], [first] + [first + np.array([2, 2, 2, 3]) / 100] * 7, atol=1e-5
+    )
+    np.testing.assert_array_equal(
+        report.plot(membranes=True).axes[1].images[0].get_array().T, report.membranes["layer_0"]
+    )
+
+
+@pytest.mark.slow
+def test_each_agent_of_a_team_is_reported_with_its_own_return():
+    game = simple_adversary_v3.parallel_env
+    model = MADDPG("SpikingPolicy", game(), policy_kwargs={"net_arch": [12, 7]}, buffer_size=100, seed=0)
+    baseline = MADDPG("MlpPolicy", game(), policy_kwargs={"net_arch": [6]}, buffer_size=100)
+    reports = {agent: spike_report(model, game(), 2, agent=agent, baseline=baseline) for agent in model.agents}
+    for agent, report in reports.items():
+        n_features = game().observation_space(agent).shape[0]
+        assert (report.n_actions, report.n_neurons["encoder"]) == (50, 32 * n_features)
+        assert report.operations["core.layers.1.linear"][0] == pytest.approx(report.firing_rates["layer_0"] * 12 * 7)
+        assert report.baseline_energy_pj == pytest.approx(4.6 * 6 * (n_features + 5))
+    assert reports["adversary_0"].mean_return < 0  # It only ever loses its distance from the goal.
+    with pytest.raises(ValueError, match="Choose one with agent="):
+        spike_report(model, game())

@@ -42,10 +42,12 @@ def spiking_inputs(neuron=NEURON, synaptic=True, recurrent=True, steps=6, n_envs
     state = torch.randn(n_envs, width), torch.randn(n_envs, width), torch.rand(n_envs, width).round()
     beta, threshold, alpha = 0.4 + torch.rand(3, width) / 2
     synapses = torch.randn(width, width) / width**0.5 if recurrent else None
+    level, adapting = (torch.rand(n_envs, width), torch.rand(3, width) / 2) if neuron.adaptation else (None, None)
+    heard = state[2] if recurrent or neuron.adaptation else None
     return [
         (torch.randn(n_envs, steps, width) + 0.3).transpose(0, 1),  # The drive is not contiguous.
-        NeuronState(state[0], state[1] if synaptic else None, state[2] if recurrent else None),
-        NeuronWeights(beta, threshold, alpha if synaptic else None, synapses),
+        NeuronState(state[0], state[1] if synaptic else None, heard, level),
+        NeuronWeights(beta, threshold, alpha if synaptic else None, synapses, adapting),
         neuron,
     ]
 

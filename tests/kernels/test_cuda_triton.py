@@ -1,6 +1,7 @@
 """The Triton kernels: interpreted on CPU tensors, built for real GPUs, and run on one if there is one."""
 
 import itertools
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,6 +21,11 @@ NEURONS = [
     for index, (reset, delay, detach, synaptic, recurrent) in enumerate(
         itertools.product(RESET_MECHANISMS, *[BOTH] * 4)
     )
+]
+NEURONS += [
+    (replace(neuron, adaptation=("threshold", "current")[(index + index // 4) % 2]), synaptic, recurrent)
+    for index, (neuron, synaptic, recurrent) in enumerate(NEURONS)
+    if synaptic == recurrent or neuron.reset_mechanism == "subtract"
 ]
 INPUTS = {"spiking": cases.spiking_inputs, "affine": cases.affine_inputs}
 INPUTS |= {name: partial(cases.gated_inputs, name) for name in ("lstm", "gru")}
@@ -111,6 +117,7 @@ def test_the_kernels_pass_their_self_check(interpreter, name):
     [
         ("spiking", {"synaptic": False, "recurrent": False, "width": 1}),
         ("spiking", {"synaptic": True, "recurrent": True, "width": 300}),
+        ("spiking", {"neuron": replace(cases.NEURON, adaptation="current")}),
         ("affine", {"turn": False, "fixed_decay": False, "width": 1}),
         ("affine", {"turn": True, "width": 256}),
         ("lstm", {"width": 256}),

@@ -58,6 +58,7 @@ def random_model(seed):
         settings |= {"bptt_steps": rng.choice([None, 1, 3])}
         if core in ("spiking", "SpikingPolicy"):
             sizes |= {"recurrent": flip(), "alpha": rng.choice([None, 0.5]), "learn_threshold": flip()}
+            sizes |= {"adaptation": [None, "threshold", "current"][seed % 3], "weight_bits": [None, 6][seed // 3 % 2]}
             settings |= {"firing_rate_coef": rng.choice([0, 0.5])}
         if core == "SpikingPolicy":
             options |= {"ticks": rng.choice([1, 3]), "carry_state": flip(), "net_arch": None, "lstm_hidden_size": 8}

@@ -97,6 +97,11 @@ def test_gsde_with_target_kl_and_a_team_whose_agents_leave_equal_eager_steps(dev
 
 
 @each_algorithm
+def test_a_steered_firing_penalty_is_an_input_of_the_graph(algorithm, device):
+    assert_equals_eager(partial(trained, algorithm, device), core="spiking", target_firing_rate=lambda _: 0.01)
+
+
+@each_algorithm
 def test_weights_and_settings_that_change_after_the_capture_take_effect(algorithm, device):
     def between(model):
         model.set_parameters(tiny(algorithm, Recall, seed=5, device=device).learn(16).get_parameters())

@@ -1,10 +1,12 @@
 """The spiking scan: :meth:`Neuron.step` with its options turned into factors of 0 and 1.
 
-pending  = membrane > threshold
-current  = alpha current + drive + recurrent spikes
-voltage  = (1 - zero pending) beta membrane + (1 - drop pending) current - subtract pending threshold
-spikes   = voltage > threshold
-membrane = voltage - immediate (spikes - pending) (subtract threshold + zero voltage)
+pending    = membrane > threshold; or with adaptation, (1 - immediate) last spikes
+current    = alpha current + drive + recurrent spikes
+voltage    = (1 - zero pending) beta membrane + (1 - drop pending) current - subtract pending threshold
+             - sink adaptation
+spikes     = voltage > threshold + lift adaptation
+membrane   = voltage - immediate (spikes - pending) (subtract threshold + zero voltage)
+adaptation = decay adaptation + jump spikes + coupling membrane
 """
 
 import math
@@ -43,19 +45,25 @@ _PI = float32(math.pi)
 def spiking(
     drive: Tensor, starts: Tensor, state: NeuronState, weights: NeuronWeights, neuron: Neuron
 ) -> tuple[Tensor, NeuronState]:
-    spikes, membrane, current = _Scan.apply(drive, starts, neuron, *state, *weights)
-    return spikes, NeuronState(
-        membrane, None if state.current is None else current, None if state.spikes is None else spikes[-1]
-    )
+    spikes, membrane, current, adaptation = _Scan.apply(drive, starts, neuron, *state, *weights)
+    return spikes, state.with_parts(membrane, current, spikes[-1], adaptation)
 
 
 @inlined
-def _charge(membrane: Any, current: Any, beta: Any, threshold: Any, factors: Any) -> Any:
-    """Return whether a reset is pending, and the voltage."""
-    subtract, zero, drop = factors[:3]
-    pending = ONE if membrane > threshold else ZERO
+def _pending(membrane: Any, last_spike: Any, threshold: Any, factors: Any) -> Any:
+    """1 if a reset is left over from the last tick."""
+    immediate, lift, sink = factors[3:6]
+    if lift + sink:
+        return (ONE - immediate) * last_spike
+    return ONE if membrane > threshold else ZERO
+
+
+@inlined
+def _charge(membrane: Any, current: Any, adaptation: Any, pending: Any, beta: Any, threshold: Any, factors: Any) -> Any:
+    """The voltage, before any immediate reset."""
+    subtract, zero, drop, _, _, sink = factors[:6]
     kept = (ONE - zero * pending) * beta * membrane
-    return pending, kept + (ONE - drop * pending) * current - subtract * pending * threshold
+    return kept + (ONE - drop * pending) * current - subtract * pending * threshold - sink * adaptation
 
 
 @inlined
@@ -91,32 +99,39 @@ def _forward(
     state: Any,
     history: Any,
 ) -> None:
-    subtract, zero, _, immediate = factors[:4]
-    beta, threshold, alpha = constants
-    membrane, current, last_spikes = state
-    # The history holds the membrane before each tick, and the current during it.
-    membranes, currents, spikes = history
+    subtract, zero, _, immediate, lift = factors[:5]
+    beta, threshold, alpha, adapting = constants
+    membrane, current, last_spikes, adaptation = state
+    # The history holds the current during each tick, the spikes that it gave, and the rest as it found them.
+    membranes, currents, spikes, earlier_spikes, adaptations = history
     n = len(beta)
     for t in range(len(drive)):
-        restart(membrane, starts[t], first, end)
-        restart(current, starts[t], first, end)
+        for part in state:
+            restart(part, starts[t], first, end)
         if len(panels):
-            restart(last_spikes, starts[t], first, end)
             multiply(last_spikes, panels, feedback, first, end, t)
+        if len(adapting):
+            copy_rows(last_spikes, earlier_spikes[t], first, end)
+            copy_rows(adaptation, adaptations[t], first, end)
         for b in range(first, end):
             for j in range(n):
                 current[b, j] = drive[t, b, j] + feedback[b, j] + alpha[j] * current[b, j]
             for j in range(n):
                 before = membrane[b, j]
-                pending, voltage = _charge(before, current[b, j], beta[j], threshold[j], factors)
-                spike = ONE if voltage > threshold[j] else ZERO
+                pending = _pending(before, last_spikes[b, j], threshold[j], factors)
+                voltage = _charge(before, current[b, j], adaptation[b, j], pending, beta[j], threshold[j], factors)
+                spike = ONE if voltage > threshold[j] + lift * adaptation[b, j] else ZERO
                 fall = immediate * (spike - pending) * (subtract * threshold[j] + zero * voltage)
                 membranes[t, b, j] = before
                 spikes[t, b, j] = spike
                 membrane[b, j] = voltage - fall
+            if len(adapting):
+                for j in range(n):
+                    rise = adapting[1, j] * spikes[t, b, j] + adapting[2, j] * membrane[b, j]
+                    adaptation[b, j] = flushed(adapting[0, j] * adaptation[b, j] + rise)
         if len(currents):
             copy_rows(current, currents[t], first, end)
-        if len(panels):
+        if len(panels) or len(adapting):
             copy_rows(spikes[t], last_spikes, first, end)
 
 
@@ -134,49 +149,65 @@ def _backward(
     history: Any,
     d_spikes: Array,
     d_state: Any,
-    d_constants: Array,  # [3, B, H], for the caller to sum over the batch
+    d_constants: Array,  # [3 or 6, B, H], for the caller to sum over the batch
     d_drive: Array,
-    scratch: Array,  # [2, B, H]
+    scratch: Array,  # [4, B, H]
 ) -> None:
-    subtract, zero, drop, immediate, through_pending, through_spike = factors
-    beta, threshold, alpha = constants
-    d_membrane, d_current, d_last_spikes = d_state
-    membranes, currents, spikes = history
+    subtract, zero, drop, immediate, lift, sink, through_pending, through_spike = factors
+    beta, threshold, alpha, adapting = constants
+    d_membrane, d_current, d_last_spikes, d_adaptation = d_state
+    membranes, currents, spikes, earlier_spikes, adaptations = history
     n = len(beta)
     for t in range(len(spikes) - 1, -1, -1):
+        at = t if len(adapting) else 0
         for b in range(first, end):
-            before, current, spike = membranes[t, b], currents[t, b], spikes[t, b]
+            before, current, spike, adaptation = membranes[t, b], currents[t, b], spikes[t, b], adaptations[at, b]
             d_beta, d_threshold, d_alpha = d_constants[0, b], d_constants[1, b], d_constants[2, b]
-            d_voltage, d_input, excess, slope = d_membrane[b], d_drive[t, b], scratch[0, b], scratch[1, b]
+            d_voltage, d_input, d_fired, d_level = d_membrane[b], d_drive[t, b], d_last_spikes[b], d_adaptation[b]
+            pending, voltage, slope, d_pending = scratch[0, b], scratch[1, b], scratch[2, b], scratch[3, b]
 
             for j in range(n):
-                slope[j] = excess[j] = _charge(before[j], current[j], beta[j], threshold[j], factors)[1] - threshold[j]
+                pending[j] = _pending(before[j], earlier_spikes[at, b, j], threshold[j], factors)
+                voltage[j] = _charge(before[j], current[j], adaptation[j], pending[j], beta[j], threshold[j], factors)
+                slope[j] = voltage[j] - threshold[j] - lift * adaptation[j]
             _to_slopes(slope, surrogate, sharpness)
+            if len(adapting):  # Go back through the adaptation's update.
+                for j in range(n):
+                    fall = immediate * spike[j] * (subtract * threshold[j] + zero * voltage[j])
+                    d_constants[3, b, j] += d_level[j] * adaptation[j]
+                    d_constants[4, b, j] += d_level[j] * spike[j]
+                    d_constants[5, b, j] += d_level[j] * (voltage[j] - fall)
+                for j in range(n):
+                    d_fired[j] += d_level[j] * adapting[1, j]
+                    d_voltage[j] += d_level[j] * adapting[2, j]
             for j in range(n):  # Go back through the immediate reset, then the spike.
-                d_fall = -immediate * d_voltage[j]
-                due = spike[j] - (ONE if before[j] > threshold[j] else ZERO)
-                height = (subtract + zero) * threshold[j] + zero * excess[j]
-                d_spike = d_spikes[t, b, j] + d_last_spikes[b, j] + through_spike * d_fall * height
-                d_excess = d_spike * slope[j]
-                d_threshold[j] += subtract * d_fall * due - d_excess
-                d_voltage[j] = flushed(d_voltage[j] + zero * d_fall * due + d_excess)
+                d_fall, due = -immediate * d_voltage[j], spike[j] - pending[j]
+                height = subtract * threshold[j] + zero * voltage[j]
+                slope[j] *= d_spikes[t, b, j] + d_fired[j] + through_spike * d_fall * height
+                d_threshold[j] += subtract * d_fall * due - slope[j]
+                d_voltage[j] = flushed(d_voltage[j] + zero * d_fall * due + slope[j])
+            if len(adapting):
+                for j in range(n):
+                    d_level[j] = flushed(d_level[j] * adapting[0, j] - lift * slope[j] - sink * d_voltage[j])
 
-            if through_pending:  # Find what the delayed reset adds to the membrane's gradient.
+            if through_pending:  # Go back through the delayed reset.
+                for j in range(n):
+                    height = subtract * threshold[j] + zero * beta[j] * before[j] + drop * current[j]
+                    d_pending[j] = -d_voltage[j] * height
+            for j in range(n):  # Go back through the charging.
+                d_charge = d_voltage[j]
+                d_kept = d_charge * (ONE - zero * pending[j])
+                d_input[j] = d_charge * (ONE - drop * pending[j]) + d_current[b, j]
+                d_threshold[j] -= d_charge * subtract * pending[j]
+                d_beta[j] += d_kept * before[j]
+                d_voltage[j] = d_kept * beta[j]
+            if through_pending and not len(adapting):  # That reset was read off the membrane.
                 for j in range(n):
                     slope[j] = before[j] - threshold[j]
                 _to_slopes(slope, surrogate, sharpness)
                 for j in range(n):
-                    height = subtract * threshold[j] + zero * beta[j] * before[j] + drop * current[j]
-                    slope[j] *= -d_voltage[j] * height
-                    d_threshold[j] -= slope[j]
-            for j in range(n):  # Go back through the charging.
-                pending = ONE if before[j] > threshold[j] else ZERO
-                d_charge = d_voltage[j]
-                d_kept = d_charge * (ONE - zero * pending)
-                d_input[j] = d_charge * (ONE - drop * pending) + d_current[b, j]
-                d_threshold[j] -= d_charge * subtract * pending
-                d_beta[j] += d_kept * before[j]
-                d_voltage[j] = d_kept * beta[j] + through_pending * slope[j]
+                    d_voltage[j] += d_pending[j] * slope[j]
+                    d_threshold[j] -= d_pending[j] * slope[j]
 
             if len(first_current) and not starts[t, b]:
                 current_before = currents[t - 1, b] if t else first_current[b]
@@ -185,18 +216,24 @@ def _backward(
                     d_current[b, j] = flushed(d_input[j] * alpha[j])
         if len(panels):
             multiply(d_drive[t], panels, d_last_spikes, first, end, t)
+        if len(adapting):  # An adaptive neuron's delayed reset is its last spike.
+            for b in range(first, end):
+                for j in range(n):
+                    d_last_spikes[b, j] = scratch[3, b, j] + (d_last_spikes[b, j] if len(panels) else ZERO)
         for part in d_state:
             restart(part, starts[t], first, end)
 
 
-def _factors(neuron: Neuron, alpha: Tensor | None, recurrent: Tensor | None) -> tuple[float32, ...]:
-    """The four in the equations, then whether gradients pass through a delayed and an immediate reset."""
+def _factors(neuron: Neuron, weights: NeuronWeights) -> tuple[float32, ...]:
+    """The six in the equations, then whether gradients pass through a delayed and an immediate reset."""
     attached = not neuron.detach_reset
-    return tuple(map(float32, (*neuron.reset_factors(alpha, recurrent), attached and neuron.reset_delay, attached)))
+    return tuple(map(float32, (*neuron.factors(weights), attached and neuron.reset_delay, attached)))
 
 
-def _constants(beta: Tensor, threshold: Tensor, alpha: Tensor | None) -> tuple[Array, ...]:
-    return view(beta), view(threshold), view(torch.zeros_like(beta) if alpha is None else alpha)
+def _constants(weights: NeuronWeights) -> tuple[Array, ...]:
+    beta, threshold, alpha, _, adaptation = weights
+    alpha = torch.zeros_like(beta) if alpha is None else alpha
+    return tuple(map(view, (beta, threshold, alpha, beta.new_empty(0, 0) if adaptation is None else adaptation)))
 
 
 def _feedback(batch_size: int, n: int) -> Array:
@@ -207,50 +244,51 @@ def _feedback(batch_size: int, n: int) -> Array:
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, drive: Tensor, starts: Tensor, neuron: Neuron, *tensors: Any) -> Any:
-        _, current, last_spikes, beta, threshold, alpha, recurrent = tensors
+        given, weights = NeuronState(*tensors[:4]), NeuronWeights(*tensors[4:])
         steps, batch_size, n = drive.shape
-        is_plain = alpha is None and recurrent is None  # A plain neuron's current is its drive, so it is not stored.
-        factors = _factors(neuron, alpha, recurrent)
-        state = tuple(zeros(batch_size, n) if part is None else copy(part) for part in tensors[:3])
+        is_plain = weights.alpha is None and weights.recurrent is None  # Its current is its drive, and is not stored.
+        factors = _factors(neuron, weights)
+        state = tuple(zeros(batch_size, n) if part is None else copy(part) for part in given)
         history = tuple(empty(length, batch_size, n) for length in (steps, 0 if is_plain else steps, steps))
-        if recurrent is None:
+        if weights.adaptation is None:  # One tick of zeros stands for all.
+            history += (zeros(1, batch_size, n),) * 2
+        else:
+            history += empty(*drive.shape), empty(*drive.shape)
+        if weights.recurrent is None:
             panels, feedback = NO_PANELS, zeros(batch_size, n)
         else:
-            panels, feedback = prepare_feedback(last_spikes, starts, recurrent)
-        arrays = (_constants(beta, threshold, alpha), panels, feedback, view(drive))
+            panels, feedback = prepare_feedback(tensors[2], starts, weights.recurrent)
+        arrays = (_constants(weights), panels, feedback, view(drive))
         launch(_forward, batch_size, _work(drive, panels), view(starts), factors, *arrays, state, history)
 
-        membranes, currents, spikes = map(torch.from_numpy, history)
-        saved = (membranes, drive if is_plain else currents, spikes)
-        ctx.save_for_backward(starts, current, last_spikes, beta, threshold, alpha, recurrent, *saved)
+        membranes, currents, spikes, *rest = map(torch.from_numpy, history)
+        saved = (membranes, drive if is_plain else currents, spikes, *rest)
+        ctx.save_for_backward(starts, given.current, given.spikes, *weights, *saved)
         ctx.options = factors, SURROGATES.index(neuron.surrogate), float32(1 / neuron.surrogate_width)
-        return spikes, torch.from_numpy(state[0]), torch.from_numpy(state[1])
+        membrane, current, _, adaptation = map(torch.from_numpy, state)
+        return spikes, membrane, current, adaptation
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, d_spikes: Tensor, d_membrane: Tensor, d_current: Tensor) -> Any:
-        starts, current, last_spikes, beta, threshold, alpha, recurrent, *history = ctx.saved_tensors
+    def backward(ctx: Any, d_spikes: Tensor, d_membrane: Tensor, d_current: Tensor, d_adaptation: Tensor) -> Any:
+        starts, current, last_spikes, *rest = ctx.saved_tensors
+        weights, history = NeuronWeights(*rest[:5]), rest[5:]
         _, batch_size, n = d_spikes.shape
-        panels = NO_PANELS if recurrent is None else pack(recurrent)
-        first_current = view(beta.new_empty(0, n) if current is None else current)
-        d_state = (copy(d_membrane), copy(d_current), _feedback(batch_size, n))
-        d_constants, d_drive = zeros(3, batch_size, n), empty(*d_spikes.shape)
-        inputs = (_constants(beta, threshold, alpha), panels, first_current, tuple(map(view, history)))
-        grads = (view(d_spikes), d_state, d_constants, d_drive, empty(2, batch_size, n))
+        panels = NO_PANELS if weights.recurrent is None else pack(weights.recurrent)
+        first_current = view(d_spikes.new_empty(0, n) if current is None else current)
+        d_state = (copy(d_membrane), copy(d_current), _feedback(batch_size, n), copy(d_adaptation))
+        d_constants, d_drive = zeros(3 if weights.adaptation is None else 6, batch_size, n), empty(*d_spikes.shape)
+        inputs = (_constants(weights), panels, first_current, tuple(map(view, history)))
+        grads = (view(d_spikes), d_state, d_constants, d_drive, zeros(4, batch_size, n))
         launch(_backward, batch_size, _work(d_spikes, panels), view(starts), *ctx.options, *inputs, *grads)
 
         d_recurrent = None
-        if ctx.needs_input_grad[-1]:
-            heard = torch.cat([last_spikes.unsqueeze(0), history[-1][:-1]]).masked_fill_(starts.unsqueeze(2), 0)
+        if ctx.needs_input_grad[-2]:
+            heard = torch.cat([last_spikes.unsqueeze(0), history[2][:-1]]).masked_fill_(starts.unsqueeze(2), 0)
             d_recurrent = product(torch.from_numpy(d_drive).flatten(0, 1).T, heard.flatten(0, 1))
-        of_state, of_constants = (
-            (torch.from_numpy(part[:, :n]) for part in d_state),
-            torch.from_numpy(d_constants).sum(1),
-        )
-        wanted = zip(
-            (torch.from_numpy(d_drive), None, None, *of_state, *of_constants), ctx.needs_input_grad, strict=False
-        )
-        return *(gradient if needed else None for gradient, needed in wanted), d_recurrent
+        of_state, summed = (torch.from_numpy(part[:, :n]) for part in d_state), torch.from_numpy(d_constants).sum(1)
+        gradients = (torch.from_numpy(d_drive), None, None, *of_state, *summed[:3], d_recurrent, summed[3:])
+        return tuple(grad if needed else None for grad, needed in zip(gradients, ctx.needs_input_grad, strict=True))
 
 
 def _work(drive: Tensor, panels: Array) -> int:

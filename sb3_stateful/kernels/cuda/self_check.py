@@ -63,7 +63,8 @@ def _stand_in(argument: Any, generator: torch.Generator) -> Any:
         def integers(low: int, high: int, shape: Sequence[int]) -> Tensor:
             return torch.randint(low, high + 1, tuple(shape), generator=generator, dtype=torch.float32)
 
-        if like.ndim == 1:  # The vectors are decays, thresholds and biases.
+        if like.ndim == 1 or (isinstance(argument, NeuronWeights) and like is argument.adaptation):
+            # These are decays, thresholds, biases and the like.
             return integers(2, 3, like.shape) / 4
         if isinstance(argument, GateWeights | NeuronWeights):
             return integers(-8, 8, like.shape) / 2 ** (3 + round(math.log2(like.shape[1]) / 2))

@@ -1,0 +1,16 @@
+# python -m sb3_stateful.zoo train --algo stateful_ppo --env CartPoleNoVel-v1 -conf hyperparams/cartpole-novel-energy/default.yml
+CartPoleNoVel-v1:
+  policy: sb3_stateful.SpikingPolicy
+  n_timesteps: 300000
+  n_envs: 16
+  normalize:
+    norm_obs: false
+  n_steps: 64
+  batch_size: 256
+  n_epochs: 6
+  gamma: 0.98
+  gae_lambda: 0.9
+  ent_coef: 0.005
+  learning_rate: lin_0.002
+  policy_kwargs:
+    normalize_observations: true

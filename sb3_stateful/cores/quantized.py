@@ -1,0 +1,45 @@
+"""Weights that a chip can hold: whole multiples of one step for each matrix."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sb3_stateful import kernels
+from sb3_stateful._values import optional, whole
+
+bit_count = optional(whole(2, 16))
+
+
+def quantized(weight: Tensor, bits: int | None) -> Tensor:
+    """``weight``, rounded to signed integers of ``bits`` bits times one step. The gradient is straight through."""
+    if bits is None:
+        return weight
+    exact = weight.detach()
+    step = exact.abs().amax().clamp(min=1e-12) / (2 ** (bits - 1) - 1)
+    return (exact / step).round() * step + (weight - exact)
+
+
+class QuantizedLinear(kernels.Linear):
+    """Trains full-precision weights, and applies them rounded. The bias is not rounded."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool, weight_bits: int) -> None:
+        super().__init__(in_features, out_features, bias)
+        self.weight_bits = weight_bits
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.linear(x, applied_weight(self), self.bias)
+
+
+def applied_weight(layer: Any) -> Tensor:
+    return quantized(layer.weight, getattr(layer, "weight_bits", None))
+
+
+@torch.no_grad()
+def round_for_good(network: nn.Module) -> None:
+    """Replace each quantised layer's weights with those that it applies, in a copy that will not train."""
+    for layer in network.modules():
+        # A pruned or parametrised weight is computed anew at each call, so it goes on being rounded there.
+        if isinstance(layer, QuantizedLinear) and "weight" in layer._parameters:
+            layer.weight.copy_(applied_weight(layer))
+            layer.weight_bits = None  # type: ignore[assignment]

@@ -1,0 +1,177 @@
+"""Our layers and snntorch's as the nodes of NIR, with an error for whatever NIR would change."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import snntorch as snn
+import torch
+from torch import Tensor, nn
+
+from sb3_stateful._options import import_extra
+from sb3_stateful.cores import Core, Decoder, SnnTorchCore, SpikingCore
+from sb3_stateful.cores.decoders import MembraneDecoder, PopulationDecoder
+from sb3_stateful.cores.quantized import applied_weight
+from sb3_stateful.cores.snntorch_stack import chain, with_stock_surrogates
+from sb3_stateful.cores.spiking_layer import SpikingLayer
+
+TICK = 1e-4
+"""In seconds. NIR is in continuous time, and this is the step that snntorch's importer assumes."""
+REFUSED = "NIR would change this network, so nothing was written. "
+
+
+class Stage(NamedTuple):
+    node: Any
+    feedback: Any = None
+    """The node through which neurons hear their own spikes of the last tick."""
+
+
+class _Neurons(NamedTuple):
+    """One layer of ours or of snntorch's. The arrays have one entry per neuron."""
+
+    reset_mechanism: str
+    reset_delay: bool
+    adaptation: str | None
+    feedback: Any
+    beta: np.ndarray
+    threshold: np.ndarray
+    alpha: np.ndarray | None
+
+
+def refusal(where: str, reasons: str) -> ValueError:
+    return ValueError(f"{REFUSED}In {where}: {reasons}")
+
+
+def linear_node(weight: Tensor | np.ndarray, bias: Tensor | np.ndarray | None) -> Any:
+    nir = import_extra("nir", "nir")
+    return nir.Linear(_array(weight)) if bias is None else nir.Affine(_array(weight), _array(bias))
+
+
+def stages_of(core: Core, where: str, whole: bool) -> Iterator[Stage]:
+    """:param whole: Whether to write what NIR can express, and not only what snntorch can import."""
+    if isinstance(core, SpikingCore):
+        for layer in core.layers:
+            yield from _our_layer(layer, where, whole)  # type: ignore[arg-type]
+        return
+    with with_stock_surrogates(core):
+        reason = f", where {core.reason}" if isinstance(core, SnnTorchCore) and not core.fused else ""
+    if reason or not isinstance(core, SnnTorchCore):
+        raise ValueError(
+            f"export_nir writes plain stacks of layers and spiking neurons, but this actor has "
+            f"{type(core).__name__}{reason}. Use export_onnx or export_torch."
+        )
+    yield from _snntorch_stages(core, whole)
+
+
+def _snntorch_stages(core: SnnTorchCore, whole: bool) -> list[Stage]:
+    x, stages = torch.zeros(1, *core.input_shape), list[Stage]()
+    for name, module in chain(core.net):
+        if not isinstance(module, snn.SpikingNeuron):
+            shape, x = x.shape[1:], module(x)
+            if shape != x.shape[1:] or not isinstance(module, nn.Identity | nn.Flatten):
+                stages.append(Stage(_stateless_node(module, shape, name)))
+            continue
+        # Simulators differ in what a cycle brings at the first tick, so its bias goes into the node before.
+        if getattr(module, "all_to_all", False) and (bias := module.recurrent.bias) is not None:
+            before = stages.pop().node if stages and hasattr(stages[-1].node, "weight") else None
+            weight = getattr(before, "weight", np.eye(len(bias)))
+            stages.append(Stage(linear_node(weight, getattr(before, "bias", 0) + _array(bias))))
+        stages.append(_stage(_snntorch_neurons(module, x.shape[1:]), name, whole))
+    return stages
+
+
+def readout_stages(decoder: Decoder, ticks: int) -> Iterator[Stage]:
+    """What follows the last spiking neurons."""
+    if type(decoder) is MembraneDecoder:
+        neurons: Any = decoder.neurons
+        yield Stage(linear_node(applied_weight(neurons.linear), neurons.linear.bias))
+        gain = 1 / (1 - _array(neurons.beta()))
+        yield Stage(import_extra("nir", "nir").LI(tau=TICK * gain, r=gain, v_leak=np.zeros_like(gain)))
+    elif type(decoder) is PopulationDecoder and ticks == 1:
+        yield Stage(linear_node(torch.block_diag(*decoder.readout().unsqueeze(1)), decoder.bias))
+    else:
+        fault = f"averages over ticks={ticks}" if type(decoder) is PopulationDecoder else "is not a map that NIR has"
+        raise refusal("decoder", f"{type(decoder).__name__} {fault}; train with decoder='membrane'.")
+
+
+def _array(values: Tensor | np.ndarray) -> np.ndarray:
+    return torch.as_tensor(values).float().numpy().copy()
+
+
+def _our_layer(layer: SpikingLayer, where: str, whole: bool) -> Iterator[Stage]:
+    (beta, threshold, alpha, recurrent, _), neuron = layer.weights(), layer.neuron
+    feedback = None if recurrent is None else linear_node(recurrent, None)
+    settings = neuron.reset_mechanism, neuron.reset_delay, neuron.adaptation, feedback
+    yield Stage(linear_node(applied_weight(layer.linear), layer.linear.bias))
+    yield _stage(_Neurons(*settings, *_per_neuron(beta.shape, beta, threshold, alpha)), where, whole)
+
+
+def _snntorch_neurons(module: Any, shape: torch.Size) -> _Neurons:
+    feedback = None
+    if getattr(module, "all_to_all", False):
+        feedback = linear_node(module.recurrent.weight, None)
+    elif hasattr(module, "recurrent"):
+        feedback = linear_node(np.diag(*_per_neuron(shape, module.V)), None)
+    alpha = module.alpha.clamp(0, 1) if hasattr(module, "alpha") else None
+    constants = _per_neuron(shape, module.beta.clamp(0, 1), module.threshold, alpha)
+    return _Neurons(module.reset_mechanism, module.reset_delay, None, feedback, *constants)
+
+
+def _per_neuron(shape: torch.Size, *constants: Tensor | None) -> list[Any]:
+    return [None if each is None else _array(each.expand(1, *shape)[0]) for each in constants]
+
+
+def _stateless_node(module: Any, shape: torch.Size, where: str) -> Any:
+    """:param shape: That of its input, without the batch axis."""
+    nir = import_extra("nir", "nir")
+    if isinstance(module, nn.Linear) and len(shape) == 1:
+        return linear_node(module.weight, module.bias)
+    if isinstance(module, nn.Flatten) and (module.start_dim, module.end_dim) == (1, -1):
+        return nir.Flatten({"input": np.array(shape)}, 0, -1)  # NIR counts axes without the batch.
+    if isinstance(module, nn.Conv2d) and module.padding_mode == "zeros" and module.groups == 1:
+        bias = torch.zeros(module.out_channels) if module.bias is None else module.bias
+        geometry = module.stride, module.padding, module.dilation, module.groups
+        return nir.Conv2d(tuple(shape[1:]), _array(module.weight), *geometry, _array(bias))
+    if (
+        isinstance(module, nn.AvgPool2d)
+        and module.count_include_pad
+        and not (module.ceil_mode or module.divisor_override)
+    ):
+        return nir.AvgPool2d(*(np.resize(each, 2) for each in (module.kernel_size, module.stride, module.padding)))
+    remedy = (
+        "nn.AvgPool2d" if isinstance(module, nn.MaxPool2d) else "plain Linear, Conv2d, AvgPool2d and Flatten layers"
+    )
+    raise refusal(where, f"{module} has no node; train with {remedy}.")
+
+
+def _stage(layer: _Neurons, where: str, whole: bool) -> Stage:
+    """The node whose forward Euler step, one tick long, is the layer's."""
+    if reasons := " ".join(_what_nir_would_change(layer, whole)):
+        raise refusal(where, reasons)
+    nir, gain = import_extra("nir", "nir"), 1 / (1 - layer.beta)
+    membrane = {"r": gain, "v_leak": np.zeros_like(gain), "v_threshold": layer.threshold}
+    if layer.alpha is None:
+        return Stage(nir.LIF(tau=TICK * gain, **membrane), layer.feedback)
+    input_gain = 1 / (1 - layer.alpha)
+    node = nir.CubaLIF(tau_syn=TICK * input_gain, tau_mem=TICK * gain, w_in=input_gain, **membrane)
+    return Stage(node, layer.feedback)
+
+
+def _what_nir_would_change(layer: _Neurons, whole: bool) -> Iterator[str]:
+    is_recurrent = layer.feedback is not None
+    if is_recurrent and not whole:
+        yield "recurrent=True (RLeaky, RSynaptic) is only written with whole=True, since snntorch imports it wrongly."
+    if layer.adaptation is not None:
+        yield f"adaptation={layer.adaptation!r} has no node; train with adaptation=None."
+    if layer.reset_mechanism != "zero":
+        yield f"reset_mechanism={layer.reset_mechanism!r} would become 'zero'; train with reset_mechanism='zero'."
+    if layer.reset_delay and (is_recurrent or layer.alpha is not None):
+        yield (
+            "reset_delay=True with alpha or recurrent synapses makes a zero reset drop a tick's input, which NIR would "
+            "keep; train with reset_delay=False."
+        )
+    if np.ptp(layer.threshold) and not whole:
+        yield "unequal thresholds, which learn_threshold=True gives, are only written with whole=True."
+    for name, decay in (("beta", layer.beta), ("alpha", layer.alpha)):
+        if decay is not None and decay.max() == 1:
+            yield f"{name}=1 is an infinite time constant; train with {name} below 1."

@@ -1,0 +1,122 @@
+"""The penalty on firing rates, in every algorithm, and for a core of the user's own."""
+
+import io
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from sb3_stateful import StatefulPPO
+from sb3_stateful.cores import Core
+from sb3_stateful.diagnostics import spike_report
+from sb3_stateful.training.firing_penalty import FiringPenalty
+from tests.algorithms import each_algorithm, tiny
+from tests.envs import Noise
+
+DIRECT = {"encoder": "direct", "encoder_kwargs": None, "decoder": "membrane", "net_arch": [32]}
+
+
+def spiking(algorithm, **settings):
+    return tiny(algorithm, core="spiking", policy_kwargs=DIRECT, **{"learning_rate": 3e-3} | settings)
+
+
+def rate_of(model):
+    return spike_report(model, Noise(length=20), 20).firing_rates["layer_0"]
+
+
+@each_algorithm
+@pytest.mark.slow
+def test_a_fixed_weight_lowers_the_rate(algorithm):
+    plain, sparse = (rate_of(spiking(algorithm, firing_rate_coef=coef).learn(800)) for coef in (0, 10))
+    assert sparse < plain / 2
+
+
+@each_algorithm
+@pytest.mark.parametrize("target", [0.03, 0.08])
+@pytest.mark.slow
+def test_the_rate_ends_near_its_target(algorithm, target):
+    model = spiking(algorithm, target_firing_rate=target)
+    assert rate_of(model) > 1.5 * target
+    assert rate_of(model.learn(6000)) == pytest.approx(target, rel=0.35)
+
+
+@each_algorithm
+def test_a_loaded_model_goes_on_with_the_weight_that_it_had_reached(algorithm):
+    model = spiking(algorithm, target_firing_rate="1e-2").learn(128)
+    model.save(file := io.BytesIO())
+    loaded = algorithm.load(io.BytesIO(file.getvalue()), model.get_env())
+    assert loaded._firing_weights(1) == model._firing_weights(1) > 0.01
+    loaded.learn(16)
+    assert loaded._firing_penalty.allowed == pytest.approx(0.01) and loaded._firing_weights(1) > 0.01
+    loaded.target_firing_rate = None
+    assert loaded._firing_weights(1) == 0
+
+
+@each_algorithm
+@pytest.mark.parametrize("option", ["firing_rate_coef", "target_firing_rate"])
+def test_an_actor_without_spikes_is_refused(algorithm, option):
+    with pytest.raises(ValueError, match="needs a spiking actor"):
+        tiny(algorithm, **{option: 0.1}).learn(32)
+
+
+@each_algorithm
+def test_a_target_that_cannot_be_followed_is_named(algorithm):
+    for bad in (0, 5, "low"):
+        with pytest.raises(ValueError, match="target_firing_rate must be"):
+            spiking(algorithm, target_firing_rate=bad)
+    with pytest.raises(ValueError, match="schedule must give a rate"):
+        spiking(algorithm, target_firing_rate=lambda _: 0).learn(32)
+    with pytest.raises(ValueError, match="finite total_timesteps"):
+        spiking(algorithm, target_firing_rate=0.1).learn(math.inf)
+
+
+@pytest.mark.parametrize("scale", [0.01, 0.3, 10])
+def test_the_controller_leaves_the_start_alone_and_finds_a_weight_of_any_scale(scale):
+    """The stand-in for an actor moves towards the rate 0.3 / (1 + weight / scale)."""
+    penalty, rate, rates = FiringPenalty(), np.array([0.3]), []
+    for progress in np.linspace(1, 0, 300):
+        penalty.steer(rate, 0.1, progress, 24)
+        rate = rate + 0.2 * (0.3 / (1 + penalty.weight / scale) - rate)
+        rates.append(rate[0])
+    assert min(rates[:60]) > 0.27 and rates[-1] == pytest.approx(0.1, rel=0.02)
+    assert penalty.weight == pytest.approx(2 * scale, rel=0.05)
+
+
+def test_a_rate_that_does_not_fall_gets_a_warning():
+    penalty = FiringPenalty()
+    with pytest.warns(UserWarning, match="Raise the target") as caught:
+        [penalty.steer(np.array([0.5]), lambda _: 0.1, 1, 80) for _ in range(30)]
+    assert len(caught) == 1
+
+
+class OwnNeurons(Core):
+    def __init__(self, input_size, hidden_size=16):
+        super().__init__(input_size)
+        self.output_size, self.linear, self.spikes = hidden_size, nn.Linear(input_size, hidden_size), nn.Identity()
+
+    def initial_state(self, batch_size):
+        return (torch.zeros(batch_size, self.output_size),)
+
+    def spiking_layers(self):
+        return [self.spikes]
+
+    def step(self, x, state):
+        voltage = 0.5 * state[0] + self.linear(x)
+        soft = (4 * voltage).sigmoid()
+        spikes = self.spikes((voltage > 0).float() + (soft - soft.detach()))
+        return spikes, (voltage - spikes,)
+
+
+@each_algorithm
+@pytest.mark.slow
+def test_a_users_core_is_penalised_and_reported(algorithm):
+    options = {"policy_kwargs": {"core": OwnNeurons, "core_kwargs": {}}, "learning_rate": 1e-2}
+    plain, sparse = (rate_of(tiny(algorithm, firing_rate_coef=coef, **options).learn(600)) for coef in (0, 10))
+    assert sparse < plain / 2
+
+
+def test_a_users_core_is_logged():
+    model = tiny(StatefulPPO, policy_kwargs={"core": OwnNeurons}).learn(16)
+    assert 0 < model.logger.name_to_value["firing_rate/layer_0"] < 1
