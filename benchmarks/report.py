@@ -1,4 +1,5 @@
 """Rewrite the tables and pictures of ``docs/results.md`` from ``results/``, and keep its prose.
+The picture of ``docs/energy.md`` is drawn too.
 
     python -m benchmarks.report
 
@@ -109,6 +110,36 @@ def draw(tasks: list[list[Runs]], path: Path) -> None:
         axes.set_ylabel("training return", fontsize="small")
         axes.tick_params(labelsize="small")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    _save(figure, path)
+
+
+def draw_energy(found: list[Runs], path: Path) -> None:
+    """One panel per task that has both kinds of actor: each variant's median, with its seeds faintly around it."""
+    measured = [runs for runs in found if "energy_pj" in runs.results[0]]
+    tasks = [list(group) for _, group in groupby(measured, lambda runs: runs.task)]
+    if not (tasks := [task for task in tasks if len({"firing_rate" in runs.results[0] for runs in task}) == 2]):
+        return
+    figure = Figure((4 * len(tasks), 3.4), layout="constrained")
+    for axes, task in zip(figure.subplots(1, len(tasks), squeeze=False)[0], tasks, strict=True):
+        for index, runs in enumerate(task):
+            style = (
+                {"color": "C1", "marker": "o"} if "firing_rate" in runs.results[0] else {"color": "C0", "marker": "s"}
+            )
+            middle = runs.median("energy_pj"), runs.median("score")
+            axes.scatter(
+                *np.transpose([(each["energy_pj"], each["score"]) for each in runs.results]), 9, alpha=0.3, **style
+            )
+            axes.scatter(*middle, **style)
+            offset = (0, 7 if index % 2 else -13)
+            axes.annotate(runs.variant, middle, offset, textcoords="offset points", ha="center", fontsize="x-small")
+        axes.set(title=task[0].title, xscale="log", xlabel="estimated pJ per action", ylabel="return")
+        axes.margins(0.12)
+        axes.tick_params(which="minor", labelbottom=False)
+    figure.suptitle("Orange circles spike, and blue squares do not", fontsize="small")
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=90)
     with Image.open(path) as picture:  # a palette makes the file a third of the size
@@ -117,6 +148,7 @@ def draw(tasks: list[list[Runs]], path: Path) -> None:
 
 def main(page: Path = PAGE, folder: Path = RESULTS) -> None:
     left = read_results(folder)
+    draw_energy(left, page.parent / "images" / "return-and-energy.png")
 
     def rewritten(block: re.Match) -> str:
         chosen = [runs for runs in left if re.match(block["pattern"], f"{runs.file}/{runs.task}/{runs.variant}")]

@@ -1,4 +1,4 @@
-"""Reward against sparsity: a lower target for the firing rate cuts a spiking agent's operations, until it costs return."""
+"""Reward against sparsity: a lower firing-rate target cuts a spiking agent's operations, until it costs return."""
 
 import argparse
 
