@@ -28,6 +28,7 @@ LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 PERMANENT_MODULES = {
     "algorithms.maddpg": "MADDPG MATD3",
     "algorithms.ppo": "StatefulPPO",
+    "cores.attention": "AttentionCore",
     "cores.base": "Core Unrolled",
     "cores.decoders": "Decoder PopulationDecoder MembraneDecoder",
     "cores.encoders": "Encoder DirectEncoder PopulationEncoder RateEncoder",

@@ -1,5 +1,6 @@
 """Networks that are pure functions of their input and state."""
 
+from sb3_stateful.cores.attention import AttentionCore
 from sb3_stateful.cores.base import Core, State, Unrolled
 from sb3_stateful.cores.check import check_core
 from sb3_stateful.cores.decoders import Decoder
@@ -11,6 +12,7 @@ from sb3_stateful.cores.snntorch_core import SnnTorchCore
 from sb3_stateful.cores.spiking import SpikingCore
 
 __all__ = [
+    "AttentionCore",
     "Core",
     "Decoder",
     "Encoder",

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sb3_stateful.cores import GRUCore, LRUCore, LSTMCore, MinGRUCore
+from sb3_stateful.cores import AttentionCore, GRUCore, LRUCore, LSTMCore, MinGRUCore
 from sb3_stateful.cores.base import start_state
 from sb3_stateful.cores.decoders import PopulationDecoder
 from sb3_stateful.cores.encoders import PopulationEncoder, RangedEncoder
@@ -111,6 +111,11 @@ def _address(tensor: Tensor) -> int:
 def count_operations(subject: Subject, episodes: list[list[Any]]) -> OperationCounter:
     """Act again on the observations of ``episodes``, side by side, and count what that takes."""
     core, modules = subject.core, list(subject.network.modules())
+    if core is not None and any(isinstance(part, AttentionCore) for part in core.modules()):
+        raise ValueError(
+            "An AttentionCore cannot be counted fairly: it computes its window's keys again at each step, where a "
+            "deployed one would keep them. Compare with another core."
+        )
     actors = [] if core is None else [part for part in core.modules() if isinstance(part, SpikingActor)]
     owners: list[tuple[str, nn.Module]] = [("", actor) for actor in actors]
     owners += [("features.", part) for part in modules if isinstance(part, BaseFeaturesExtractor)]

@@ -3,13 +3,14 @@
 from typing import Any
 
 from sb3_stateful._options import choose, construct
-from sb3_stateful.cores import Core, GRUCore, LRUCore, LSTMCore, MinGRUCore, MLPCore, SpikingCore
+from sb3_stateful.cores import AttentionCore, Core, GRUCore, LRUCore, LSTMCore, MinGRUCore, MLPCore, SpikingCore
 
 CORES: dict[str, type[Core]] = {
     "lstm": LSTMCore,
     "gru": GRUCore,
     "mingru": MinGRUCore,
     "lru": LRUCore,
+    "attention": AttentionCore,
     "mlp": MLPCore,
     "spiking": SpikingCore,
 }

@@ -58,7 +58,8 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
     It trains under :class:`StatefulPPO`, stock ``sb3_contrib.RecurrentPPO`` and :class:`MADDPG`.
     With no options it is sb3-contrib's LSTM policy, with an extractor chosen from the observation space.
 
-    :param core: ``"lstm"``, ``"gru"``, ``"mingru"``, ``"lru"``, ``"mlp"``, or a :class:`Core` subclass.
+    :param core: ``"lstm"``, ``"gru"``, ``"mingru"``, ``"lru"``, ``"attention"``, ``"mlp"``, or a :class:`Core`
+        subclass.
     :param core_kwargs: The core's arguments after ``input_size``, such as ``hidden_size``.
     :param lstm_hidden_size: sb3-contrib's name for ``core_kwargs["hidden_size"]``.
     :param n_lstm_layers: sb3-contrib's name for ``core_kwargs["n_layers"]``.
