@@ -16,7 +16,7 @@ def quantized(weight: Tensor, bits: int | None) -> Tensor:
     if bits is None:
         return weight
     exact = weight.detach()
-    step = exact.abs().amax().clamp(min=1e-12) / (2 ** (bits - 1) - 1)
+    step = exact.abs().max().clamp(min=1e-12) / (2 ** (bits - 1) - 1)
     return (exact / step).round() * step + (weight - exact)
 
 

@@ -37,6 +37,10 @@ option repeats it, and membranes are reset when an episode starts. For example:
         return spk2, mem1, mem2
 
 The fault was: """
+_NOT_AN_IMAGE = (
+    "net has a convolution. For that to get images, the observation must be one Box, and not a Dict, with a channel "
+    "axis that comes first. Only a uint8 image from 0 to 255 may have it last. The fault was: "
+)
 _BATCH_NORM_TT = (
     "{name} is snntorch's BatchNormTT, which has a layer for each tick of a fixed sequence. An episode has no such "
     "sequence, and batch statistics would keep PPO from replaying its actions. Use nn.LayerNorm or nn.GroupNorm. "
@@ -134,7 +138,8 @@ class Stepper:
             raise ValueError(
                 f"net failed on an input of shape {list(x.shape)}: {error}. In a spiking policy that input is the "
                 "encoder's output: build net from its size with net=lambda input_size: ..., or feed net the "
-                f"features themselves with encoder='direct'. {_ONE_TICK}"
+                "features themselves with encoder='direct'. Those of an image of 36 x 36 or more are a CNN's, unless "
+                f"features_extractor_class is FlattenExtractor. {_ONE_TICK}"
             ) from error
         written = {slot: tensor for slot, tensor in held_tensors(self._net).items() if tensor is not before.get(slot)}
         for module, name in written:
@@ -190,7 +195,9 @@ def _likely_cause(net: nn.Module) -> str:
             return _BATCH_NORM_TT.format(name=name)
     forward = type(net).forward
     has_loop = any(each.opname == "FOR_ITER" for each in dis.get_instructions(forward))
-    return _TIME_LOOP if has_loop and forward is not nn.Sequential.forward else ""
+    if has_loop and forward is not nn.Sequential.forward:
+        return _TIME_LOOP
+    return _NOT_AN_IMAGE if any(isinstance(module, nn.Conv2d) for module in net.modules()) else ""
 
 
 def state_parameters(net: nn.Module) -> tuple[int, int]:

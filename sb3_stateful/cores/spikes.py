@@ -30,14 +30,18 @@ def recording(layers: Iterable[nn.Module]) -> Iterator[dict[nn.Module, list[Tens
         calls.setdefault(module, []).append(result if isinstance(result, Tensor) else result[0])
 
     with contextlib.ExitStack() as hooks:
-        for layer in dict.fromkeys(layers):
+        for layer in dict.fromkeys(layers if isinstance(layers, Iterable) else [layers]):
+            if not isinstance(layer, nn.Module):
+                raise TypeError(f"spiking_layers must return a list of modules, but it holds {layer!r}.")
             hooks.enter_context(layer.register_forward_hook(record))
         yield calls
 
 
 def by_step(calls: list[Tensor], n_steps: int) -> Tensor:
     """From ``[B, ...]`` for each call to ``[T, B, N]``. A layer that runs twice in a step is twice as wide."""
-    return torch.stack(calls).unflatten(0, (n_steps, -1)).transpose(1, 2).flatten(2)
+    spikes = torch.stack(calls)
+    spikes = torch.where(spikes < 0, -spikes, spikes)  # A negative spike counts too. abs would give 0 no gradient.
+    return spikes.unflatten(0, (n_steps, -1)).transpose(1, 2).flatten(2)
 
 
 def firing_rate(layers: Iterable[Tensor], weights: Tensor) -> Tensor:

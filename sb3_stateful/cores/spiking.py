@@ -73,7 +73,7 @@ class SpikingCore(FusedCore):
         if learn_alpha and alpha is None:
             raise ValueError("learn_alpha needs a synaptic current. Give alpha a value to start from.")
         adaptation = None if is_none(adaptation) else adaptation
-        self.weight_bits = bit_count("weight_bits", weight_bits)
+        weight_bits = bit_count("weight_bits", weight_bits)
         detach = reset_delay if detach_reset is None else detach_reset
         neuron = Neuron(reset_mechanism, bool(reset_delay), bool(detach), surrogate, surrogate_width, adaptation)
         layers = [
@@ -85,15 +85,20 @@ class SpikingCore(FusedCore):
                 alpha=None if alpha is None else Decay("alpha", alpha, n_out, learn_alpha),
                 threshold=Positive("threshold", threshold, n_out, learn_threshold),
                 recurrent=recurrent,
-                weight_bits=self.weight_bits,
+                weight_bits=weight_bits,
             )
             for n_in, n_out in _sizes(self.input_size, hidden_size, n_layers)
         ]
-        self.layers = nn.ModuleList(layers)
+        self.layers, self._weight_bits = nn.ModuleList(layers), weight_bits
         self.output_size = layers[-1].linear.out_features
         # These say which parts of a NeuronState are used.
         self._parts = (True, alpha is not None, bool(recurrent or adaptation), adaptation is not None)
         self.state_shapes = [(layer.linear.out_features,) for layer in layers for _ in range(sum(self._parts))]
+
+    @property
+    def weight_bits(self) -> int | None:
+        """It cannot be set. To quantise a trained model, build another with it, and call ``set_parameters``."""
+        return self._weight_bits
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         new_state: list[Tensor] = []

@@ -132,7 +132,10 @@ class Positive(nn.Module):
 
 
 def _numbers(value: Any) -> np.ndarray | None:
-    array = np.asarray(value.tolist() if isinstance(value, Tensor) else value)
+    try:
+        array = np.asarray(value.tolist() if isinstance(value, Tensor) else value)
+    except ValueError:  # It is ragged.
+        return None
     return array.astype(float) if array.dtype.kind in "fiu" else None
 
 

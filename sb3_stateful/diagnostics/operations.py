@@ -28,6 +28,7 @@ _PRODUCTS_PER_UNIT = {LSTMCore: 3, GRUCore: 3, MinGRUCore: 2, LRUCore: 4}
 _PRODUCTS_OF_ADAPTATION = {None: 0, "threshold": 1, "current": 2}
 _SPREAD = ("log_std", "actor.log_std")  # Only exploration needs the weights under these names.
 _ROWS_AT_ONCE = 256
+_ROUNDING = 1e-6  # A spike that is written as hard + soft - soft.detach() misses 1 by less than this.
 
 
 class Operations(NamedTuple):
@@ -66,7 +67,7 @@ class OperationCounter(TorchDispatchMode):
             return
         self._counts[layer] += count
         self.n_reads += count if n_reads is None else n_reads
-        if inputs is None or ((inputs != 0) & (inputs.abs() != 1)).any():
+        if inputs is None or ((inputs != 0) & ((inputs.abs() - 1).abs() > _ROUNDING)).any():
             self._multiplying.add(layer)
 
     def per_action(self, n_actions: int) -> dict[str, Operations]:

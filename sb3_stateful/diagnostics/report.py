@@ -122,7 +122,10 @@ class SpikeReport:
         :param membranes: Whether to show each layer's voltages beside its spikes.
         """
         if (n_columns := 1 + flag("membranes", membranes)) > 1 and not self.membranes:
-            raise ValueError("This actor's membranes are not known: they are read from SpikingCore and snntorch alone.")
+            raise ValueError(
+                "This actor's membranes are not known. They are read from our neurons and snntorch's, if each "
+                "runs once in a tick."
+            )
         size = (4 + 4 * n_columns, 0.6 + 1.6 * len(self.raster))
         figure = import_extra("matplotlib.figure", "plot").Figure(figsize=size, layout="constrained")
         rows = figure.subplots(len(self.raster), n_columns, sharex=True, squeeze=False)

@@ -52,6 +52,8 @@ def spike_report(
         raise not_spiking(model, "spike_report")
     if baseline is not None and not hasattr(baseline, "predict"):
         raise ValueError(f"baseline must be a trained model, but got {baseline!r}.")
+    if baseline is not None and baseline.action_space != model.action_space:
+        raise ValueError(f"The baseline acts in {baseline.action_space}, but the model in {model.action_space}.")
     subject, baseline_return, baseline_energy = subject_of(model, agent), None, None
     with frozen(as_vec_env(env)) as vec_env:
         played = play(model, vec_env, agent, **options)

@@ -17,6 +17,7 @@ from sb3_stateful.cores.spiking_layer import SpikingLayer
 
 TICK = 1e-4
 """In seconds. NIR is in continuous time, and this is the step that snntorch's importer assumes."""
+_PLAIN_LAYERS = "Linear, Flatten, Conv2d without groups, and AvgPool2d with only a size, a stride and padding"
 REFUSED = "NIR would change this network, so nothing was written. "
 
 
@@ -138,9 +139,7 @@ def _stateless_node(module: Any, shape: torch.Size, where: str) -> Any:
         and not (module.ceil_mode or module.divisor_override)
     ):
         return nir.AvgPool2d(*(np.resize(each, 2) for each in (module.kernel_size, module.stride, module.padding)))
-    remedy = (
-        "nn.AvgPool2d" if isinstance(module, nn.MaxPool2d) else "plain Linear, Conv2d, AvgPool2d and Flatten layers"
-    )
+    remedy = "nn.AvgPool2d" if isinstance(module, nn.MaxPool2d) else _PLAIN_LAYERS
     raise refusal(where, f"{module} has no node; train with {remedy}.")
 
 

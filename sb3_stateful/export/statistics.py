@@ -1,8 +1,10 @@
 """Which ``VecNormalize`` statistics go into an exported file."""
 
+import warnings
 from typing import Any, Literal
 
 from gymnasium.spaces import flatdim
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_stateful.envs.normalization import Normalizer, flat_normalizer, statistics_of, trained_statistics
@@ -37,6 +39,13 @@ def normalizer_of(model: Model, vec_normalize: Normalization, space: Any) -> Nor
         raise ValueError(
             "This model was trained under VecNormalize, but its file lacks the statistics. Give "
             "vec_normalize=<that wrapper>, or vec_normalize=False to do without."
+        )
+    is_stock_off_policy = isinstance(model, OffPolicyAlgorithm) and not is_team(model)
+    if vec_normalize is None and is_stock_off_policy and model.env is None:
+        warnings.warn(
+            f"A loaded {type(model).__name__} does not know whether it was trained under VecNormalize. If it was, give "
+            "vec_normalize=<that wrapper>, and if not, vec_normalize=False.",
+            stacklevel=4,
         )
     sizes = {key: flatdim(part) for key, part in parts_of(policy.observation_space).items()}
     if any(sizes.get(key) != each.mean.size for key, each in (statistics or {}).items()):

@@ -13,6 +13,7 @@ from stable_baselines3.common.policies import BasePolicy
 from torch import Tensor
 
 from sb3_stateful.cores import Core, State
+from sb3_stateful.cores.derived import refresh_derived_weights
 from sb3_stateful.cores.quantized import round_for_good
 
 Model = BaseAlgorithm | BasePolicy
@@ -64,8 +65,10 @@ def policy_of(model: Model) -> Any:
 
 
 def frozen_copy(model: Model) -> Any:
-    """A copy of the policy on the CPU, without gradients, and with any quantised weights as they are applied."""
+    """A copy of the policy on the CPU, without gradients, and with pruned or quantised weights as they are applied."""
     policy = copy.deepcopy(policy_of(model)).cpu().eval().requires_grad_(False)
+    for module in policy.modules():
+        refresh_derived_weights(module)
     round_for_good(policy)
     return policy
 

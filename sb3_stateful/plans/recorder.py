@@ -158,9 +158,9 @@ class TorchCall:
 @functools.cache
 def _with_out(operation: OpOverload) -> OpOverload | None:
     """The overload that has the same arguments, and then one to write the result into."""
-    wanted = list(map(str, operation._schema.arguments))
+    wanted = [(each.name, each.type) for each in operation._schema.arguments]
     for name in operation.overloadpacket.overloads():
-        *arguments, last = getattr(operation.overloadpacket, name)._schema.arguments
-        if last.is_out and list(map(str, arguments)) == wanted:
-            return getattr(operation.overloadpacket, name)
+        *arguments, last = (overload := getattr(operation.overloadpacket, name))._schema.arguments
+        if last.is_out and [(each.name, each.type) for each in arguments] == wanted:
+            return overload
     return None

@@ -9,6 +9,7 @@ import numpy as np
 
 _DESCENT = 0.2, 0.7  # Between these shares of a run, the allowed rate falls from the actor's own to the target.
 _LEAST, _MOST = math.log(1e-3), math.log(1e2)
+_LOWEST_RATE = 1e-4
 _STEPS_TO_RESPOND = 80  # An error of 1 that lasts for this many optimiser steps multiplies the weight by e.
 _DAMPING = 3.0  # Without a term for the present error, the weight would overshoot while the network catches up.
 
@@ -29,6 +30,8 @@ class FiringPenalty:
         self.allowed: Any = 1.0
         self._log_weight: Any = _LEAST
         self._free_rate: Any = None
+        self._most_remaining = 0.0
+        """A run that goes on from earlier steps starts with less than all of its progress remaining."""
         self._descended = 0.0
         """It never falls, so a later ``learn`` goes on at the target."""
 
@@ -39,7 +42,9 @@ class FiringPenalty:
         if callable(target):
             self.allowed = np.full_like(rates, _checked(target(progress_remaining)))
         else:
-            self._descended = max(self._descended, float(np.interp(1 - progress_remaining, _DESCENT, (0, 1))))
+            self._most_remaining = max(self._most_remaining, progress_remaining)
+            gone = 1 - progress_remaining / self._most_remaining if self._most_remaining else 1
+            self._descended = max(self._descended, float(np.interp(gone, _DESCENT, (0, 1))))
             if not self._descended or self._free_rate is None:
                 self._free_rate = np.where(rates > 0, rates, target if self._free_rate is None else self._free_rate)
             self.allowed = np.maximum(self._free_rate, target) ** (1 - self._descended) * target**self._descended
@@ -56,6 +61,7 @@ class FiringPenalty:
 
 
 def _checked(rate: float) -> float:
-    if not 0 < rate <= 1:
-        raise ValueError(f"target_firing_rate's schedule must give a rate in (0, 1], but gave {rate!r}.")
-    return rate
+    """A linear schedule ends at 0, or just below it if the last rollout overshoots."""
+    if not rate <= 1:
+        raise ValueError(f"target_firing_rate's schedule must give a rate of at most 1, but gave {rate!r}.")
+    return max(rate, _LOWEST_RATE)

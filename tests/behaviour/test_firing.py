@@ -67,7 +67,7 @@ def test_a_target_that_cannot_be_followed_is_named(algorithm):
         with pytest.raises(ValueError, match="target_firing_rate must be"):
             spiking(algorithm, target_firing_rate=bad)
     with pytest.raises(ValueError, match="schedule must give a rate"):
-        spiking(algorithm, target_firing_rate=lambda _: 0).learn(32)
+        spiking(algorithm, target_firing_rate=lambda _: 10).learn(32)
     with pytest.raises(ValueError, match="finite total_timesteps"):
         spiking(algorithm, target_firing_rate=0.1).learn(math.inf)
 
@@ -82,6 +82,16 @@ def test_the_controller_leaves_the_start_alone_and_finds_a_weight_of_any_scale(s
         rates.append(rate[0])
     assert min(rates[:60]) > 0.27 and rates[-1] == pytest.approx(0.1, rel=0.02)
     assert penalty.weight == pytest.approx(2 * scale, rel=0.05)
+
+
+def test_a_schedule_may_end_at_zero_and_a_run_that_goes_on_gets_the_whole_descent():
+    (penalty := FiringPenalty()).steer(np.array([0.3]), lambda left: 0.1 * left, -0.01, 8)
+    assert 0 < penalty.weight < 1
+    penalty, allowed = FiringPenalty(), []
+    for left in np.linspace(0.25, 0, 11):
+        penalty.steer(np.array([0.4]), 0.1, left, 8)
+        allowed += penalty.allowed.tolist()
+    assert allowed == pytest.approx([0.4, 0.4, *np.geomspace(0.4, 0.1, 6), 0.1, 0.1, 0.1])
 
 
 def test_a_rate_that_does_not_fall_gets_a_warning():
@@ -120,3 +130,14 @@ def test_a_users_core_is_penalised_and_reported(algorithm):
 def test_a_users_core_is_logged():
     model = tiny(StatefulPPO, policy_kwargs={"core": OwnNeurons}).learn(16)
     assert 0 < model.logger.name_to_value["firing_rate/layer_0"] < 1
+
+
+def test_negative_spikes_and_spikes_that_miss_1_by_rounding_are_spikes():
+    class Negative(OwnNeurons):
+        def step(self, x, state):
+            return self.spikes(-torch.ones_like(state[0]) * (1 + 1e-7) + 0 * self.linear(x)), state
+
+    model = tiny(StatefulPPO, policy_kwargs={"core": Negative, "core_kwargs": {}, "net_arch": []})
+    with pytest.warns(UserWarning, match="saturated"):
+        assert model.learn(16).logger.name_to_value["firing_rate/layer_0"] == pytest.approx(1)
+    assert spike_report(model, Noise(), 1).operations["action_net"] == (16 * 3, 0)

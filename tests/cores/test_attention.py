@@ -1,4 +1,3 @@
-
 import pytest
 import torch
 from stable_baselines3.common.env_util import make_vec_env

@@ -4,6 +4,7 @@ import torch
 from sb3_stateful import StatefulPPO
 from sb3_stateful.cores import SpikingCore, check_core
 from sb3_stateful.cores.quantized import QuantizedLinear, quantized
+from sb3_stateful.export import export_onnx
 from tests.algorithms import tiny
 from tests.cores.test_spiking import unroll
 
@@ -39,3 +40,14 @@ def test_the_decoder_is_quantised_too_and_the_update_replays_compiled(decoder):
 def test_a_bad_number_of_bits_is_named(bits):
     with pytest.raises(ValueError, match="weight_bits must be"):
         SpikingCore(3, weight_bits=bits)
+
+
+@pytest.mark.slow
+def test_a_quantised_population_readout_exports_to_onnx(tmp_path):
+    export_onnx(tiny(StatefulPPO, core="adaptive"), tmp_path / "actor")  # It is checked against predict.
+    assert (tmp_path / "actor.onnx").exists()
+
+
+def test_the_number_of_bits_cannot_be_set_later():
+    with pytest.raises(AttributeError, match="weight_bits"):
+        SpikingCore(3).weight_bits = 8

@@ -9,14 +9,15 @@ import snntorch as snn
 import torch
 from gymnasium import spaces
 from snntorch.import_nir import import_from_nir
-from stable_baselines3 import PPO
+from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
+from torch.nn.utils import prune
 
 from examples.to_a_chip import Simulator
-from sb3_stateful import MADDPG, PopSANPolicy, StatefulPPO
+from sb3_stateful import MADDPG, PopSANPolicy, SpikingDQNPolicy, StatefulPPO
 from sb3_stateful.export import export_nir
 from tests.algorithms import OFF_POLICY, ON_POLICY
 from tests.envs import Noise
@@ -152,3 +153,17 @@ def test_what_nir_cannot_express_is_refused_with_the_setting_to_use(make, messag
     with pytest.raises(ValueError, match=message):
         export_nir(make(), tmp_path / "actor", whole=True)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_pruned_layer_is_written_with_its_latest_weights():
+    layer = (model := trained()).policy.actor_core.core.layers[0].recurrent
+    prune.l1_unstructured(layer, "weight", 0.5)
+    written = graph_of(model.learn(16)).nodes["lif_recurrent"].weight
+    np.testing.assert_array_equal(written, (layer.weight_orig * layer.weight_mask).detach())
+
+
+def test_a_loaded_off_policy_model_warns_that_it_cannot_know_its_statistics():
+    model = DQN(SpikingDQNPolicy, Noise(), buffer_size=8, policy_kwargs={"encoder": "direct", "net_arch": [8]})
+    model.save(file := io.BytesIO())
+    with pytest.warns(UserWarning, match="does not know whether it was trained under VecNormalize"):
+        graph_of(DQN.load(io.BytesIO(file.getvalue())))

@@ -15,6 +15,7 @@ from sb3_stateful.kernels.cpu.linear import product_calls
 from sb3_stateful.kernels.tape import read_only
 from sb3_stateful.masking.layout import MaskLayout
 from sb3_stateful.plans import lanes
+from sb3_stateful.plans.recorder import Plan
 from tests.algorithms import tiny
 from tests.envs import Noise
 from tests.episodes import predicted, random_episode
@@ -135,3 +136,16 @@ def test_two_threads_give_the_same_weights_as_one(seed, monkeypatch):
     model = random_model(seed)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     assert torch.equal(weights(model.learn(64)), expected) and set(used) == {2}
+
+
+@pytest.mark.parametrize("compare", [torch.eq, torch.lt, torch.ne])
+@pytest.mark.parametrize("with_number", [False, True])
+def test_an_operation_without_a_stage_is_replayed_by_its_own_overload(compare, with_number):
+    def function(a, b):
+        return compare(a.cumsum(0), 3 if with_number else b)
+
+    plan, new = Plan(function, [np.zeros(3, int)] * 2), [np.array([1, 2, 3]), np.array([2, 3, 4])]
+    for target, source in zip(plan.inputs, new, strict=True):
+        target[:] = source
+    plan.replay()
+    assert torch.equal(plan.result, function(*map(torch.from_numpy, new)))

@@ -156,3 +156,9 @@ def test_a_convolutional_network_learns_from_images():
     env = make_vec_env(Quadrant, 16, 0)
     model = StatefulPPO("SpikingPolicy", env, policy_kwargs=options(lambda _: sequential(channels=1)), **settings)
     assert evaluate_policy(model.learn(8000), env, 200)[0] > 0.9
+
+
+@pytest.mark.parametrize("space", [spaces.Box(0, 1, (12, 12, 3)), spaces.Box(0, 1, (12, 12)), spaces.Dict(x=IMAGES)])
+def test_an_observation_that_a_convolution_cannot_take_is_explained(space):
+    with pytest.raises(ValueError, match="one Box, and not a Dict, with a channel axis that comes first"):
+        StatefulPPO("SpikingPolicy", Noise(space), policy_kwargs=options(sequential))
