@@ -4,8 +4,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.wrappers import TransformObservation
+from gymnasium.wrappers import FlattenObservation, TransformObservation
 from sb3_contrib.common.wrappers import ActionMasker
+
+from sb3_stateful import PreviousActionReward
 
 
 def _with_zeros_at(env: gym.Env, hidden: list[int]) -> gym.Env:
@@ -22,15 +24,41 @@ def pendulum_no_vel() -> gym.Env:
     return _with_zeros_at(gym.make("Pendulum-v1"), [2])
 
 
+def pendulum_no_vel_with_actions() -> gym.Env:
+    return PreviousActionReward(pendulum_no_vel())
+
+
+def inverted_pendulum_no_vel(with_actions: bool = False) -> gym.Env:
+    env = _with_zeros_at(gym.make("InvertedPendulum-v5"), [2, 3])
+    return PreviousActionReward(env) if with_actions else env
+
+
+def acrobot_no_vel() -> gym.Env:
+    return _with_zeros_at(gym.make("Acrobot-v1"), [4, 5])
+
+
 def masked_taxi() -> gym.Env:
     """MaskablePPO reads masks only from ``action_masks()``."""
     return ActionMasker(gym.make("Taxi-v4"), lambda env: env.unwrapped.action_mask(env.unwrapped.s))
 
 
+class StrictTaxi(gym.Wrapper):
+    """Taxi with the masks that it gives in its info. An illegal action raises."""
+
+    def __init__(self) -> None:
+        super().__init__(gym.make("Taxi-v4"))
+
+    def step(self, action: int) -> tuple:
+        if not self.unwrapped.action_mask(self.unwrapped.s)[action]:
+            raise ValueError(f"Action {action} is illegal.")
+        return self.env.step(action)
+
+
 def popgym(name: str) -> gym.Env:
     from popgym import envs
 
-    return getattr(envs, name)()
+    env = getattr(envs, name)()
+    return FlattenObservation(env) if isinstance(env.observation_space, gym.spaces.Tuple) else env
 
 
 class MaskedMineSweeper(gym.Wrapper):

@@ -4,8 +4,9 @@ A table ``[task]`` holds what a task's variants share, and ``[task.variants.NAME
 
     env          a Gymnasium id, or "module:function" called with env_kwargs
     n_envs       the number of copies
+    frames       how many observations are stacked; left out, one
     normalize    VecNormalize's arguments; left out, there is none
-    algorithm    "module:Class", called with the table `model`
+    algorithm    "module:Class" or "module:function", called with the table `model`
     policy       a name that the algorithm knows, or "module:Class"
     model        the algorithm's arguments; {linear = x} is a schedule from x to 0, {ref = "module:name"} an object
     steps        how long to train
@@ -16,17 +17,20 @@ A table ``[task]`` holds what a task's variants share, and ``[task.variants.NAME
 
 import pkgutil
 import tomllib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.wrappers import FrameStackObservation
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, sync_envs_normalization
 
 from sb3_stateful import evaluate_policy
+from sb3_stateful._options import merged
 
 Settings = dict[str, Any]
 
@@ -52,14 +56,6 @@ def same_experiment(first: Settings, second: Settings) -> bool:
     return first | labels == second | labels
 
 
-def merged(base: Settings, changes: Settings) -> Settings:
-    result = dict(base)
-    for key, value in changes.items():
-        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
-        result[key] = merged(base[key], value) if both_tables else value
-    return result
-
-
 def _resolved(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
@@ -73,7 +69,8 @@ def _resolved(value: Any) -> Any:
 def make_env(settings: Settings, seed: int, n_envs: int | None = None) -> VecEnv:
     name, kwargs = settings["env"], settings.get("env_kwargs", {})
     make = (lambda: pkgutil.resolve_name(name)(**kwargs)) if ":" in name else lambda: gym.make(name, **kwargs)
-    env = make_vec_env(make, n_envs or settings["n_envs"], seed)
+    stacked = partial(FrameStackObservation, stack_size=settings["frames"]) if "frames" in settings else None
+    env = make_vec_env(make, n_envs or settings["n_envs"], seed, wrapper_class=stacked)
     if "normalize" not in settings:
         return env
     return VecNormalize(env, **{"gamma": settings["model"].get("gamma", 0.99), **settings["normalize"]})

@@ -46,7 +46,8 @@ def zoo_file(path: Path, settings: Settings) -> str | None:
     env = _ZOO_ENVS.get(settings["env"], settings["env"]).format(**settings.get("env_kwargs", {}))
     policy = _POLICIES.get(settings["policy"], settings["policy"])
     package, _, algorithm = settings["algorithm"].partition(":")
-    if ":" in env or not policy.startswith("sb3_stateful:") or algorithm in ("MADDPG", "MATD3") or algorithm.islower():
+    is_built = algorithm.rpartition(".")[2].islower()
+    if ":" in env or not policy.startswith("sb3_stateful:") or algorithm.startswith("MA") or is_built:
         return None
     table = {"policy": policy.replace(":", "."), "n_timesteps": settings["steps"], "n_envs": settings["n_envs"]}
     if "normalize" in settings:
@@ -57,7 +58,9 @@ def zoo_file(path: Path, settings: Settings) -> str | None:
         table["env_kwargs"] = settings["env_kwargs"]
 
     is_ours = package == "sb3_stateful"
-    launch = "sb3_stateful.zoo train --algo stateful_ppo" if is_ours else f"rl_zoo3.train --algo {algorithm.lower()}"
+    launch = (
+        f"{'sb3_stateful.zoo train' if is_ours else 'rl_zoo3.train'} --algo {algorithm.lower().replace('ful', 'ful_')}"
+    )
     packages = " --gym-packages popgym" if env.startswith("popgym-") else ""
     command = f"python -m {launch} --env {env}{packages} -conf {path.relative_to(FOLDER.parent).as_posix()}"
     return f"# {command}\n{yaml.safe_dump({env: table | _plain(settings['model'])}, sort_keys=False)}"

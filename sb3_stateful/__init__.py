@@ -1,9 +1,13 @@
 """Recurrent and spiking policies for Stable-Baselines3."""
 
+from sb3_stateful.algorithms.dqn import StatefulDQN
 from sb3_stateful.algorithms.maddpg import MADDPG, MATD3
+from sb3_stateful.algorithms.mappo import MAPPO
 from sb3_stateful.algorithms.ppo import StatefulPPO
+from sb3_stateful.algorithms.sac import StatefulSAC
+from sb3_stateful.algorithms.td3 import StatefulTD3
 from sb3_stateful.envs.multi_agent import MultiAgentEnv
-from sb3_stateful.evaluation import EvalCallback, evaluate_policy
+from sb3_stateful.evaluation import EvalCallback, evaluate_agents, evaluate_policy
 from sb3_stateful.masking.categorical import MaskedCategorical
 from sb3_stateful.policies.feed_forward import FeedForwardPolicy
 from sb3_stateful.policies.popsan import PopSANPolicy, PopSANSACPolicy, PopSANTD3Policy, SpikingDQNPolicy
@@ -14,6 +18,7 @@ from sb3_stateful.wrappers import MaskInObservation, PreviousActionReward
 
 __all__ = [
     "MADDPG",
+    "MAPPO",
     "MATD3",
     "EvalCallback",
     "FeedForwardPolicy",
@@ -28,6 +33,10 @@ __all__ = [
     "RecurrentPolicy",
     "SpikingDQNPolicy",
     "SpikingPolicy",
+    "StatefulDQN",
     "StatefulPPO",
+    "StatefulSAC",
+    "StatefulTD3",
+    "evaluate_agents",
     "evaluate_policy",
 ]

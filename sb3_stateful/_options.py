@@ -1,5 +1,6 @@
 """The one place where options are converted and checked, for every algorithm and policy."""
 
+import dataclasses
 import difflib
 import importlib
 import inspect
@@ -123,11 +124,25 @@ ALGORITHM_OPTIONS: dict[str, Rule] = {
     "train_freq": _train_freq,
     "gradient_steps": whole(),
     "burn_in": whole(0),
-    "share_parameters": _groups,
     "logit_penalty": _NOT_NEGATIVE,
     "policy_delay": positive_int,
     "target_policy_noise": _NOT_NEGATIVE,
     "target_noise_clip": _LIMIT,
+    "target_update_interval": positive_int,
+    "target_entropy": lambda name, value: (
+        value if isinstance(value, str) and value == "auto" else number()(name, value)
+    ),
+    "exploration_fraction": _NOT_NEGATIVE,
+    "exploration_initial_eps": _SHARE,
+    "exploration_final_eps": _SHARE,
+    "double_q": flag,
+    # Teams.
+    "share_parameters": _groups,
+    "centralized_critic": flag,
+    "snapshot_share": _SHARE,
+    "snapshot_interval": positive_int,
+    "n_snapshots": positive_int,
+    "fixed_agents": optional(_dictionary),
 }
 
 CALL_OPTIONS: dict[str, Rule] = {
@@ -146,7 +161,8 @@ CALL_OPTIONS: dict[str, Rule] = {
 
 POLICY_FLAGS = (
     *("shared_lstm", "enable_critic_lstm", "share_features_extractor", "normalize_images", "ortho_init"),
-    *("use_sde", "full_std", "use_expln", "squash_output", "normalize_observations", "skip_connection"),
+    *("use_sde", "full_std", "use_expln", "squash_output", "skip_connection"),
+    *("normalize_observations", "normalize_values"),
 )
 POLICY_OPTIONS: dict[str, Rule] = {
     "net_arch": optional(_net_arch),
@@ -260,15 +276,41 @@ def option_names(function: Callable[..., Any]) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.kind in by_name]
 
 
+@dataclasses.dataclass(frozen=True)
+class ByPolicy:
+    """A default that is SB3's for a policy without memory, and another for one with it."""
+
+    without_memory: Any
+    with_memory: Any
+
+    def __repr__(self) -> str:
+        return f"by_policy({self.without_memory!r}, {self.with_memory!r})"
+
+
+by_policy: Callable[[Any, Any], Any] = ByPolicy
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """``base`` with ``changes``. A dict within them replaces only the entries that it names."""
+    result = dict(base)
+    for name, value in changes.items():
+        are_dicts = isinstance(value, Mapping) and isinstance(base.get(name), Mapping)
+        result[name] = merged(base[name], value) if are_dicts else value
+    return result
+
+
 def option_defaults(cls: type) -> dict[str, Any]:
-    """The default of each argument of ``cls``, or of a base class to which it passes arguments on."""
+    """The default of each argument of ``cls``, or of a base class to which it passes arguments on.
+
+    Where it depends on the policy, this is the one without memory.
+    """
     defaults: dict[str, Any] = {}
     for base in (base for base in cls.mro() if "__init__" in vars(base)):
         parameters = inspect.signature(vars(base)["__init__"]).parameters
         defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty} | defaults
         if "unknown" in parameters:  # Our algorithms collect under this name the arguments that they refuse.
             break
-    return defaults
+    return {name: value.without_memory if isinstance(value, ByPolicy) else value for name, value in defaults.items()}
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -1,9 +1,12 @@
 """Every algorithm and core at a tiny size. A line in `ALGORITHMS` or `CORES` joins all the tests in `behaviour/`."""
 
 import pytest
+from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.save_util import recursive_getattr
 
-from sb3_stateful import MADDPG, MATD3, StatefulPPO
+from sb3_stateful import MADDPG, MAPPO, MATD3, StatefulDQN, StatefulPPO, StatefulSAC, StatefulTD3
 from sb3_stateful.cores import SnnTorchCore
 from tests.envs import Noise
 from tests.fixtures.models import snntorch_net
@@ -15,7 +18,12 @@ ALGORITHMS = {
     StatefulPPO: ON_POLICY,
     MADDPG: OFF_POLICY,
     MATD3: OFF_POLICY,
+    StatefulSAC: OFF_POLICY,
+    StatefulTD3: OFF_POLICY,
+    StatefulDQN: OFF_POLICY | {"target_update_interval": 8, "exploration_fraction": 0, "exploration_final_eps": 0.3},
+    MAPPO: ON_POLICY,
 }
+_ONLY_ACTIONS = {StatefulSAC: spaces.Box, StatefulTD3: spaces.Box, StatefulDQN: spaces.Discrete}
 
 SPIKING = {"encoder_kwargs": {"population_size": 4}, "lstm_hidden_size": 4}
 CORES = {
@@ -31,15 +39,37 @@ CORES = {
 
 each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 each_core = pytest.mark.parametrize("core", CORES)
+# PPO gets every core, and the others take turns, which leaves every core with some of them.
+_PAIRS = [(a, core) for i, a in enumerate(ALGORITHMS) for j, core in enumerate(CORES) if not i or (i + j) % 3 == 0]
+some_pairs = pytest.mark.parametrize(("algorithm", "core"), _PAIRS)
 
 
-def tiny(algorithm, env=Noise, core="gru", policy_kwargs=None, **settings):
-    """`env` is a function that makes one of two envs, or else is passed on as it is."""
+def takes(algorithm, action_space):
+    return isinstance(action_space, _ONLY_ACTIONS.get(algorithm, spaces.Space))
+
+
+def noise_for(algorithm, observations=None, prefers_box=False, env_class=Noise, **options):
+    """A function that makes an env whose actions the algorithm takes."""
+    choices = [spaces.Discrete(3), spaces.Box(-2, 3, (2,))][:: -1 if prefers_box else 1]
+    actions = next(space for space in choices if takes(algorithm, space))
+    return lambda: env_class(observations, actions, **options)
+
+
+def tiny(algorithm, env=None, core="gru", policy_kwargs=None, **settings):
+    """`env` is a function that makes one of two envs, or else is passed on as it is.
+
+    The test is skipped if the algorithm is not for that env's actions.
+    """
+    env = noise_for(algorithm) if env is None else env
+    env = make_vec_env(env, 2) if callable(env) else env
+    actions = env.single_action_space if isinstance(env, VectorEnv) else env.action_space
+    if algorithm in _ONLY_ACTIONS and not takes(algorithm, actions):
+        pytest.skip(f"{algorithm.__name__} is not for {actions}")
     policy, options = CORES[core]
     options = options | {"net_arch": [8]} | (policy_kwargs or {})
     settings = ALGORITHMS[algorithm] | {"seed": 0, "device": "cpu"} | settings
-    return algorithm(policy, make_vec_env(env, 2) if callable(env) else env, policy_kwargs=options, **settings)
+    return algorithm(policy, env, policy_kwargs=options, **settings)
 
 
 def optimizers(model):
-    return [getattr(model.policy, name) for name in model._optimizer_names()]
+    return [recursive_getattr(model.policy, name) for name in model._optimizer_names()]

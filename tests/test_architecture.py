@@ -26,8 +26,12 @@ LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 
 # Saved files name these classes by these modules, so none of them may ever move.
 PERMANENT_MODULES = {
+    "algorithms.dqn": "StatefulDQN",
     "algorithms.maddpg": "MADDPG MATD3",
+    "algorithms.mappo": "MAPPO",
     "algorithms.ppo": "StatefulPPO",
+    "algorithms.sac": "StatefulSAC",
+    "algorithms.td3": "StatefulTD3",
     "cores.attention": "AttentionCore",
     "cores.base": "Core Unrolled",
     "cores.decoders": "Decoder PopulationDecoder MembraneDecoder",

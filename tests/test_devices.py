@@ -31,7 +31,7 @@ from sb3_stateful.kernels import backend
 from sb3_stateful.masking.layout import MaskLayout
 from sb3_stateful.networks.named_cores import CORES, build_core
 from sb3_stateful.plans import graphs
-from tests.algorithms import each_algorithm, tiny
+from tests.algorithms import ALGORITHMS, each_algorithm, takes, tiny
 from tests.devices import DEVICES, OneDevice
 from tests.envs import Counters, Noise, Recall
 from tests.kernels.cuda_cases import cuda_scan
@@ -223,8 +223,9 @@ def test_a_rollout_in_a_tensor_env_reads_nothing_between_its_first_step_and_its_
 @each_algorithm
 def test_an_ordinary_env_costs_one_copy_and_one_wait_a_step_and_so_does_predict(algorithm, pretend_gpu):
     with pretend_gpu:
-        options = {"n_steps": 8} if algorithm is StatefulPPO else {"train_freq": 8}
-        model = tiny(algorithm, partial(Recall, strict=False), "lstm", device="meta", **options)
+        options = {"train_freq": 8} if "train_freq" in ALGORITHMS[algorithm] else {}
+        has_masks = takes(algorithm, Recall().action_space)
+        model = tiny(algorithm, partial(Recall, strict=False) if has_masks else None, "lstm", device="meta", **options)
         model.train, step_async = lambda *_, **__: None, model.env.step_async
         model.env.step_async = lambda actions: pretend_gpu.events.append("played") or step_async(actions)
         model.learn(16)

@@ -33,6 +33,7 @@ from sb3_stateful.compat.sb3_contrib_policies import translate_parameters
 from sb3_stateful.envs.normalization import KeptFinite, Normalizer, Statistics, statistics_of
 from sb3_stateful.networks.reparametrized import picklable
 from sb3_stateful.plans import graphs
+from sb3_stateful.plans.planner import planners_in
 from sb3_stateful.training import saving
 from sb3_stateful.training.collector import Collector, Record, Step
 from sb3_stateful.training.firing import FiringRates
@@ -44,6 +45,7 @@ Train = TypeVar("Train", bound=Callable[..., None])
 # The options that only take effect while the model is built, and how to change each afterwards.
 _FIXED = {
     "policy_kwargs": "build a new model",
+    "centralized_critic": "build a new model",
     "use_sde": "build a new model",
     "share_parameters": "build a new model",
     "buffer_size": "give it to load",
@@ -153,7 +155,8 @@ class StatefulAlgorithm(BaseAlgorithm):
             self._warn_of_unused(vars(self))
 
     def _choose_graphs(self) -> None:
-        self.policy.planner.uses_graphs = self.cuda_graphs and graphs.serves(self.device)
+        for planner in planners_in(self.policy):
+            planner.uses_graphs = self.cuda_graphs and graphs.serves(self.device)
 
     def _build(self) -> None:
         raise NotImplementedError
@@ -200,7 +203,7 @@ class StatefulAlgorithm(BaseAlgorithm):
                 super().learn(total_timesteps, callback, log_interval, tb_log_name, reset, progress_bar)  # type: ignore[safe-super]
         finally:
             self._shown = None
-            self.collector.timing.stop(self.policy.planner.obstacles)
+            self.collector.timing.stop([planner.obstacles for planner in planners_in(self.policy)])
         if self.verbose:
             print(self.collector.timing.report.line)
         return self
@@ -261,19 +264,17 @@ class StatefulAlgorithm(BaseAlgorithm):
         :param state: What the last call returned: arrays with the env on axis 1. ``None`` starts afresh.
         :param episode_start: One flag per env, set where its state is to be reset before it acts.
         :param deterministic: Whether to take the most likely action, rather than sample one. As in TD3, the continuous
-            actions of MADDPG get no noise either way.
+            actions of StatefulTD3 and MADDPG get no noise either way.
         :param action_masks: One mask per env. A :class:`MultiAgentEnv`'s observation holds its own.
         """
         return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
 
     # Firing rates
 
-    @property
-    def _penalizes_firing(self) -> bool:
-        return self.firing_rate_coef != 0 or self.target_firing_rate is not None
-
-    def _firing_weights(self, n_actors: int) -> torch.Tensor:
-        """The weight of each actor's firing rate in its loss. As a tensor, it is an input of a plan or a graph."""
+    def _firing_weights(self, n_actors: int) -> torch.Tensor | None:
+        """The weight of each actor's firing rate in its loss, if any. As a tensor, it is an input of a plan."""
+        if self.firing_rate_coef == 0 and self.target_firing_rate is None:
+            return None
         steered = 0.0 if self.target_firing_rate is None else self._firing_penalty.weight
         return torch.from_numpy(np.full(n_actors, self.firing_rate_coef + steered, np.float32))
 

@@ -1,55 +1,91 @@
-"""What off-policy algorithms share: exploring as a team, and replay in windows. One agent is a team of one."""
+"""What off-policy algorithms share: exploring, replay in windows, and the loop of updates."""
 
 import io
+from collections.abc import Iterable
 from time import perf_counter
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_stateful._files import PathOrFile
 from sb3_stateful._memory import require_memory
-from sb3_stateful._options import ALGORITHM_OPTIONS, call_options
+from sb3_stateful._options import (
+    ALGORITHM_OPTIONS,
+    ByPolicy,
+    call_options,
+    option_defaults,
+    option_names,
+    reject_unknown,
+)
 from sb3_stateful._values import Rule, positive_int
-from sb3_stateful.algorithms.base import StatefulAlgorithm
+from sb3_stateful.algorithms.base import timed_update
+from sb3_stateful.algorithms.q_losses import firing_rates
+from sb3_stateful.algorithms.team import TeamAlgorithm
 from sb3_stateful.compat.format1 import upgrade_replay
 from sb3_stateful.data.replay import TeamReplayBuffer
 from sb3_stateful.data.windows import Batch, Sampling, Window
-from sb3_stateful.envs.batched import for_team
-from sb3_stateful.envs.games import SoloGame, describe, game_of
-from sb3_stateful.envs.normalization import Normalizer, flat_normalizer
-from sb3_stateful.envs.team import TeamObservation
+from sb3_stateful.envs.team import Agent
+from sb3_stateful.masking.layout import MASK_KEY
+from sb3_stateful.policies.recurrent import RecurrentPolicy
+from sb3_stateful.policies.spiking import SpikingPolicy
 from sb3_stateful.policies.team import TeamPolicy
 from sb3_stateful.training.collector import Record, Step
+from sb3_stateful.training.descent import Descent
 from sb3_stateful.training.noise import noise_for
-from sb3_stateful.training.returns import AgentReturns
-from sb3_stateful.training.team_log import record_by_agent, record_for_agent
+
+_SB3_OPTIONS = option_names(OffPolicyAlgorithm)
 
 
-class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):
-    """A subclass writes ``_make_policy``, and a ``train`` that takes steps on batches from :meth:`_sample`."""
+class OffPolicy(TeamAlgorithm, OffPolicyAlgorithm):
+    """A subclass writes ``_make_policy`` and ``_update``.
+
+    :param arguments: The ``locals()`` of its constructor. Each that SB3's base does not take becomes an attribute.
+    """
 
     policy: TeamPolicy
     replay_buffer: TeamReplayBuffer  # type: ignore[assignment]
     bptt_steps: int
     burn_in: int
+    max_grad_norm: float
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        **dict.fromkeys(("MlpPolicy", "CnnPolicy", "MultiInputPolicy"), TeamPolicy),
+        "RecurrentPolicy": RecurrentPolicy,
+        "SpikingPolicy": SpikingPolicy,
+    }
     _rules: ClassVar[dict[str, Rule]] = ALGORITHM_OPTIONS | {"batch_size": positive_int, "bptt_steps": positive_int}
 
-    def __init__(self, env: Any, **options: Any) -> None:
-        if env is not None:
-            env = self._wrap_env(maybe_make_env(env, self._rules["verbose"]("verbose", options["verbose"])))
-            self._game_description = describe(game_of(env))  # SB3's own checks come next, and they name no agent.
-        super().__init__(env=env, support_multi_env=True, sde_support=False, **options)
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        known = ["policy", "env", *option_defaults(type(self))]
+        reject_unknown(self.algorithm_name, arguments["unknown"], known)
+        name = self._name_of(arguments["policy"])
+        given = {key: arguments[key] for key in known if key in arguments and key != "_init_setup_model"}
+        for key, value in given.items():
+            if isinstance(value, ByPolicy):
+                given[key] = value.without_memory if name == "MlpPolicy" else value.with_memory
+        inherited = {key: value for key, value in given.items() if key in _SB3_OPTIONS}
+        super().__init__(**inherited | {"policy": TeamPolicy}, support_multi_env=True, sde_support=False)
+        # The name is kept, since whichever class was given, it only describes the networks of a TeamPolicy.
+        self.policy_class = name  # type: ignore[assignment]
+        for key in given.keys() - inherited.keys():
+            setattr(self, key, given[key])
+        if arguments["_init_setup_model"]:
+            self._setup_model()
 
-    @staticmethod
-    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        return for_team(env, monitor_wrapper)
+    def _name_of(self, policy: Any) -> str:
+        policy_class = self.policy_aliases.get(policy) if isinstance(policy, str) else policy
+        if policy_class not in self.policy_aliases.values():
+            raise ValueError(
+                f"{type(self).__name__}'s policy must be one of {list(self.policy_aliases)}, but got {policy!r}. "
+                "For a network of your own, give policy_kwargs a core or a features_extractor_class."
+            )
+        return next(name for name, each in self.policy_aliases.items() if each is policy_class)
 
     @property
     def action_noise(self) -> Any:
@@ -71,31 +107,18 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):
     def _build(self) -> None:
         self.set_random_seed(self.seed)
         self.policy = self._make_policy().to(self.device)
-        if self.env is not None:
-            self._check_same_game(self.env)
+        self._meet_the_team()
         self.action_noise = vars(self)["action_noise"]
         self.replay_buffer = TeamReplayBuffer(self.buffer_size, self.policy.team, self.n_envs)
-        self._returns = AgentReturns(self.n_envs, self.policy.team.n_agents, self._stats_window_size)
         self._last_batch: Batch | None = None
         self._sampling(self.batch_size)
 
     def _make_policy(self) -> TeamPolicy:
         raise NotImplementedError
 
-    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        """As in SB3. The env must have the agents that the model has."""
-        env = self._wrap_env(maybe_make_env(env, self.verbose))
-        self._check_same_game(env)
-        super().set_env(env, force_reset)
-
-    def _check_same_game(self, env: VecEnv) -> None:
-        if (team := game_of(env).team) != self.policy.team:
-            raise ValueError(f"The model plays {self.policy.team}, but the env is another game: {team}.")
-
-    @property
-    def normalizer(self) -> Normalizer | None:
-        """:attr:`observation_statistics`, over the team's features."""
-        return flat_normalizer(self.observation_statistics, self.observation_space, self.policy.team.n_features)
+    def _seat(self, fixed: Iterable[Agent]) -> None:
+        super()._seat(fixed)
+        self.policy.set_learners(self._learns)
 
     def learn(  # type: ignore[override]
         self,
@@ -107,7 +130,7 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):
         progress_bar: bool = False,
     ) -> Self:
         """Train, with SB3's arguments."""
-        self.use_masking = isinstance(self.policy.game, SoloGame)  # A joint observation holds its own masks.
+        self.use_masking = self.policy.is_solo  # A joint observation holds its own masks.
         name = tb_log_name or type(self).__name__
         return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
 
@@ -125,17 +148,14 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):
         if train_freq.unit is TrainFrequencyUnit.EPISODE and env.num_envs > 1:
             raise ValueError(f"A train_freq in episodes needs one env, but there are {env.num_envs}. Give it in steps.")
         self._learn_from(env)
-        if self.num_timesteps == 0:
-            self._returns.recent.clear()
         num_collected_steps, num_collected_episodes, continue_training = 0, 0, True
         callback.on_rollout_start()
         while should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
             record = self.collector.current()
             action_masks = self.collector.masks(record)
             began = perf_counter()
-            buffer_actions, state = self._explore(record, action_masks, action_noise, learning_starts)
+            actions, buffer_actions, state = self._explore(record, action_masks, action_noise, learning_starts)
             self.collector.timing.acting += perf_counter() - began
-            actions = self.policy.game.env_actions(self.policy.team.decode(buffer_actions))
             step = self.collector.step(actions, state)
             new_obs, rewards, dones, infos = step.after.observations, step.rewards, step.dones, step.infos
             next_masks = self.collector.masks(step.after)
@@ -155,8 +175,8 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):
 
     def _explore(
         self, record: Record, masks: np.ndarray | None, noise: ActionNoise | None, learning_starts: int
-    ) -> tuple[np.ndarray, Any]:
-        """The encoded actions, and the next state."""
+    ) -> tuple[np.ndarray, np.ndarray, Any]:
+        """The actions for the env, the same encoded, and the next state."""
         observed = self.policy.game.observe(record.observations, masks)
         is_warm_up = self.num_timesteps < learning_starts
         self.policy.note_masks(observed.masks)
@@ -165,24 +185,30 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):
         if noise is not None and not is_warm_up:
             continuous = self.policy.team.continuous
             actions[:, continuous] = np.clip(actions[:, continuous] + noise(), -1, 1)
-        return actions, state
+        joint_actions = self.policy.team.decode(actions)
+        self._opponents.play(self.collector.env, observed.acting, record.starts, joint_actions, False)
+        for member in map(self.policy.team.member, self._fixed):
+            actions[:, member.encoded] = list(map(member.actions.encoded, joint_actions[:, member.decoded]))
+        return self.policy.game.env_actions(joint_actions), actions, state
 
     def _store(self, buffer: TeamReplayBuffer, step: Step, masks: Any, actions: np.ndarray, next_masks: Any) -> None:
         """Store what the env gave before any normalisation, since the statistics will move."""
-        game, normalize = self.policy.game, self._vec_normalize_env
-        rewards, truncated = game.outcome(step.raw_rewards, step.infos)
-        after = game.observe(step.after.unnormalized, next_masks)
-        if step.dones.any():
-            after = TeamObservation(*(part.copy() for part in after))
-            for env in np.flatnonzero(step.dones):
-                final = game.observe_final(step.infos[env], normalize)
-                after.features[env], after.masks[env] = final.features, final.masks
-                # A time limit outside the game truncates the agents that would have acted on.
-                after.acting[env] = final.acting & step.infos[env].get("TimeLimit.truncated", False)
-        before, played = game.observe(step.before.unnormalized, masks), step.played
-        before = before._replace(acting=before.acting & played[:, None])
+        game, played = self.policy.game, step.played
+        rewards, truncated, _ = game.outcome(step.raw_rewards, step.infos)
+        before, after = game.observe(step.before.unnormalized, masks), self._after(step, next_masks)
+        before = before._replace(acting=before.acting & (played & ~self._lacks_final_mask(step))[:, None])
         buffer.add(before, step.before.starts, actions, rewards, after, after.acting | truncated, step.dones)
-        self._returns.add(step.before.starts, rewards, step.dones & played, normalize)
+        self._returns.add(step.before.starts, rewards, step.dones & played, self._vec_normalize_env)
+
+    def _lacks_final_mask(self, step: Step) -> np.ndarray:
+        """Where a time limit struck and the env was reset before ``action_masks()`` could be asked.
+
+        The target of that transition could take an illegal action's value, so its episode is cut one step earlier.
+        """
+        if not step.dones.any() or self.collector.mask_source() != "method":
+            return np.zeros_like(step.dones)
+        is_unknown = [info.get("TimeLimit.truncated", False) and MASK_KEY not in info for info in step.infos]
+        return step.dones & is_unknown & ~step.before.starts
 
     def _end_episode(self, env: int, noise: Any, log_interval: int | None) -> None:
         self._episode_num += 1
@@ -204,16 +230,41 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):
         self._last_batch = self.replay_buffer.sample(batch_size, self._sampling(batch_size))
         return self._last_batch
 
-    def dump_logs(self) -> None:
-        """Write SB3's log, with each agent's mean return, and its firing rates if it spikes."""
-        team = self.policy.team
+    @timed_update
+    def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
+        """Update ``gradient_steps`` times. Only after the last update is the device waited for."""
+        policy = self.policy
+        policy.set_training_mode(True)
+        self._update_learning_rate([getattr(policy, name) for name in self._optimizer_names()])
+        descent = Descent(policy, self.max_grad_norm)
+        for _ in range(gradient_steps):
+            self._n_updates += 1
+            self._update(self._sample(batch_size or self.batch_size), descent)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, values in descent.finish().items():
+            by_agent = zip(self.agents, values, strict=True)
+            self._record_by_agent(f"train/{name}", {each: value for each, value in by_agent if each not in self._fixed})
+        self._steer_firing(self._mean_firing_rates, gradient_steps)
+
+    def _update(self, batch: Batch, descent: Descent) -> None:
+        """Take the steps of one update."""
+        raise NotImplementedError
+
+    def _mean_firing_rates(self) -> list[float]:
+        batch = self._last_batch or self._sample(self.batch_size)
+        return (firing_rates(self.policy.spikes(batch), batch).numpy(force=True) * self._learns).tolist()
+
+    def dump_logs(self) -> None:  # type: ignore[override]
+        """Write SB3's log, with the firing rates of actors that spike."""
         if self._last_batch is not None:
             for (agent, layer), rate in self.policy.firing_rates(self._last_batch).items():
-                record_for_agent(self.logger, f"firing_rate/{layer}", team, agent, rate)
-                self._firing_rates.check(f"{layer}/{agent}", rate)
-        if self._returns.recent:
-            record_by_agent(self.logger, "rollout/return", team, np.mean(self._returns.recent, 0).tolist())
+                if agent not in self._fixed:
+                    self._record_for(f"firing_rate/{layer}", agent, rate)
+                    self._firing_rates.check(f"{layer}/{agent}", rate)
         super().dump_logs()
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.actor_optimizer", *["policy.critic_optimizer"] * bool(self.policy.critic)], []
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_last_batch"]
@@ -222,11 +273,10 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):
         replay = io.BytesIO()
         if "replay_buffer" in include:
             self.replay_buffer.save(replay)
-        return super()._saved_data(include) | {"_returns": vars(self._returns), "_replay": replay.getvalue() or None}
+        return super()._saved_data(include) | {"_replay": replay.getvalue() or None}
 
     def _restore(self, data: dict[str, Any]) -> None:
         super()._restore(data)
-        self._returns.restore(data.get("_returns", {}))
         if (replay := vars(self).pop("_replay", None)) is not None:
             self.load_replay_buffer(io.BytesIO(replay), truncate_last_traj=False)
 

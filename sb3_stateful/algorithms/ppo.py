@@ -1,41 +1,45 @@
 """PPO for policies with state."""
 
 import copy
-import math
-from collections.abc import Callable
+import warnings
+from functools import partial
+from time import perf_counter
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from sb3_contrib import RecurrentPPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
-from stable_baselines3.common.utils import explained_variance
 from stable_baselines3.common.vec_env import VecEnv
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from sb3_stateful._options import option_defaults, option_names, reject_unknown
-from sb3_stateful.algorithms.base import timed_update
+from sb3_stateful.algorithms.base import is_watching, timed_update
 from sb3_stateful.algorithms.on_policy import OnPolicy, is_feed_forward
-from sb3_stateful.algorithms.ppo_log import UpdateLog
-from sb3_stateful.algorithms.ppo_loss import TERMS, LossSettings, ppo_loss
+from sb3_stateful.algorithms.ppo_update import PPOUpdate
+from sb3_stateful.algorithms.recommended import recommended
+from sb3_stateful.compat.buffers import MirroredBuffer
+from sb3_stateful.compat.recurrent_ppo import warn_of_overrides
 from sb3_stateful.compat.sb3_contrib_policies import MASKABLE, translate
 from sb3_stateful.cores import Core
-from sb3_stateful.cores.spikes import firing_rate, spikes_in
-from sb3_stateful.data.chunks import Minibatch
+from sb3_stateful.cores.states import PolicyState
+from sb3_stateful.data.rollout import ChunkBuffer
 from sb3_stateful.envs.batched import for_one_agent
-from sb3_stateful.networks.heads import PolicyOutput
+from sb3_stateful.networks.inference import Decision, decider, look_ahead
 from sb3_stateful.networks.sequences import SequenceBatch, SequenceOutput
+from sb3_stateful.plans.transfer import to_device
 from sb3_stateful.policies.adding_memory import carry_over, options_with_memory
 from sb3_stateful.policies.feed_forward import FeedForwardPolicy
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 from sb3_stateful.policies.spiking import SpikingPolicy
-from sb3_stateful.training.firing_penalty import NOT_SPIKING
-from sb3_stateful.training.steps import GuardedSteps
-
-_KL = TERMS.index("approx_kl")
+from sb3_stateful.training.collector import Record, Step
+from sb3_stateful.training.device_rollout import DeviceRollout
 
 
 class _Default(int):
@@ -75,6 +79,10 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         "SpikingPolicy": SpikingPolicy,
     }
     algorithm_name = "StatefulPPO"
+    policy: RecurrentPolicy
+    rollout_buffer: RolloutBuffer
+    """Ours is a :class:`ChunkBuffer`, but a user may put one of SB3's or sb3-contrib's in its place."""
+    _mirror: MirroredBuffer | None = None
 
     def __init__(
         self,
@@ -126,9 +134,32 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         if _init_setup_model:
             self._setup_model()
 
+    @classmethod
+    def recommended(cls, policy: str | type[BasePolicy], env: Any, **overrides: Any) -> Self:
+        """A model with settings that learn most small tasks. With ``verbose=1``, it prints them.
+
+        They follow from the policy, its core, the spaces and the number of envs. The learning rate falls to 0 over
+        each call of ``learn``.
+
+        :param policy: As in the constructor.
+        :param env: An env's id or a function that makes one, of which ``n_envs=16`` are made, or a vector env.
+        :param overrides: ``n_envs``, or the constructor's arguments. Each replaces only what it names, and so does
+            each entry of ``policy_kwargs``, at any depth.
+        """
+        return recommended(cls, policy, env, overrides)
+
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return for_one_agent(env, verbose, monitor_wrapper)
+
+    def _build(self) -> None:
+        super()._build()
+        spaces = (self.observation_space, self.action_space)
+        settings: dict[str, Any] = {"gae_lambda": self.gae_lambda, "gamma": self.gamma, "n_envs": self.n_envs}
+        settings |= self.rollout_buffer_kwargs if self.rollout_buffer_class else {"bptt_steps": self.bptt_steps}
+        self.rollout_buffer = (self.rollout_buffer_class or ChunkBuffer)(self.n_steps, *spaces, self.device, **settings)
+        self.policy = self._make_policy().to(self.device)
+        warn_of_overrides(self.policy)
 
     def _make_policy(self) -> RecurrentPolicy:
         if (options := translate(self.policy_class, self.policy_kwargs, self.observation_space)) is not None:
@@ -136,6 +167,9 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
             self.policy_kwargs = options
         spaces = (self.observation_space, self.action_space)
         return self.policy_class(*spaces, self.lr_schedule, use_sde=self.use_sde, **self.policy_kwargs)  # type: ignore[return-value]
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_mirror"]
 
     def _restore(self, data: dict[str, Any]) -> None:
         super()._restore(data)
@@ -171,98 +205,151 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         """
         return None
 
-    @timed_update
-    def train(self) -> None:
-        """Update the policy on the rollout in the buffer. Only ``target_kl`` makes a minibatch wait for the device."""
-        self.policy.set_training_mode(True)
-        self._update_learning_rate(self.policy.optimizer)
-        has_masks = self.last_rollout().action_masks is not None
-        self.policy.masking.fill_(1 if has_masks else 0 if self.use_masking else -1)
-        settings, log = self._loss_settings(), UpdateLog(self._ranks)
-        steps = GuardedSteps(self.policy.optimizer, self.max_grad_norm, self._ranks, policy=self.policy)
-        loss_of = None
-        for epoch, batch in self._minibatches():
-            loss_of = loss_of or self._loss_function(batch, settings, steps)
-            (loss, terms, spikes), gradients = loss_of(batch)
-            log.add(epoch, terms, spikes, batch.weights)
-            if self.target_kl is not None and self._ranks.total(terms[_KL]) > 1.5 * self.target_kl:
-                if self.verbose:
-                    print(f"Stopping this update in epoch {epoch}: the KL divergence has passed its limit")
-                break
-            steps.take(loss, gradients)
-        steps.raise_if_any_was_skipped()
-        log.log(self.logger, self._firing_rates)
-        self._log_model(settings)
-        self._steer_firing(log.mean_firing_rate, len(log))
-        self._update_normalizer()
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        self._warn_of_layers_outside_the_policy()
+        return super()._setup_learn(*args, **kwargs)
 
-    def _loss_function(self, example: Minibatch, settings: LossSettings, steps: GuardedSteps) -> Callable[..., Any]:
-        """From a minibatch to what :meth:`_loss` gives, and the gradients too if a plan can compute them."""
-        obstacle = "extra_loss runs in torch" if self._has_extra_loss else steps.obstacle
-        scheduled = torch.tensor(settings, dtype=torch.float64), self._firing_weights(1)  # These are a plan's inputs.
-        key = self.ent_coef == 0, self._penalizes_firing, torch.get_num_threads()
-        job = self.policy.planner.differentiation(
-            self.policy, self._loss, steps.trained, (example, *scheduled), key, obstacle
-        )
-        return lambda batch: job(batch, *scheduled)
+    def _warn_of_layers_outside_the_policy(self) -> None:
+        optimizers = (each for each in (self.policy.optimizer, *vars(self).values()) if isinstance(each, Optimizer))
+        trained = {each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
+        for name, layer in vars(self).items():
+            weights = layer.parameters() if isinstance(layer, nn.Module) and name != "policy" else ()
+            if any(each.requires_grad and each not in trained for each in weights):
+                warnings.warn(
+                    f"No optimiser trains model.{name}. To have it trained and saved, make it model.policy.{name}. If "
+                    "it is meant to stay as it is, call its requires_grad_(False).",
+                    stacklevel=6,
+                )
 
-    def _loss(
-        self, batch: Minibatch, settings: Tensor, firing_weight: Tensor
-    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """The loss, its :data:`TERMS` followed by any extra loss, and the actor's spikes by layer."""
-        output = self.policy.unroll(batch.observations, batch.state, batch.starts, batch.masks)
-        distribution, values, _, actor = output
-        log_prob = distribution.log_prob(batch.actions)
-        with torch.set_grad_enabled(self.ent_coef != 0):
-            entropy = distribution.entropy()
-        loss, terms = ppo_loss(log_prob, entropy, values, batch, settings)
-        spikes = spikes_in(actor.stats)
-        if self._penalizes_firing:
-            if not spikes:
-                raise ValueError(NOT_SPIKING)
-            loss = loss + firing_weight.to(loss, non_blocking=True)[0] * firing_rate(spikes.values(), batch.weights)
-            terms = torch.cat([loss.detach().view(1), terms[1:]])
-        if self._has_extra_loss:
-            loss = loss + (extra := self._checked_extra_loss(batch, output, log_prob))
-            terms = torch.cat([loss.detach().view(1), terms[1:], extra.detach().view(1)])
-        return loss, terms, spikes
+    # Collecting
+
+    def _begin_rollout(self, rollout_buffer: RolloutBuffer, n_steps: int) -> ChunkBuffer:
+        buffer = self._chunk_buffer(rollout_buffer)
+        buffer.buffer_size, buffer.bptt_steps = n_steps, min(self.bptt_steps, n_steps)
+        buffer.reset()
+        return buffer
+
+    def _play_rollout(self, buffer: ChunkBuffer, callback: BaseCallback) -> bool:
+        return (self._fill_on_device if self._stays_on_device(buffer) else self._fill)(buffer, callback)
+
+    def _finish_rollout(self, buffer: ChunkBuffer, callback: BaseCallback) -> None:
+        last = self.collector.current()
+        values = self._values(last.observations, last.state).unsqueeze(1)
+        buffer.compute_returns_and_advantage(values, last.starts)
+        if is_feed_forward(self.policy_class):  # Stock PPO shows these, and RecurrentPPO does not.
+            callback.update_locals({"values": values, "n_steps": buffer.buffer_size})
+
+    def _chunk_buffer(self, buffer: RolloutBuffer) -> ChunkBuffer:
+        if isinstance(buffer, ChunkBuffer):
+            return buffer
+        if self._mirror is None or self._mirror.theirs is not buffer:
+            self._mirror = MirroredBuffer(buffer, self.policy.packed, self.bptt_steps)
+        return self._mirror
+
+    def _fill(self, buffer: ChunkBuffer, callback: BaseCallback) -> bool:
+        collector, policy, decide, is_watched = self.collector, self.policy, None, is_watching(callback)
+        record = collector.current()
+        for n_steps in range(buffer.buffer_size):
+            masks, began = collector.masks(record), perf_counter()
+            if self._needs_new_noise(n_steps):
+                self.policy.reset_noise(self.n_envs)
+            if decide is None or is_watched:
+                decide = decider(policy, record.observations, record.state, record.starts, masks)
+            actions, values, log_probs, state = decision = decide(
+                record.observations, record.state, record.starts, masks
+            )
+            env_actions = policy.env_actions(actions)
+            collector.timing.acting += perf_counter() - began
+
+            step = collector.step(env_actions, state)
+            self.num_timesteps += buffer.n_envs * self.ranks.size
+            if not self._report(step, callback, partial(self._locals, step, decision, env_actions, masks, n_steps)):
+                return False
+            rewards, following = step.rewards, collector.current() if is_watched else step.after
+            if True in following.starts.tolist():
+                rewards, buffer.played[n_steps] = self._bootstrapped(step, following), step.played
+            buffer.add(record.observations, actions, rewards, record.starts, values, log_probs, masks, record.state)
+            record = following
+        return True
+
+    def _stays_on_device(self, buffer: ChunkBuffer) -> bool:
+        self.collector.current()  # Only a reset shows whether the env gives tensors.
+        return DeviceRollout.serves(self.collector.env, self.device) and not isinstance(buffer, MirroredBuffer)
+
+    def _fill_on_device(self, buffer: ChunkBuffer, callback: BaseCallback) -> bool:
+        """:meth:`_fill` for an env that gives tensors. Callbacks find tensors among the locals."""
+        rollout, go_on = DeviceRollout(self.collector, self.policy, self.gamma, buffer.bptt_steps), True
+        for n_steps in range(buffer.buffer_size):
+            if self._needs_new_noise(n_steps):
+                self.policy.reset_noise(self.n_envs)
+            shown = rollout.step()
+            self.num_timesteps += buffer.n_envs * self.ranks.size
+            if is_watching(callback):
+                callback.update_locals(shown | {"n_steps": n_steps})
+                if not (go_on := callback.on_step()):
+                    break
+        self._update_info_buffer(rollout.finish(buffer))
+        return go_on
+
+    def _locals(self, step: Step, decision: Decision, env_actions: Any, masks: Any, n_steps: int) -> dict[str, Any]:
+        """What callbacks find among the local variables of sb3-contrib's loop."""
+        arrays = step.before.observations, step.before.starts, decision.values[:, None], decision.log_probs
+        obs, starts, values, log_probs = to_device(arrays, self.device)
+        return {
+            "n_steps": n_steps,
+            "obs_tensor": obs,
+            "episode_starts": starts.float(),
+            "action_masks": masks,
+            "actions": decision.actions,
+            "clipped_actions": env_actions,
+            "values": values,
+            "log_probs": log_probs,
+            "new_obs": step.after.observations,
+            "rewards": step.rewards,
+            "dones": step.dones,
+            "infos": step.infos,
+        } | ({} if is_feed_forward(self.policy_class) else {"lstm_states": self.policy.packed(decision.state, values)})
 
     @property
-    def _has_extra_loss(self) -> bool:
-        return getattr(self.extra_loss, "__func__", None) is not StatefulPPO.extra_loss
+    def _last_lstm_states(self) -> Any:
+        """The state, as ``RecurrentPPO`` holds it."""
+        record = self._shown or self.collector.record
+        state = self.policy.initial_state(self.n_envs) if record is None else record.state
+        return self.policy.packed(state, torch.empty(self.n_envs, device=self.device))
 
-    def _checked_extra_loss(self, batch: Minibatch, output: PolicyOutput, log_prob: Tensor) -> Tensor:
-        shape = batch.starts.shape
-        columns = (batch.observations, self.policy.to_env(batch.actions), batch.starts.flatten().to(self.device))
-        columns += (batch.weights, batch.masks, batch.returns, batch.advantages)  # type: ignore[assignment]
-        sequences = SequenceBatch(*tree_map_only(Tensor, lambda rows: rows.unflatten(0, shape), columns))
-        extra = self.extra_loss(
-            sequences, self.policy.as_sequence(output, shape)._replace(log_prob=log_prob.view(shape))
-        )
-        if extra is None:
-            return log_prob.new_zeros(())
-        if not isinstance(extra, Tensor) or extra.numel() != 1:
-            received = f"shape {list(extra.shape)}" if isinstance(extra, Tensor) else repr(extra)
-            raise ValueError(
-                f"extra_loss must return a tensor with one element, or None, but gave {received}. For a loss x of "
-                "shape [T, B], return (x * batch.weights).sum()."
-            )
-        return extra.reshape(())
+    @_last_lstm_states.setter
+    def _last_lstm_states(self, lstm_states: Any) -> None:
+        if lstm_states is not None and (record := self.collector.record) is not None:
+            self.collector.record = record._replace(state=self.policy.unpacked(*lstm_states))
 
-    def _loss_settings(self) -> LossSettings:
-        schedules: tuple[Any, ...] = (self.clip_range, self.clip_range_vf)
-        ranges = (math.inf if each is None else each(self._current_progress_remaining) for each in schedules)
-        return LossSettings(*ranges, ent_coef=self.ent_coef, vf_coef=self.vf_coef)  # type: ignore[misc]
+    def _bootstrapped(self, step: Step, following: Record) -> np.ndarray:
+        """The rewards. Where an episode stops without terminating, the value of what would have followed is added."""
+        envs, final_observations = step.truncated(following)
+        if not envs:
+            return step.rewards
+        values = self._values(final_observations, step.after.state.map(lambda part: part[envs]))
+        rewards = step.rewards.astype(np.float32)
+        rewards[envs] += self.gamma * values.numpy(force=True)
+        return rewards
 
-    def _log_model(self, settings: LossSettings) -> None:
-        rollout = self.last_rollout()
-        values, returns = (
-            torch.as_tensor(each).numpy(force=True)[rollout.played] for each in (rollout.values, rollout.returns)
-        )
-        self.logger.record("train/explained_variance", explained_variance(values, returns))
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/clip_range", settings.clip_range)
-        if self.clip_range_vf is not None:
-            self.logger.record("train/clip_range_vf", settings.clip_range_vf)
-        if hasattr(self.policy, "log_std"):
-            self.logger.record("train/std", self.policy.log_std.exp().mean().item())
+    def _values(self, observations: Any, state: PolicyState) -> Tensor:
+        """The values of observations that go on from ``state``."""
+        n_envs = len(tree_leaves(observations)[0])
+        return look_ahead(self.policy, "bootstrap", observations, state, np.zeros((1, n_envs), bool))[0]
+
+    def last_rollout(self) -> ChunkBuffer:
+        """The last rollout, with any changes that callbacks have made to it."""
+        buffer = self._chunk_buffer(self.rollout_buffer)
+        return buffer.updated() if isinstance(buffer, MirroredBuffer) else buffer
+
+    @timed_update
+    def train(self) -> None:
+        """Update the policy on the rollout in the buffer."""
+        policy, rollout = self.policy, self.last_rollout()
+        self._update_learning_rate(policy.optimizer)
+        policy.masking.fill_(1 if rollout.action_masks is not None else 0 if self.use_masking else -1)
+        has_extra_loss = getattr(self.extra_loss, "__func__", None) is not StatefulPPO.extra_loss
+        update = PPOUpdate(self, policy, rollout, self._firing_weights(1), self.extra_loss if has_extra_loss else None)
+        self._log_update(update.run(), update.n_epochs)
+        self._firing_rates.log(self.logger, update.log.layer_rates())
+        self._steer_firing(lambda: [update.log.mean_firing_rate()], len(update.log))

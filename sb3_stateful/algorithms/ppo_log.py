@@ -2,12 +2,10 @@
 
 import numpy as np
 import torch
-from stable_baselines3.common.logger import Logger
 from torch import Tensor
 
 from sb3_stateful.algorithms.ppo_loss import TERMS
 from sb3_stateful.cores.spikes import firing_rate
-from sb3_stateful.training.firing import FiringRates
 from sb3_stateful.training.ranks import Ranks
 
 
@@ -29,18 +27,16 @@ class UpdateLog:
         self._terms.append(terms.clone())  # A plan overwrites them.
         self._epochs.append(epoch)
 
-    def log(self, logger: Logger, firing_rates: FiringRates) -> None:
+    def terms(self) -> dict[str, float]:
         """As in SB3, ``loss`` is the last minibatch's, ``approx_kl`` the last epoch's, and the rest are means."""
         history = self._ranks.total(torch.stack(self._terms)).numpy(force=True)
         last_epoch = slice(self._epochs.index(self._epochs[-1]), None)
         spans = {"loss": slice(-1, None), "approx_kl": last_epoch, "replay_error": slice(1)}
-        for name, values in zip((*TERMS, "extra_loss"), history.T, strict=False):
-            logger.record(f"train/{name}", float(values[spans.get(name, slice(None))].mean()))
-        firing_rates.log(logger, self._layer_rates())
+        columns = zip((*TERMS, "extra_loss"), history.T, strict=False)
+        return {name: float(values[spans.get(name, slice(None))].mean()) for name, values in columns}
 
-    def mean_firing_rate(self) -> list[float]:
-        """Over all layers, as a list with the one actor's."""
-        return [float(np.average(list(self._layer_rates().values()), weights=self._sizes))]
-
-    def _layer_rates(self) -> dict[str, float]:
+    def layer_rates(self) -> dict[str, float]:
         return {name: float(self._ranks.total(rate.clone())) for name, rate in self._rates.items()}
+
+    def mean_firing_rate(self) -> float:
+        return float(np.average(list(self.layer_rates().values()), weights=self._sizes))

@@ -65,6 +65,7 @@ def upgrade(data: dict[str, Any], attributes: dict[str, Any]) -> dict[str, Any]:
 
 def _upgrade_team(data: dict[str, Any]) -> dict[str, Any]:
     data.pop("_saved_n_critics", None)
+    data["_flat_critics"] = True
     data["_replay"] = data.pop("_saved_replay", None)
     data["_statistics"] = _by_key(data.pop("_saved_normalizer", None), data["observation_space"])
     names = {"episode": "_episode_returns", "discounted": "_discounted_returns"}

@@ -24,14 +24,14 @@ from sb3_stateful.cores.states import PolicyState, state_from_rows, state_to_row
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, has_mask_key
 from sb3_stateful.networks.distributions import DiscreteDistribution
 from sb3_stateful.networks.heads import ActorOutput, PolicyOutput
-from sb3_stateful.networks.normalizer import ObservationNormalizer
+from sb3_stateful.networks.normalizer import ObservationNormalizer, ValueScale
 
 Pair = tuple[Tensor, ...]
 
 _WRONG_ALGORITHM = (
-    "{} has state, which this algorithm does not carry. Train it with StatefulPPO, sb3_contrib.RecurrentPPO "
-    "or MADDPG. For a spiking actor without state, use PopSANPolicy with PPO and A2C, PopSANTD3Policy, "
-    "PopSANSACPolicy or SpikingDQNPolicy."
+    "{} has state, which this algorithm does not carry. Train it with StatefulPPO, StatefulSAC, StatefulTD3, "
+    "StatefulDQN or sb3_contrib.RecurrentPPO. For a spiking actor without state, use PopSANPolicy with PPO and A2C, "
+    "PopSANTD3Policy, PopSANSACPolicy or SpikingDQNPolicy."
 )
 
 
@@ -100,6 +100,7 @@ class RecurrentPPOInterface(RecurrentActorCriticPolicy):
     masks_for: Callable[..., Tensor | None]
     masking: Tensor
     normalizer: ObservationNormalizer | None
+    value_scale: ValueScale | None
 
     @property
     def has_memory(self) -> bool:
@@ -179,6 +180,8 @@ class RecurrentPPOInterface(RecurrentActorCriticPolicy):
             warnings.warn(
                 "normalize_observations has no effect, because only StatefulPPO moves the statistics.", stacklevel=2
             )
+        if self.value_scale is not None and self.training and lstm_states is not None and not self.value_scale.count:
+            raise ValueError("normalize_values needs StatefulPPO, which moves the statistics. Use it, or VecNormalize.")
         if action_masks is None and (layout := self._observed_layout) is not None and self.masking >= 0:
             action_masks = layout.newest(obs[MASK_KEY]).bool()
             action_masks = action_masks | ~action_masks.any(1, keepdim=True)  # A padding row is all False.

@@ -1,5 +1,6 @@
 """A core between two memoryless modules, and the lack of a core."""
 
+import torch
 from torch import Tensor, nn
 
 from sb3_stateful.cores.base import Core, State, Unrolled
@@ -23,12 +24,22 @@ class NoCore(Core):
 
 
 class Chain(Core):
-    """``before``, then ``core``, then ``after``. Any of the three may be missing."""
+    """``before``, then ``core``, then ``after``. Any of the three may be missing.
+
+    :param skips: Whether ``after`` gets the core's input too, in front of its output.
+    """
 
     def __init__(
-        self, input_size: int, before: nn.Module | None, core: Core | None, after: nn.Module | None, output_size: int
+        self,
+        input_size: int,
+        before: nn.Module | None,
+        core: Core | None,
+        after: nn.Module | None,
+        output_size: int,
+        skips: bool = False,
     ) -> None:
         super().__init__(input_size)
+        self._skips = skips and core is not None
         self.before, self.after = (nn.Identity() if part is None else part for part in (before, after))
         self.core, self.output_size = core, output_size
 
@@ -37,14 +48,16 @@ class Chain(Core):
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         x = self.before(x)
-        if self.core is not None:
-            x, state = self.core.step(x, state)
-        return self.after(x), state
+        output, state = (x, state) if self.core is None else self.core.step(x, state)
+        return self._after(x, output), state
 
     def unroll(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
         x = self.before(x.flatten(0, 1)).unflatten(0, x.shape[:2])
-        x, state, stats = (x, state, {}) if self.core is None else self.core.unroll(x, state, starts)
-        return Unrolled(self.after(x), state, stats)
+        output, state, stats = (x, state, {}) if self.core is None else self.core.unroll(x, state, starts)
+        return Unrolled(self._after(x, output), state, stats)
+
+    def _after(self, x: Tensor, output: Tensor) -> Tensor:
+        return self.after(torch.cat([x, output], -1) if self._skips else output)
 
 
 def innermost(core: Core) -> Core:

@@ -34,6 +34,20 @@ class PolicyState(NamedTuple):
         return PolicyState(*(tuple(map(torch.cat, zip(*network, strict=True))) for network in (actors, critics)))
 
 
+class TeamState(NamedTuple):
+    groups: tuple[PolicyState, ...]
+    has_moved: Tensor
+    """``[n_envs, N]``: 1 for each agent that has moved in its episode."""
+
+
+def where(rows: np.ndarray, chosen: State, other: State) -> State:
+    """The state that has ``chosen``'s rows where ``rows`` is set."""
+    if not chosen or rows.all():
+        return chosen
+    flags = torch.from_numpy(rows).to(chosen[0].device, non_blocking=True)
+    return tuple(torch.where(flags.view(-1, *[1] * (a.ndim - 1)), a, b) for a, b in zip(chosen, other, strict=True))
+
+
 def env_on_axis_1(state: State) -> State:
     """The layout of ``predict``, in which ``[B, L, H]`` is ``[L, B, H]`` and ``[B, H]`` is ``[1, B, H]``."""
     return tuple(part.transpose(0, 1) if part.ndim > 2 else part[None] for part in state)

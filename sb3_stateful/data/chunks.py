@@ -70,14 +70,15 @@ class Chunks:
         self._scalars = to_device(torch.stack(list(map(torch.as_tensor, scalars)), -1))
         self._starts, self._played = buffer.episode_starts.astype(bool).ravel(), buffer.played.ravel()
         self._state = PolicyState.joined(buffer.states)
+        self._learned = buffer.chunks_to_learn_from()
         self._whole_rollout: list[Minibatch] = []
 
     def epoch(self) -> Iterator[Minibatch]:
         """Every transition once, in random order."""
         if self._width < self._n_chunks:
-            return self._blocks(np.random.permutation(self._n_chunks), self._width)
+            return self._blocks(np.random.permutation(self._learned), self._width)
         # A single minibatch is the same in any order, so it is built once.
-        self._whole_rollout = self._whole_rollout or list(self._blocks(np.arange(self._n_chunks), self._width))
+        self._whole_rollout = self._whole_rollout or list(self._blocks(self._learned, self._width))
         return iter(self._whole_rollout)
 
     def in_time_order(self, envs: slice = slice(None)) -> Iterator[Minibatch]:

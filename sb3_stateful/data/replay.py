@@ -9,10 +9,10 @@ import torch
 
 from sb3_stateful._files import FORMAT_VERSION, PathOrFile, atomic_write, check_format_version, reading
 from sb3_stateful._memory import describe_excess
-from sb3_stateful.data.windows import Batch, Sampling, Steps
+from sb3_stateful.data.windows import Batch, Sampling, Steps, scaled
 from sb3_stateful.envs.team import Team, TeamObservation, width
 
-_COLUMNS = ("features", "masks", "actions", "rewards", "acting", "truncated")
+_COLUMNS = ("features", "pixels", "masks", "actions", "rewards", "acting", "truncated")
 
 Archive = dict[str, Any]
 
@@ -29,12 +29,15 @@ class TeamReplayBuffer:
 
     def __init__(self, buffer_size: int, team: Team, n_envs: int) -> None:
         self.team, self.n_envs, self.n_rows = team, n_envs, max(buffer_size // n_envs, 2)
+        self._is_pixel, rows = team.is_pixel(), (n_envs, self.n_rows)
+        n_pixels = int(self._is_pixel.sum())
         floats, flags = team.n_features + team.action_width + team.n_agents, team.mask_width + 2 * team.n_agents
-        self.row_bytes, rows = 4 * floats + flags, (n_envs, self.n_rows)
+        self.row_bytes = 4 * floats + flags - 3 * n_pixels
         # Memory is taken only as rows are written, so a buffer that is never filled may be larger than the machine.
         excess = describe_excess("a full replay", self.n_rows * n_envs * self.row_bytes, {"buffer_size": buffer_size})
         try:
-            self.features = np.zeros((*rows, team.n_features), np.float32)
+            self.features = np.zeros((*rows, team.n_features - n_pixels), np.float32)
+            self.pixels = np.zeros((*rows, n_pixels), np.uint8)
             self.masks = np.zeros((*rows, team.mask_width), bool)
             self.actions = np.zeros((*rows, team.action_width), np.float32)
             self.rewards = np.zeros((*rows, team.n_agents), np.float32)
@@ -69,18 +72,36 @@ class TeamReplayBuffer:
         :param goes_on: bool ``[n_envs, N]``, set for agents that are still acting, or have just been truncated.
         """
         envs = np.arange(self.n_envs)
-        newest = self.features[envs, (self._written - 1) % self.n_rows]
-        is_new_run = self._ended | starts | (newest != observed.features).any(1)
+        newest, (features, pixels) = (envs, (self._written - 1) % self.n_rows), self._split(observed.features)
+        has_moved = (self.features[newest] != features).any(1) | (self.pixels[newest] != pixels).any(1)
+        is_new_run = self._ended | starts | has_moved
         written = self._written + 1 + is_new_run
         row, closing = (envs, (written - 2) % self.n_rows), (envs, (written - 1) % self.n_rows)
         # A row counts once someone acts in it. That comes last, so Ctrl-C cannot leave half a transition.
         self.acting[closing] = self.acting[row] = self.actions[closing] = self.rewards[closing] = 0
-        self.features[closing], self.masks[closing], self.truncated[closing] = after.features, after.masks, goes_on
-        self.features[row], self.masks[row] = observed.features, observed.masks
+        self.features[closing], self.pixels[closing] = self._split(after.features)
+        self.masks[closing], self.truncated[closing] = after.masks, goes_on
+        self.features[row], self.pixels[row], self.masks[row] = features, pixels, observed.masks
         self.actions[row], self.rewards[row] = actions, rewards
         still_truncated = self.truncated[row] & ~(observed.acting | is_new_run[:, None])
         self._written, self._ended = written, np.array(dones, bool)
         self.acting[row], self.truncated[row] = observed.acting, still_truncated
+
+    def _split(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The columns that are kept as floats, and those of images, as bytes."""
+        pixels = np.rint(features[..., self._is_pixel] * 255).astype(np.uint8)
+        return features[..., ~self._is_pixel], pixels
+
+    def _features_at(self, places: np.ndarray) -> np.ndarray:
+        floats = self._take("features", places)
+        if not self.pixels.size:
+            return floats
+        pixels = self._take("pixels", places) / np.float32(255)
+        if not floats.size:
+            return pixels
+        features = np.empty((*places.shape, self.team.n_features), np.float32)
+        features[..., self._is_pixel], features[..., ~self._is_pixel] = pixels, floats
+        return features
 
     def end_episodes(self) -> None:
         """Treat the episodes in progress as truncated, because the next transitions will not follow on."""
@@ -112,8 +133,7 @@ class TeamReplayBuffer:
         acting, rewards = self._take("acting", reach), self._take("rewards", reach)
         # A return stops for everyone when anyone leaves, so that one row serves all the targets.
         taken = np.logical_and.accumulate((acting >= acting[0]).all(-1))
-        if plan.reward_scale is not None:
-            rewards = np.clip(rewards / plan.reward_scale[0], -plan.reward_scale[1], plan.reward_scale[1])
+        rewards = scaled(rewards, plan.reward_scale)
         returns = np.einsum("klb,klbn->nlb", taken * plan.gamma ** np.arange(plan.n_steps)[:, None, None], rewards)
         horizon = taken.sum(0)
         last = places(learned + horizon)
@@ -138,10 +158,10 @@ class TeamReplayBuffer:
         return array.reshape(self.n_envs * self.n_rows, array.shape[-1]).take(places, 0)
 
     def _steps(self, places: np.ndarray, burn_in: int, plan: Sampling) -> Steps:
-        features, masks, actions, acting, truncated = (
-            self._take(column, places) for column in ("features", "masks", "actions", "acting", "truncated")
+        masks, actions, acting, truncated = (
+            self._take(column, places) for column in ("masks", "actions", "acting", "truncated")
         )
-        present = (acting | truncated)[None]
+        features, present = self._features_at(places), (acting | truncated)[None]
         starts = present[0].copy()
         starts[1:] &= ~acting[:-1]
         if truncated.any() and (truncated.any(-1) & acting.any(-1)).any():
@@ -167,11 +187,11 @@ class TeamReplayBuffer:
 
     @classmethod
     def load(cls, path: PathOrFile, team: Team, n_envs: int, upgrade: Callable[[Archive], Archive]) -> Self:
-        """:param upgrade: Brings the archive of an earlier format up to this one."""
+        """:param upgrade: Brings the archive of an earlier format up to this one, but for its images."""
         with reading(path, "pkl", "save_replay_buffer") as file:
             archive = np.lib.npyio.NpzFile(file)
             check_format_version(int(archive["format_version"]))
-            upgraded = upgrade(dict(archive))
+            upgraded: Archive = {"pixels": None} | upgrade(dict(archive))
             saved = {name: upgraded[name] for name in (*_COLUMNS, "n_rows", "game", "written", "ended")}
         if str(saved["game"]) != _describe(team):
             raise ValueError(
@@ -184,6 +204,8 @@ class TeamReplayBuffer:
             )
         buffer = cls(int(saved["n_rows"]) * n_envs, team, n_envs)
         buffer._written, buffer._ended = saved["written"], saved["ended"]
+        if saved["pixels"] is None:
+            saved["features"], saved["pixels"] = buffer._split(saved["features"])
         for column in _COLUMNS:
             getattr(buffer, column)[:, : saved[column].shape[1]] = saved[column]
         return buffer

@@ -88,6 +88,10 @@ class ChunkBuffer(RolloutBuffer):
         self.advantages = advantages if isinstance(self.values, Tensor) else advantages.numpy()
         self.returns = self.advantages + self.values
 
+    def chunks_to_learn_from(self) -> np.ndarray:
+        """Their numbers, as :class:`Chunks` counts them."""
+        return np.arange(len(self.states) * self.n_envs)
+
     def get(self, batch_size: int | None = None) -> Iterator[Minibatch]:  # type: ignore[override]
         return Chunks(self, batch_size).epoch()
 

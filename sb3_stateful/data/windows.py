@@ -40,6 +40,11 @@ class Sampling(NamedTuple):
         return torch.from_numpy(array).to(self.device, non_blocking=True)
 
 
+def scaled(rewards: np.ndarray, scale: tuple[np.ndarray, float] | None) -> np.ndarray:
+    """``rewards``, ``[..., N]``, under a :attr:`Sampling.reward_scale`."""
+    return rewards if scale is None else np.clip(rewards / scale[0], -scale[1], scale[1])
+
+
 class Steps(NamedTuple):
     """Consecutive rows of the buffer."""
 

@@ -12,7 +12,7 @@ def speed_report(model: Any) -> SpeedReport:
     Print the result, or read its ``n_steps`` and its dicts ``seconds``, ``compiled`` and ``reasons``. A GPU works
     while the host goes on, so there a part's time may show in the next one that waits.
 
-    :param model: A :class:`StatefulPPO`, :class:`MADDPG` or :class:`MATD3`.
+    :param model: A model of any of this package's algorithms.
     """
     if not isinstance(model, StatefulAlgorithm):
         raise ValueError(f"speed_report takes a model of one of this package's algorithms, but got {model!r}.")

@@ -43,7 +43,7 @@ def spike_report(
     :param mlp_layers: The hidden widths of a hypothetical MLP to compare with. They default to the spiking layers' own.
     :param baseline: A trained ordinary model, ours or SB3's. It plays as many episodes, with its own statistics, and is
         measured by the same rules.
-    :param agent: For :class:`MADDPG` and :class:`MATD3`, whose actor and return to measure.
+    :param agent: For a team, whose actor and return to measure.
     """
     options = {"n_eval_episodes": positive_int("n_eval_episodes", n_eval_episodes)}
     options |= {"deterministic": deterministic, "use_masking": use_masking}

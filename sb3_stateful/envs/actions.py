@@ -26,7 +26,7 @@ class BoxActions:
     def __init__(self, space: spaces.Box) -> None:
         self.space = space
         self.low, self.high = space.low.ravel().astype(np.float32), space.high.ravel().astype(np.float32)
-        self.width = len(self.low)
+        self.width = self.n_outputs = len(self.low)
 
     def encode(self, outputs: Tensor, masks: Tensor, sample: bool) -> Tensor:
         return outputs.tanh()
@@ -43,9 +43,33 @@ class BoxActions:
     def decode(self, encoded: np.ndarray) -> np.ndarray:
         return np.clip(self.low + (encoded + 1) * ((self.high - self.low) / 2), self.low, self.high)
 
+    def encoded(self, decoded: np.ndarray) -> np.ndarray:
+        return 2 * (decoded - self.low) / np.maximum(self.high - self.low, 1e-30) - 1
+
     def for_env(self, decoded: np.ndarray) -> Any:
         action = decoded.reshape(self.space.shape).astype(self.space.dtype)
         return np.minimum(np.maximum(action, self.space.low), self.space.high)
+
+
+class GaussianActions(BoxActions):
+    """SAC's continuous actions. An actor gives the means before tanh, and then the logarithms of the deviations."""
+
+    initial_gains = (1.0, 1.0)
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__(space)
+        self.n_outputs = 2 * self.width
+
+    def encode(self, outputs: Tensor, masks: Tensor, sample: bool) -> Tensor:
+        return self.sampled(outputs)[0] if sample else outputs[..., : self.width].tanh()
+
+    def sampled(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions that the gradient passes through, and their log-probabilities. The two constants are SB3's."""
+        mean, log_std = outputs.chunk(2, -1)
+        log_std, noise = log_std.clamp(-20, 2), torch.randn_like(mean)
+        actions = (mean + log_std.exp() * noise).tanh()
+        surprise = 0.5 * noise.square() + log_std + (1 - actions.square() + 1e-6).log()
+        return actions, -0.5 * math.log(2 * math.pi) * self.width - surprise.sum(-1)
 
 
 class DiscreteActions:
@@ -57,7 +81,7 @@ class DiscreteActions:
 
     def __init__(self, space: spaces.Space) -> None:
         self.space, self.layout = space, MaskLayout(space)
-        self.width = self.mask_width = self.layout.width
+        self.width = self.n_outputs = self.mask_width = self.layout.width
         self._first = np.broadcast_to(np.ravel(getattr(space, "start", 0)), len(self.layout.sizes))
         self._last = self._first + self.layout.sizes - 1
         # Half a step on each side, so that a uniform number is a uniform choice.
@@ -86,11 +110,27 @@ class DiscreteActions:
     def decode(self, encoded: np.ndarray) -> np.ndarray:
         return (np.stack([axis.argmax(-1) for axis in self.axes(encoded)], -1) + self._first).astype(np.float32)
 
+    def encoded(self, decoded: np.ndarray) -> np.ndarray:
+        choices = zip(self.layout.sizes, np.rint(decoded - self._first), strict=True)
+        return np.concatenate([np.arange(size) == choice for size, choice in choices])
+
     def for_env(self, decoded: np.ndarray) -> Any:
         choices = np.minimum(np.maximum(np.rint(decoded), self._first), self._last)
         if isinstance(self.space, spaces.Discrete):
             return int(choices[0])  # An array would not do, since mpe2 writes into it.
         return choices.reshape(self.space.shape).astype(self.space.dtype)
+
+
+class ValuedActions(DiscreteActions):
+    """DQN's actions. An actor gives the value of each, and the best legal one is taken."""
+
+    initial_gains = (1.0, 1.0)
+
+    def encode(self, outputs: Tensor, masks: Tensor, sample: bool) -> Tensor:
+        return super().encode(outputs, masks, sample=False)
+
+    def random(self, masks: Tensor) -> Tensor:
+        return self.encode(torch.rand(masks.shape, device=masks.device), masks, sample=False)
 
 
 Actions = BoxActions | DiscreteActions

@@ -16,6 +16,7 @@ from sb3_stateful.envs.gymnasium_vector import GymnasiumVecEnv
 from sb3_stateful.envs.multi_agent import MultiAgentEnv, is_game
 from sb3_stateful.envs.spaces import check_action_space, check_observation_space
 from sb3_stateful.envs.supersuit import complete_supersuit
+from sb3_stateful.envs.turns import Turns
 
 
 def as_vec_env(env: Any, monitor: bool = False) -> VecEnv:
@@ -47,9 +48,7 @@ def for_team(env: Any, monitor: bool = True) -> VecEnv:
 def for_one_agent(env: Any, verbose: int = 0, monitor: bool = True) -> VecEnv:
     """The env of an algorithm with one actor, wrapped as SB3 wraps it."""
     if is_game(env):
-        raise ValueError(
-            f"{type(env).__name__} is a PettingZoo game, but this algorithm trains one agent. Use MADDPG or MATD3."
-        )
+        raise not_for_games(type(env).__name__)
     _check_is_env(env)
     env = as_vec_env(env) if isinstance(env, VectorEnv | VecEnv) else env
     if isinstance(env.observation_space, spaces.Space):  # SB3's own checks come next, and they give no remedy.
@@ -59,15 +58,19 @@ def for_one_agent(env: Any, verbose: int = 0, monitor: bool = True) -> VecEnv:
     if envs_have(vec_env, "team_layout") and (n_agents := vec_env.get_attr("team_layout", 0)[0].n_agents) > 1:
         warnings.warn(
             f"This MultiAgentEnv has {n_agents} agents, but this algorithm trains one actor, which sees everything "
-            "and gives all their actions as one Gaussian, without masks. For an actor each, use MADDPG or MATD3.",
+            "and gives all their actions as one Gaussian, without masks. Use MAPPO, MADDPG or MATD3.",
             stacklevel=2,
         )
     return vec_env
 
 
+def not_for_games(name: str) -> ValueError:
+    return ValueError(f"{name} is a PettingZoo game, but this algorithm trains one agent. Use MAPPO, MADDPG or MATD3.")
+
+
 def _check_is_env(env: Any) -> None:
     if isinstance(env, type) or not hasattr(env, "observation_space"):
-        raise TypeError(f"env must be a Gymnasium env or VectorEnv, a VecEnv or a ParallelEnv, but got {env!r}.")
+        raise TypeError(f"env must be a Gymnasium env or VectorEnv, a VecEnv or a PettingZoo game, but got {env!r}.")
 
 
 def layers(env: VecEnv) -> Iterator[VecEnv]:
@@ -102,6 +105,7 @@ def overlap(first: VecEnv, second: VecEnv) -> bool:
     def identities(env: VecEnv) -> set[int]:
         bare = [part.unwrapped for part in inner_envs(env)]
         bare += [last.vector_env.unwrapped] if isinstance(last := innermost(env), GymnasiumVecEnv) else []
-        return {id(getattr(part, "parallel_env", part)) for part in bare} | set(map(id, layers(env)))
+        games = (getattr(part, "parallel_env", part) for part in bare)
+        return {id(game.aec_env if isinstance(game, Turns) else game) for game in games} | set(map(id, layers(env)))
 
     return not identities(first).isdisjoint(identities(second))

@@ -22,6 +22,8 @@ class Outcome(NamedTuple):
 
     rewards: np.ndarray
     truncated: np.ndarray
+    terminated: np.ndarray
+    """It may be unset for an agent whose env ends with it."""
 
 
 class JointGame:
@@ -40,8 +42,9 @@ class JointGame:
         return self.team.unpack(row)._replace(features=raw[: self.team.n_features])
 
     def outcome(self, rewards: np.ndarray, infos: Infos) -> Outcome:
-        nothing = np.zeros(self.team.n_agents, bool)  # A step that only resets has neither.
-        return Outcome(*(np.array([info.get(key, nothing) for info in infos]) for key in ("rewards", "truncations")))
+        nothing = np.zeros(self.team.n_agents, bool)  # A step that only resets has none of these.
+        keys = "rewards", "truncations", "terminations"
+        return Outcome(*(np.array([info.get(key, nothing) for info in infos]) for key in keys))
 
     def env_actions(self, joint_actions: np.ndarray) -> np.ndarray:
         return joint_actions
@@ -83,7 +86,7 @@ class SoloGame:
         return self.team.unpack(row)._replace(acting=np.ones(1, bool))
 
     def outcome(self, rewards: np.ndarray, infos: Infos) -> Outcome:
-        return Outcome(rewards[:, None], np.zeros((len(rewards), 1), bool))
+        return Outcome(rewards[:, None], *np.zeros((2, len(rewards), 1), bool))
 
     def env_actions(self, joint_actions: np.ndarray) -> np.ndarray:
         return np.array([self._agent.actions.for_env(action) for action in joint_actions])
@@ -111,12 +114,13 @@ Game = JointGame | SoloGame
 
 def describe(game: Game) -> dict[str, Any]:
     """The game as data for a saved file, which must not depend on the names of classes here."""
-    return {"spaces": game.team.spaces, "state_space": game.team.state_space, "joint": isinstance(game, JointGame)}
+    team, is_joint = game.team, isinstance(game, JointGame)
+    return {"spaces": team.spaces, "state_space": team.state_space, "joint": is_joint, "turns": team.takes_turns}
 
 
 def rebuild(description: dict[str, Any]) -> Game:
     if description["joint"]:
-        return JointGame(Team(description["spaces"], description["state_space"]))
+        return JointGame(Team(description["spaces"], description["state_space"], description.get("turns", False)))
     return SoloGame(*description["spaces"][SOLO_AGENT])
 
 

@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from sb3_stateful._values import flag
 from sb3_stateful.envs.team import Agent, Team, not_finite
+from sb3_stateful.envs.turns import Turns
 
 _WITHOUT_STATE = "let critics read all observations instead, with MultiAgentEnv(env, use_state=False)."
 
@@ -26,34 +27,39 @@ def _is_pettingzoo(env: Any, kind: str) -> bool:
 
 
 class MultiAgentEnv(gym.Env):
-    """A PettingZoo ``ParallelEnv`` as a ``gymnasium.Env``, for Monitor, VecEnvs and :class:`MADDPG`.
+    """A PettingZoo game as a ``gymnasium.Env``, for Monitor, VecEnvs, :class:`MADDPG` and :class:`MAPPO`.
 
     An observation is one vector. It holds each agent's flattened observation, the env's state, a flag for each
     agent that is to act, and the action masks. An action is one vector too, in which a discrete choice is a
     number. The reward is the mean over all agents. The episode ends when no agent is left, and is truncated if
-    any of the last ones was.
+    any of the last ones was. In a turn-based game, a step is one move.
 
     ``info["rewards"]``, ``info["terminations"]`` and ``info["truncations"]`` are arrays in the order of
     :attr:`agents`. ``info["infos"]`` holds those of the agents' own infos that are not empty.
 
-    :param env: The game. It must list every agent that can ever play in ``possible_agents``.
+    :param env: A ``ParallelEnv`` or an ``AECEnv``. It must list every agent that can ever play in ``possible_agents``.
     :param use_state: Whether critics read the env's ``state()``, if it has one, in place of all observations.
     """
 
     agents: list[Agent]
     """``possible_agents``, with each moved up beside the others that have its spaces."""
+    latest: tuple[Mapping[Agent, Any], Mapping[Agent, Any]]
+    """The observations and infos as the game last gave them, which fixed players act on."""
 
     def __init__(self, env: Any, use_state: bool = True) -> None:
         _check_game(env)
-        self.parallel_env = env
+        takes_turns = _is_pettingzoo(env, "AECEnv")
+        self.parallel_env = Turns(env) if takes_turns else env
         agent_spaces = {a: (env.observation_space(a), env.action_space(a)) for a in env.possible_agents}
-        self.team_layout = team = Team(agent_spaces, _state_space(env) if flag("use_state", use_state) else None)
+        state_space = _state_space(env) if flag("use_state", use_state) else None
+        self.team_layout = team = Team(agent_spaces, state_space, takes_turns)
         self.agents = team.agents
         self.observation_space = spaces.Box(-np.inf, np.inf, (team.row_width,), np.float32)
         self.action_space = spaces.Box(*team.bounds())
         self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
         self.render_mode = getattr(env, "render_mode", None)
         self._acting: set[Agent] = set()
+        """Those who are in the game, whether or not it is their turn."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
@@ -67,7 +73,7 @@ class MultiAgentEnv(gym.Env):
         action = np.asarray(action)
         if action.shape != self.action_space.shape:
             raise ValueError(f"The joint action must have shape {self.action_space.shape}, but got {action.shape}.")
-        actions = self.team_layout.actions_of(action, self._acting)
+        present, actions = self._acting, self.team_layout.actions_of(action, self._movers())
         observations, rewards, terminations, truncations, infos = self.parallel_env.step(actions)
 
         reward = self._by_agent(rewards, np.float32)
@@ -76,8 +82,8 @@ class MultiAgentEnv(gym.Env):
             raise not_finite(f"Agent {self.agents[index]!r}'s reward", reward[index])
         # Some envs drop an agent from env.agents only at the next step.
         self._acting = {a for a in self.parallel_env.agents if not (terminations.get(a) or truncations.get(a))}
-        truncated = {a: truncations.get(a) and not terminations.get(a) for a in actions}
-        for agent in [a for a in actions if truncated[a] and a not in observations]:
+        truncated = {a: truncations.get(a) and not terminations.get(a) for a in present}
+        for agent in [a for a in present if truncated[a] and a not in observations]:
             truncated[agent] = False
             warnings.warn(
                 f"Agent {agent!r} was truncated without a final observation, so it cannot bootstrap and counts as "
@@ -86,7 +92,7 @@ class MultiAgentEnv(gym.Env):
             )
         info = {
             "rewards": reward,
-            "terminations": self._by_agent({a: a not in self._acting and not truncated[a] for a in actions}, bool),
+            "terminations": self._by_agent({a: a not in self._acting and not truncated[a] for a in present}, bool),
             "truncations": self._by_agent(truncated, bool),
             **_own_infos(infos),
         }
@@ -100,6 +106,9 @@ class MultiAgentEnv(gym.Env):
     def close(self) -> None:
         self.parallel_env.close()
 
+    def _movers(self) -> set[Agent]:
+        return self._acting & {self.parallel_env.agent_selection} if self.team_layout.takes_turns else self._acting
+
     def _by_agent(self, values: Mapping[Agent, Any], dtype: type) -> np.ndarray:
         return np.array([values.get(agent, 0) for agent in self.agents], dtype).reshape(len(self.agents))
 
@@ -112,7 +121,8 @@ class MultiAgentEnv(gym.Env):
                 "List every agent that can ever play there."
             )
         state = _state_of(self.parallel_env) if with_state and team.state_space is not None else None
-        return team.pack(observations, infos, self._acting, state)
+        self.latest = observations, infos
+        return team.pack(observations, infos, self._movers(), state)
 
 
 def _own_infos(infos: Mapping[Agent, Any]) -> dict[str, Any]:
@@ -121,14 +131,10 @@ def _own_infos(infos: Mapping[Agent, Any]) -> dict[str, Any]:
 
 
 def _check_game(env: Any) -> None:
-    if _is_pettingzoo(env, "AECEnv"):
-        raise ValueError(
-            f"{env} is a turn-based (AEC) env, but MADDPG's agents all act at once. Make it with parallel_env(), "
-            "or convert it with pettingzoo.utils.aec_to_parallel if its agents' moves take effect together."
-        )
-    if not _is_pettingzoo(env, "ParallelEnv"):
+    if not is_game(env):
         raise TypeError(
-            f"MultiAgentEnv takes a PettingZoo ParallelEnv, but got {env!r}. Give MADDPG a Gymnasium env as it is."
+            f"MultiAgentEnv takes a PettingZoo ParallelEnv or AECEnv, but got {env!r}. Give an algorithm a Gymnasium "
+            "env as it is."
         )
     if not getattr(env, "possible_agents", None):
         raise ValueError(
@@ -139,7 +145,8 @@ def _check_game(env: Any) -> None:
 
 def _state_space(env: Any) -> spaces.Space | None:
     """Both ``state()`` and ``state_space`` are optional, and wrappers define the first anyway, so this tries it."""
-    if type(env).state is sys.modules["pettingzoo"].ParallelEnv.state:
+    pettingzoo = sys.modules["pettingzoo"]
+    if type(env).state in (pettingzoo.ParallelEnv.state, pettingzoo.AECEnv.state):
         return None
     env.reset()
     if not callable(env.unwrapped.state):  # Some of PettingZoo's own games keep their data under this name.

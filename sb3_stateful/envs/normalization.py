@@ -84,16 +84,17 @@ class FrozenNormalize(VecEnvWrapper):
         self._statistics = statistics
 
     def reset(self) -> Any:
-        return self._normalized(self.venv.reset())
+        return normalized(self.venv.reset(), self._statistics)
 
     def step_wait(self) -> Any:
         observations, *rest = self.venv.step_wait()
-        return self._normalized(observations), *rest
+        return normalized(observations, self._statistics), *rest
 
-    def _normalized(self, observations: Any) -> Any:
-        if not isinstance(observations, dict):
-            return self._statistics[None](observations)
-        return observations | {key: normalizer(observations[key]) for key, normalizer in self._statistics.items()}
+
+def normalized(observations: Any, statistics: Statistics) -> Any:
+    if not isinstance(observations, dict):
+        return statistics[None](observations)
+    return observations | {key: normalizer(observations[key]) for key, normalizer in statistics.items()}
 
 
 def running_statistics(normalize: VecNormalize | None) -> list[RunningMeanStd]:

@@ -57,11 +57,16 @@ class Team:
 
     :param agent_spaces: Each agent's observation space and action space.
     :param state_space: The space of the env's ``state()``, if critics are to read it.
+    :param takes_turns: Whether an agent may wait between its moves.
     """
 
     def __init__(
-        self, agent_spaces: Mapping[Agent, tuple[spaces.Space, spaces.Space]], state_space: spaces.Space | None = None
+        self,
+        agent_spaces: Mapping[Agent, tuple[spaces.Space, spaces.Space]],
+        state_space: spaces.Space | None = None,
+        takes_turns: bool = False,
     ) -> None:
+        self.takes_turns = takes_turns
         pairs = list(agent_spaces.values())
         self.agents = sorted(agent_spaces, key=lambda agent: pairs.index(agent_spaces[agent]))
         self.spaces, self.state_space = {agent: agent_spaces[agent] for agent in self.agents}, state_space
@@ -88,21 +93,30 @@ class Team:
         """bool ``[action_width]``: set in the columns of the encoded actions that belong to a Box."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Team) and (self.agents, self.spaces, self.state_space) == (
-            other.agents,
-            other.spaces,
-            other.state_space,
-        )
+        return isinstance(other, Team) and (self.agents, self.__reduce__()) == (other.agents, other.__reduce__())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Team, (self.spaces, self.state_space)
+        return Team, (self.spaces, self.state_space, self.takes_turns)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An env in a file of format 1 holds all of a team's attributes, some under other names."""
         vars(self).update(vars(Team(state["spaces"], state["state_space"])))
 
     def __repr__(self) -> str:
-        return f"Team({self.spaces}, state_space={self.state_space})"
+        return f"Team({self.spaces}, state_space={self.state_space}{', takes_turns=True' * self.takes_turns})"
+
+    def is_pixel(self) -> np.ndarray:
+        """bool ``[n_features]``: set in the columns of images."""
+        parts = [member.observation_space for member in self.members] + [self.state_space] * (
+            self.state_space is not None
+        )
+        return np.concatenate([_is_pixel(part) for part in parts])  # type: ignore[arg-type]
+
+    def seen_by_critics(self) -> tuple[slice, list[spaces.Space]]:
+        """The columns that describe the whole game, and their spaces: the state's, or else every observation's."""
+        if self.state_space is not None:
+            return slice(self.n_observed, self.n_features), [self.state_space]
+        return slice(0, self.n_observed), [member.observation_space for member in self.members]
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """The lowest and the highest joint action."""
@@ -127,7 +141,7 @@ class Team:
                 write_flat(
                     row[member.features], member.observation_space, observation, f"Agent {agent!r}'s observation"
                 )
-                mask = _mask_of(agent, member.actions, observation, infos.get(agent), may_be_empty=not acts)
+                mask = mask_of(agent, member.actions, observation, infos.get(agent), may_be_empty=not acts)
                 if mask is not None and (acts or _allows_an_action(member.actions, mask)):
                     masks[member.masks] = mask
             elif acts:
@@ -153,8 +167,8 @@ class Team:
             return [self.agents[self.index(agent)] for agent in agents]
         acting = []
         for agent in (name for name in observations if name != _SHARED_KEY or name in self.spaces):
-            actions = self.members[self.index(agent)].actions
-            mask = _mask_of(agent, actions, observations[agent], infos.get(agent), may_be_empty=True)
+            actions = self.member(agent).actions
+            mask = mask_of(agent, actions, observations[agent], infos.get(agent), may_be_empty=True)
             if mask is None or _allows_an_action(actions, mask):
                 acting.append(agent)
             elif is_first_step:
@@ -175,6 +189,9 @@ class Team:
             for block in self.blocks
         )
         return np.concatenate([part.reshape(len(encoded), -1) for part in by_block], 1)
+
+    def member(self, agent: Agent) -> Block:
+        return self.members[self.index(agent)]
 
     def actions_of(self, joint_action: np.ndarray, agents: Collection[Agent]) -> dict[Agent, Any]:
         """The actions of ``agents``, each a member of that agent's own space."""
@@ -228,7 +245,7 @@ def given_mask(observation: Any, info: Any) -> Any:
     return holder.get(MASK_KEY) if isinstance(holder, dict) else None
 
 
-def _mask_of(agent: Agent, actions: Actions, observation: Any, info: Any, may_be_empty: bool) -> np.ndarray | None:
+def mask_of(agent: Agent, actions: Actions, observation: Any, info: Any, may_be_empty: bool) -> np.ndarray | None:
     if (mask := given_mask(observation, info)) is None or not isinstance(actions, DiscreteActions):
         return None
     if isinstance(observation, dict) and mask is observation.get(MASK_KEY) and isinstance(mask, np.ndarray):
@@ -245,6 +262,20 @@ def _flat_size(subject: str, space: spaces.Space) -> int:
     if not space.is_np_flattenable:
         raise ValueError(f"{subject} {space}, which has no fixed size. Pad it into a Box.")
     return int(spaces.flatdim(space))
+
+
+def flat_space(space: spaces.Space) -> spaces.Box:
+    """The space of what :func:`write_flat` writes."""
+    flat: Any = spaces.flatten_space(space)
+    high = np.where(_is_pixel(space), 1, flat.high)
+    with np.errstate(over="ignore"):  # A bound beyond float32 stands for infinity.
+        return spaces.Box(flat.low.astype(np.float32), high.astype(np.float32))
+
+
+def _is_pixel(space: spaces.Space) -> np.ndarray:
+    if isinstance(space, spaces.Dict):
+        return np.concatenate([_is_pixel(part) for part in space.spaces.values()])
+    return np.full(spaces.flatdim(space), is_image_space(space))
 
 
 def write_flat(columns: np.ndarray, space: spaces.Space, value: Any, subject: str) -> None:

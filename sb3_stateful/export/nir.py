@@ -36,7 +36,7 @@ def export_nir(
 
     :param model: A model with a spiking actor, or its policy.
     :param path: Where to write. A path without a suffix gets ``.nir``.
-    :param agent: For :class:`MADDPG` and :class:`MATD3`, whose actor to write.
+    :param agent: For a team, whose actor to write.
     :param whole: Whether the graph goes from the raw observation to the action values, with any recurrent synapses as a
         cycle. If not, it goes from the encoder's output to the last spikes, and the layers must be feed-forward.
     :param vec_normalize: With ``whole``, the ``VecNormalize`` whose statistics go inside the file, or ``False`` for

@@ -16,6 +16,7 @@ from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.export.nir_nodes import Stage, linear_node, refusal
 from sb3_stateful.networks.actor import Actor
 from sb3_stateful.networks.features import Pixels
+from sb3_stateful.networks.normalizer import RunningScale
 
 _FAR = 2.0**20  # A probe this far from zero loses none of the scale to rounding.
 
@@ -35,8 +36,13 @@ def input_stages(actor: Actor, normalizer: Normalizer | None, is_team: bool, sha
             )
         scale, shift = scale / std, (shift - mean) / std if is_team else shift - scale * mean / std
     core = actor.core
-    while isinstance(core, Chain):  # A team keeps its extractor here, and all that Pixels does is reorder.
-        if not isinstance(core.before, nn.Identity):
+    while isinstance(
+        core, Chain
+    ):  # A team keeps its statistics and its extractor here, and all that Pixels does is reorder.
+        if isinstance(core.before, RunningScale):
+            factor, mean = core.before.scale.numpy(), core.before.mean.numpy()
+            scale, shift = scale * factor, (shift - mean) * factor
+        elif not isinstance(core.before, nn.Identity):
             if not isinstance(extractor := getattr(core.before, "net", None), Pixels):
                 raise _no_node_for(type(extractor).__name__)
             scale, shift = core.before(torch.tensor(np.stack([scale, shift]))).numpy()

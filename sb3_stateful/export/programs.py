@@ -33,8 +33,8 @@ def export_onnx(
     :param path: Where to write. A path without a suffix gets ``.onnx``.
     :param vec_normalize: The ``VecNormalize`` whose statistics go inside the file, which then takes raw
         observations. Without one it takes what ``predict`` takes; ``False`` says that this is meant.
-        A MADDPG model keeps its own statistics, which go in unless this is ``False``.
-    :param agent: For :class:`MADDPG` and :class:`MATD3`, whose actor to write.
+        A team's or an off-policy model's own statistics go in unless this is ``False``.
+    :param agent: For a team, whose actor to write.
     """
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")

@@ -85,7 +85,7 @@ def actor_of(model: Model, agent: Any = None) -> Actor:
         return policy.as_actor(agent)
     if agent is not None:
         raise ValueError(
-            f"agent={agent!r} is only for MADDPG and MATD3, but got a {type(policy).__name__}. Leave it out."
+            f"agent={agent!r} is only for MAPPO, MADDPG and MATD3, but got a {type(policy).__name__}. Leave it out."
         )
     return policy.as_actor()
 
@@ -96,7 +96,7 @@ def spiking_actor_of(model: Model, user: str) -> Actor:
     if hasattr(policy, "actor_core"):
         return policy.as_actor()
     if hasattr(policy, "team"):
-        raise ValueError(f"{user} is for a single agent. MADDPG logs the firing rates of its agents itself.")
+        raise ValueError(f"{user} is for SB3's own algorithms. This one logs its firing rates itself.")
     raise not_spiking(model, user)
 
 

@@ -1,5 +1,6 @@
 """Building a core from its name or its class."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from sb3_stateful._options import choose, construct
@@ -14,6 +15,14 @@ CORES: dict[str, type[Core]] = {
     "mlp": MLPCore,
     "spiking": SpikingCore,
 }
+
+
+def small_core(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Defaults under a policy's ``options``: a GRU unless they name a core, 64 wide unless they give a width."""
+    sizes = {**(options.get("core_kwargs") or {}), **(options.get("lstm_kwargs") or {})}
+    is_ours = choose("core", options.get("core") or "gru", CORES, Core) in CORES.values()
+    has_width = "hidden_size" in sizes or options.get("lstm_hidden_size") is not None
+    return {"core": "gru"} | ({"core_kwargs": {"hidden_size": 64}} if is_ours and not has_width else {})
 
 
 def build_core(core: str | type[Core], input_size: int, core_kwargs: dict[str, Any]) -> Core:

@@ -1,4 +1,4 @@
-"""Running statistics of the observations, as a layer of the policy."""
+"""Running statistics of the observations and of the returns, as layers of the policy."""
 
 from collections.abc import Callable
 from typing import Any
@@ -63,3 +63,24 @@ class RunningScale(nn.Module):
         self.variance.copy_(variance)
         # A feature that has never varied keeps its scale. Nothing is clipped, so its first change would be huge.
         self.scale.copy_(torch.where(variance > _LEAST_VARIANCE, variance.rsqrt(), 1))
+
+
+class ValueScale(nn.Module):
+    """Multiplies a critic's output by the root mean square of all returns so far.
+
+    That is 0 until a return has been seen, so no unit of reward is ever assumed. The mean is not taken out: where
+    rewards are costs, an untrained value near 0 is an optimistic one, which draws the agent to what it has not tried.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.count, self.size = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(()))
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        return outputs * self.size
+
+    def update(self, returns: np.ndarray, total: Callable[[Tensor], Tensor]) -> None:
+        squares = torch.as_tensor(returns, device=self.size.device).double().square()
+        count = self.count + total(squares.new_tensor(len(squares)))
+        self.size.copy_(((self.count * self.size.double().square() + total(squares.sum())) / count.clamp(min=1)).sqrt())
+        self.count.copy_(count)

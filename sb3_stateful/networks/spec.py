@@ -31,6 +31,8 @@ class NetworkSpec:
         self.spiking = None if spiking is None else spiking.with_options(options)
         self._core = "lstm" if spiking else options.get("core", "lstm")
         self._core_kwargs = _core_kwargs(options, {} if spiking else options.get("core_kwargs") or {})
+        if spiking and options.get("skip_connection"):
+            raise ValueError("A spiking actor has no layers after its core for skip_connection to feed. Leave it out.")
         if "lr" in (options.get("optimizer_kwargs") or {}):
             warn_of_no_effect("optimizer_kwargs['lr']", "the algorithm's learning_rate replaces it")
 

@@ -95,9 +95,6 @@ class Cores(nn.Module):
         self.by_agent = [networks[owner] for owner in owners]
         self.output_size, self.n_parts = networks[0].output_size, len(networks[0].initial_state(1))
 
-    def initial_state(self, batch_size: int, device: torch.device) -> State:
-        return tuple(part for core in self.by_agent for part in start_state(core, batch_size, device))
-
     def replay(self, x: Tensor, starts: Tensor, burn_in: int) -> tuple[Tensor, list[dict[str, Tensor]]]:
         """From ``[N or 1, T, B, F]`` to ``[N, T - burn_in, B, output_size]``, and each agent's spikes by layer.
 

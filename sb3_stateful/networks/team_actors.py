@@ -11,6 +11,7 @@ from sb3_stateful.cores import Core, State
 from sb3_stateful.cores.chain import Chain
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.data.windows import Steps
+from sb3_stateful.envs.actions import Actions
 from sb3_stateful.envs.normalization import Normalizer, NormalizingLayer
 from sb3_stateful.envs.team import Block, width
 from sb3_stateful.networks.range_watch import RangeWatch
@@ -24,12 +25,15 @@ class BlockActors(nn.Module):
 
     :param leaders: For each of these agents, a number that is the same for those that share a network.
     :param has_core: Whether the policy is one with a core. A features extractor gets one around it either way.
+    :param actions: What their outputs mean.
     """
 
-    def __init__(self, block: Block, leaders: Sequence[int], spec: NetworkSpec, has_core: bool) -> None:
+    def __init__(
+        self, block: Block, leaders: Sequence[int], spec: NetworkSpec, has_core: bool, actions: Actions
+    ) -> None:
         super().__init__()
-        self.block, self.owners = block, numbered(leaders)
-        space, n_outputs = block.observation_space, block.actions.width
+        self.block, self.owners, self.actions = block, numbered(leaders), actions
+        space, n_outputs = block.observation_space, actions.n_outputs
         self.cores: Cores | None = None
         if has_core or needs_extractor(space, spec.options):
             self.cores = Cores(self.owners, lambda: _own_layers(space, n_outputs, spec, has_core))
@@ -37,7 +41,7 @@ class BlockActors(nn.Module):
         if spec.spiking is None:
             n_inputs = spaces.flatdim(space) if self.cores is None else self.cores.output_size
             sizes = [*spec.layers("pi", default=[64] if has_core else [64, 64]), n_outputs]
-            activation, gains = spec.options["activation_fn"], block.actions.initial_gains
+            activation, gains = spec.options["activation_fn"], actions.initial_gains
             self.head = StackedMLP(self.owners, [n_inputs], sizes, activation, gains)
         self.n_state_parts = 0 if self.cores is None else self.cores.n_parts * len(block)
         self._range_watch = RangeWatch()
@@ -69,18 +73,20 @@ class BlockActors(nn.Module):
         before = None if normalizer is None else NormalizingLayer(normalizer)
         core = None if self.cores is None else copy.deepcopy(self.cores.by_agent[position])
         head = None if self.head is None else self.head.unstacked(self.owners[position])
-        return Chain(spaces.flatdim(self.block.observation_space), before, core, head, self.block.actions.width)
+        return Chain(spaces.flatdim(self.block.observation_space), before, core, head, self.actions.n_outputs)
 
 
 def _own_layers(space: spaces.Space, n_outputs: int, spec: NetworkSpec, has_core: bool) -> Core:
     """Everything of an actor that cannot be stacked. It reads the agent's flattened observation."""
     options = spec.options | spec.actor_extractor(channels_first(space))
+    size, skips = spaces.flatdim(space), spec.options.get("skip_connection", False)
     if not needs_extractor(space, options):
-        return spec.actor_core(spaces.flatdim(space), n_outputs, space)
+        plain = spec.actor_core(size, n_outputs, space)
+        return Chain(size, None, plain, None, size + plain.output_size, skips) if skips else plain
     extractor = Extractor(space, options)
     core = spec.actor_core(extractor.features_dim, n_outputs, channels_first(space)) if has_core else None
-    output_size = extractor.features_dim if core is None else core.output_size
-    return Chain(spaces.flatdim(space), extractor, core, None, output_size)
+    output_size = extractor.features_dim if core is None else core.output_size + skips * core.input_size
+    return Chain(size, extractor, core, None, output_size, skips)
 
 
 def joined(by_block: Sequence[Tensor]) -> Tensor:

@@ -1,14 +1,16 @@
-"""SB3's features extractors, for an agent whose observation is stored flat."""
+"""SB3's features extractors, for observations that are stored flat."""
 
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
-from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from torch import Tensor, nn
 
 from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.envs.team import Team
 from sb3_stateful.networks.features import DictExtractor, default_extractor, extractor_options
 
 
@@ -24,6 +26,39 @@ class Extractor(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return self.net(_unflatten(features, self._space))
+
+
+Part = tuple[spaces.Space, dict[str, Any]]
+"""A space, and the options that choose its extractor."""
+
+
+class PartsExtractor(BaseFeaturesExtractor):
+    """For several flattened observations side by side, or a dict of such rows. Each that needs one has an extractor.
+
+    :param parts: For each key, or for the key ``None``, what its row starts with. Any further columns are passed on.
+    """
+
+    def __init__(self, observation_space: spaces.Space, parts: dict[Any, list[Part]]) -> None:
+        sizes, nets = [], []
+        for key, row in parts_of(observation_space).items():
+            own = [spaces.flatdim(space) for space, _ in parts[key]]
+            sizes += [*own, spaces.flatdim(row) - sum(own)]
+            nets += [
+                *(Extractor(*part) if needs_extractor(*part) else nn.Identity() for part in parts[key]),
+                nn.Identity(),
+            ]
+        widths = (getattr(net, "features_dim", size) for net, size in zip(nets, sizes, strict=True))
+        super().__init__(observation_space, sum(widths))
+        self._sizes, self._keys, self.nets = sizes, list(parts_of(observation_space)), nn.ModuleList(nets)
+
+    def forward(self, rows: Any) -> Tensor:
+        rows = torch.cat([rows[key] for key in self._keys], 1) if isinstance(rows, dict) else rows
+        return torch.cat([net(part) for net, part in zip(self.nets, rows.split(self._sizes, 1), strict=True)], 1)
+
+
+def game_parts(team: Team, options: dict[str, Any]) -> list[Part]:
+    """What critics see of the game. A user's extractor is for observations, so a state gets the default one."""
+    return [(space, options if team.state_space is None else {}) for space in team.seen_by_critics()[1]]
 
 
 def needs_extractor(space: spaces.Space, options: dict[str, Any]) -> bool:

@@ -174,6 +174,10 @@ class Planner:
             return []
 
 
+def planners_in(policy: nn.Module) -> list[Planner]:
+    return [module.planner for module in policy.modules() if "planner" in vars(module)]  # type: ignore[misc]
+
+
 def _parts(job: str, policy: nn.Module) -> Iterator[tuple[str, Any]]:
     """A policy may name, in ``unused_in``, the children that a job does not run."""
     unused = tuple(f"policy.{name}." for name in getattr(policy, "unused_in", {}).get(job, ()))
@@ -217,7 +221,7 @@ def _tensors_in(value: Any) -> list[Tensor]:
     for part in value.values() if isinstance(value, dict) else value:
         if isinstance(part, Tensor):
             found.append(part)
-        elif part:
+        elif isinstance(part, tuple | list | dict):
             found += _tensors_in(part)
     return found
 

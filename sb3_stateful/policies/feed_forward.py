@@ -10,7 +10,7 @@ from sb3_stateful._options import option_names, reject_unknown
 from sb3_stateful.cores.chain import NoCore
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 
-_OPTIONS = (*option_names(ActorCriticPolicy)[3:], "critic_only_keys", "normalize_observations")
+_OPTIONS = (*option_names(ActorCriticPolicy)[3:], "critic_only_keys", "normalize_observations", "normalize_values")
 
 
 class FeedForwardPolicy(RecurrentPolicy):
@@ -18,8 +18,8 @@ class FeedForwardPolicy(RecurrentPolicy):
 
     It has the layers, the weights' names and, from the same seed, the initial weights of SB3's ``ActorCriticPolicy``.
 
-    :param options: Those of that policy, and :class:`RecurrentPolicy`'s ``critic_only_keys`` and
-        ``normalize_observations``.
+    :param options: Those of that policy, and :class:`RecurrentPolicy`'s ``critic_only_keys``,
+        ``normalize_observations`` and ``normalize_values``.
     """
 
     def __init__(

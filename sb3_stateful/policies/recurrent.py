@@ -34,7 +34,7 @@ from sb3_stateful.networks.heads import (
     init_orthogonally,
 )
 from sb3_stateful.networks.inference import act
-from sb3_stateful.networks.normalizer import ObservationNormalizer
+from sb3_stateful.networks.normalizer import ObservationNormalizer, ValueScale
 from sb3_stateful.networks.picklable import Picklable
 from sb3_stateful.networks.predict import DroppedStateWatch, checked_batch, start_flags
 from sb3_stateful.networks.sequences import (
@@ -55,7 +55,7 @@ _SB3_OPTIONS = option_names(ActorCriticPolicy)[3:]
 class RecurrentPolicy(Picklable, RecurrentPPOInterface):
     """An actor and a critic, each: features extractor, core, ``net_arch`` layers, head.
 
-    It trains under :class:`StatefulPPO`, stock ``sb3_contrib.RecurrentPPO`` and :class:`MADDPG`.
+    It trains under every algorithm of this package, and under stock ``sb3_contrib.RecurrentPPO``.
     With no options it is sb3-contrib's LSTM policy, with an extractor chosen from the observation space.
 
     :param core: ``"lstm"``, ``"gru"``, ``"mingru"``, ``"lru"``, ``"attention"``, ``"mlp"``, or a :class:`Core`
@@ -69,6 +69,8 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
     :param critic_only_keys: Keys of a Dict observation that only the critic sees. Acting does not need them.
     :param normalize_observations: Whether to keep running statistics of the Box observations, and scale them to mean 0
         and deviation 1. :class:`StatefulPPO` moves the statistics after each update.
+    :param normalize_values: Whether the critic learns returns that are divided by their running size, so that the
+        unit of the rewards does not matter. Its values are still in the env's units.
     :param skip_connection: Whether the layers after a core also read its input, so that the present need not pass
         through the memory.
     :param options: Those of SB3's ``ActorCriticPolicy``. ``activation_fn`` may be a name, such as ``"relu"``.
@@ -97,13 +99,14 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
         enable_critic_lstm: bool = True,
         critic_only_keys: Sequence[str] = (),
         normalize_observations: bool = False,
+        normalize_values: bool = False,
         skip_connection: bool = False,
         **options: Any,
     ) -> None:
         options |= {"core": core, "core_kwargs": core_kwargs, "lstm_kwargs": lstm_kwargs}
         options |= {"lstm_hidden_size": lstm_hidden_size, "n_lstm_layers": n_lstm_layers}
         options |= {"shared_lstm": shared_lstm, "enable_critic_lstm": enable_critic_lstm}
-        options |= {"critic_only_keys": critic_only_keys}
+        options |= {"critic_only_keys": critic_only_keys, "normalize_values": normalize_values}
         options |= {"normalize_observations": normalize_observations, "skip_connection": skip_connection}
         own = {name for cls in type(self).mro() if issubclass(cls, RecurrentPolicy) for name in option_names(cls)}
         self.spec = spec = NetworkSpec(type(self).__name__, options, {*own, *_SB3_OPTIONS}, self._spiking)
@@ -129,8 +132,6 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
         self.spec.check_networks("pi", "vf")
         if self.shared_lstm and self.enable_critic_lstm:
             raise ValueError("shared_lstm=True needs enable_critic_lstm=False: the critic can use only one core.")
-        if self.skip_connection and self.spec.spiking is not None:
-            raise ValueError("A spiking actor has no layers after its core for skip_connection to feed. Leave it out.")
         if for_sb3.get("squash_output") and not for_sb3.get("use_sde"):
             raise ValueError("squash_output=True needs gSDE. Pass use_sde=True to the algorithm.")
         if self.shared_lstm and not for_sb3.get("share_features_extractor", True):
@@ -165,6 +166,7 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
         self.mlp_extractor = hidden_layers(actor_size, actor_layers, critic_size, critic_layers, self.activation_fn)
         self.action_net = action_head(self, self.mlp_extractor.latent_dim_pi)
         self.value_net = nn.Linear(self.mlp_extractor.latent_dim_vf, 1)
+        self.value_scale = ValueScale() if spec.options["normalize_values"] else None
         if self.ortho_init:
             init_orthogonally(self, self.action_net)
         if spikes:  # The decoder gives the logits or means.
@@ -226,6 +228,7 @@ class RecurrentPolicy(Picklable, RecurrentPPOInterface):
                 output, critic_state, _ = self.critic_core.unroll(features, critic_state, starts)
                 memory = self._after_core(features, output)
         values = self.value_net(self.mlp_extractor.forward_critic(memory)).squeeze(1)
+        values = values if self.value_scale is None else self.value_scale(values)
         return PolicyOutput(self.distribution(actor, masks), values, PolicyState(actor.state, critic_state), actor)
 
     def actor_features(self, obs: Observation) -> Tensor:

@@ -18,7 +18,7 @@ from sb3_stateful.policies.recurrent import RecurrentPolicy
 class SpikingPolicy(RecurrentPolicy):
     """An actor of encoder, spiking layers and decoder, and an ordinary critic with an LSTM.
 
-    It trains under :class:`StatefulPPO`, stock ``sb3_contrib.RecurrentPPO`` and :class:`MADDPG`.
+    It trains under every algorithm of this package, and under stock ``sb3_contrib.RecurrentPPO``.
 
     :param core: ``"spiking"`` for :class:`SpikingCore`, ``"snntorch"`` for :class:`SnnTorchCore`, or a class.
     :param core_kwargs: The core's arguments. Those of ``SpikingCore`` start from one layer of 128 neurons

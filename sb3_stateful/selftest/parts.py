@@ -12,8 +12,12 @@ import torch
 from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.env_util import make_vec_env
 
+from sb3_stateful.algorithms.dqn import StatefulDQN
 from sb3_stateful.algorithms.maddpg import MADDPG, MATD3
+from sb3_stateful.algorithms.mappo import MAPPO
 from sb3_stateful.algorithms.ppo import StatefulPPO
+from sb3_stateful.algorithms.sac import StatefulSAC
+from sb3_stateful.algorithms.td3 import StatefulTD3
 from sb3_stateful.diagnostics import speed_report
 from sb3_stateful.kernels import Neuron, NeuronState, NeuronWeights, reference
 from sb3_stateful.kernels.cuda.self_check import self_check
@@ -112,11 +116,12 @@ def _route_times(device: torch.device) -> Checks:
 
 def _training(device: torch.device) -> Checks:
     def check(algorithm: Any, policy: str, options: dict[str, Any], graphs: bool) -> str:
-        is_ppo = algorithm is StatefulPPO
+        is_ppo, is_continuous = algorithm in (StatefulPPO, MAPPO), algorithm in (StatefulSAC, StatefulTD3)
         sizes = (
             {"n_steps": 32, "batch_size": 64, "n_epochs": 2} if is_ppo else {"learning_starts": 32, "batch_size": 64}
         )
-        env, settings = make_vec_env("CartPole-v1", 4), sizes | {"device": device, "cuda_graphs": graphs, "seed": 0}
+        env = make_vec_env("Pendulum-v1" if is_continuous else "CartPole-v1", 4)
+        settings = sizes | {"device": device, "cuda_graphs": graphs, "seed": 0}
         model = algorithm(policy, env, policy_kwargs=options, **settings)
         before = model.policy.parameters_to_vector()
         change = abs(model.learn(256).policy.parameters_to_vector() - before).max()
@@ -129,7 +134,8 @@ def _training(device: torch.device) -> Checks:
     policies = {core: ("RecurrentPolicy", {"core": core, "core_kwargs": {"hidden_size": 32}}) for core in CORES}
     policies |= {name: (name, {}) for name in ("SpikingPolicy", "MlpPolicy")}
     runs: list[tuple[Any, str]] = [(StatefulPPO, name) for name in policies]
-    runs += [(MADDPG, "MlpPolicy"), (MADDPG, "SpikingPolicy"), (MATD3, "gru")]
+    runs += [(MADDPG, "MlpPolicy"), (MADDPG, "SpikingPolicy"), (MATD3, "gru"), (MAPPO, "gru")]
+    runs += [(StatefulSAC, "gru"), (StatefulTD3, "lstm"), (StatefulDQN, "gru")]
     for graphs in (False, True)[: 1 + (device.type == "cuda")]:
         for algorithm, name in runs:
             label = f"{algorithm.__name__}, {name}" + ", cuda_graphs" * graphs

@@ -42,7 +42,7 @@ class FiringRates:
 class FiringRateCallback(BaseCallback):
     """Logs a spiking actor's firing rates under a stock algorithm, and warns of a silent or saturated layer.
 
-    :class:`StatefulPPO` and :class:`MADDPG` do this themselves. The callback runs the actor once more on each
+    This package's algorithms do this themselves. The callback runs the actor once more on each
     observation.
 
     :param window: The number of observations, over all envs, that each measurement averages.

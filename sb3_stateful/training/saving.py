@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr, recursive_setattr
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -113,7 +113,7 @@ def with_local_execution(saved: dict[str, Any], optimizer: Optimizer) -> dict[st
 def structure_of(policy: nn.Module, optimizer_names: Iterable[str]) -> dict[str, Any]:
     """What a user may have changed since the policy was built, and its ``state_dict``s only fit with."""
     policy = getattr(policy, "_orig_mod", policy)  # torch.compile wraps it.
-    optimizers = {name: _describe_optimizer(getattr(policy, name), policy) for name in optimizer_names}
+    optimizers = {name: _describe_optimizer(recursive_getattr(policy, name), policy) for name in optimizer_names}
     return {"reparametrizations": reparametrizations_of(policy), "optimizers": optimizers}
 
 
@@ -121,13 +121,13 @@ def restore_structure(policy: nn.Module, structure: dict[str, Any]) -> None:
     reparametrize(policy, structure["reparametrizations"])
     parameters = dict(policy.named_parameters())
     for name, (optimizer_class, groups) in structure["optimizers"].items():
-        if _describe_optimizer(built := getattr(policy, name), policy) != (optimizer_class, groups):
+        if _describe_optimizer(built := recursive_getattr(policy, name), policy) != (optimizer_class, groups):
             # A parameter that is not the policy's keeps its place, so that the others find their saved state.
             placeholder = torch.empty(0, device=next(policy.parameters()).device)
             params = [[parameters.get(each, placeholder.clone()) for each in group] for group in groups]
             options = {key: value for key, value in built.defaults.items() if key in ("lr", "fused")}
             options = options if "fused" in option_names(optimizer_class) else {"lr": options["lr"]}
-            setattr(policy, name, optimizer_class([{"params": group} for group in params], **options))
+            recursive_setattr(policy, name, optimizer_class([{"params": group} for group in params], **options))
 
 
 def _describe_optimizer(optimizer: Optimizer, policy: nn.Module) -> tuple[type[Any], list[list[str | None]]]:

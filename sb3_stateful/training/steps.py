@@ -16,8 +16,9 @@ from sb3_stateful.training.ranks import Ranks
 class GuardedSteps:
     """The steps of one optimiser in one call of ``train``. Parameters that are frozen then stay as they are.
 
-    :param clip: Clips the gradients of several networks, each by its own norm, and returns the sum of the norms. The
-        loss then reaches this optimiser's parameters alone. Without it, they are clipped together.
+    :param ranks: Without them, as off policy, the loss reaches this optimiser's parameters alone.
+    :param clip: Clips the gradients of several networks, each by its own norm, and returns the sum of the norms.
+        Without it, they are clipped together.
     :param policy: If its planner uses CUDA graphs, the clipping and the step are one.
     """
 
@@ -37,7 +38,7 @@ class GuardedSteps:
         self._kernel: Any = None
         self._gradients: Sequence[Tensor | None] | None = None
         self._n_steps = 0
-        self.n_skipped: Tensor | int = 0
+        self._n_skipped: Tensor | int = 0
 
     @property
     def obstacle(self) -> str | None:
@@ -66,34 +67,36 @@ class GuardedSteps:
                 for parameter, gradient in zip(self.trained, gradients, strict=True):
                     parameter.grad = gradient
             elif self.trained and loss.requires_grad:
-                loss.backward(inputs=None if self._clip is None else self.trained)
+                loss.backward(inputs=self.trained if self._ranks is None else None)
             if all(parameter.grad is None for parameter in self.trained):
                 return
         self._gradients = gradients
-        loss, max_norm = loss.detach(), self._max_grad_norm
+        loss = loss.detach()
         if self._ranks is not None:
             loss = self._ranks.sum_gradients(self.trained, loss)
-        if self._clip is not None:
-            loss, max_norm = loss + self._clip(max_norm), math.inf
         if self._policy is not None and gradients is not None:
-            return self.count(self._step_in_graph(loss, max_norm))
+            return self._count(self._step_in_graph(loss))
+        loss, max_norm = self._clipped_apart(loss)
         if self._kernel is None and self._n_steps < 2:  # An optimiser has no state until its first step.
             self._kernel = self._find_kernel()
         stepped = None if self._kernel is None else self._kernel(loss, max_norm, is_repeat)
-        self.count(self._step_in_torch(loss, max_norm) if stepped is None else not stepped)
+        self._count(self._step_in_torch(loss, max_norm) if stepped is None else not stepped)
 
-    def count(self, skipped: Tensor | int) -> None:
-        """Count one step, which may have been taken in a graph."""
-        self._n_steps, self.n_skipped = self._n_steps + 1, self.n_skipped + skipped
+    def _clipped_apart(self, loss: Tensor) -> tuple[Tensor, float]:
+        """Apply ``clip``. Return a number that is finite if the step may be taken, and the limit still to apply."""
+        return (loss, self._max_grad_norm) if self._clip is None else (loss + self._clip(self._max_grad_norm), math.inf)
 
-    def _step_in_graph(self, loss: Tensor, max_norm: float) -> Tensor:
+    def _count(self, skipped: Tensor | int) -> None:
+        self._n_steps, self._n_skipped = self._n_steps + 1, self._n_skipped + skipped
+
+    def _step_in_graph(self, loss: Tensor) -> Tensor:
         def step(loss: Tensor, gradients: list[Tensor | None]) -> Tensor:
             for parameter, gradient in zip(self.trained, gradients, strict=True):
                 parameter.grad = gradient
-            return self._step_in_torch(loss, max_norm)
+            return self._step_in_torch(*self._clipped_apart(loss))
 
         args, self._gradients = (loss, [parameter.grad for parameter in self.trained]), None
-        key = max_norm, *map(id, self.trained)
+        key = self._max_grad_norm, *map(id, self.trained)
         return (self._policy.planner.graphed("step", self._policy, step, args, key, [self._optimizer]) or step)(*args)
 
     def _find_kernel(self) -> Any:
@@ -121,10 +124,10 @@ class GuardedSteps:
             optimizer.step()
         return skip
 
-    def raise_if_any_was_skipped(self, loss_name: str = "loss") -> None:
-        if count := int(self.n_skipped):
+    def raise_if_any_was_skipped(self, name_of_loss: Callable[[], str] = lambda: "loss") -> None:
+        if count := int(self._n_skipped):
             raise FloatingPointError(
-                f"The {loss_name} or its gradient was not finite (NaN or infinity) in {count} of {self._n_steps} "
+                f"The {name_of_loss()} or its gradient was not finite (NaN or infinity) in {count} of {self._n_steps} "
                 "minibatches. Those steps were skipped, so the weights are still finite. Look for huge rewards or "
                 "observations (VecNormalize helps), too high a learning rate, or a fault in a custom network."
             )

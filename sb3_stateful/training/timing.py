@@ -45,12 +45,10 @@ class Timing:
         self.env = self.acting = self.update = self.callbacks = 0.0
         self.n_steps, self._began = 0, perf_counter()
 
-    def stop(self, obstacles: dict[str, str | None]) -> None:
-        """:param obstacles: For each job, why it did not run compiled, or ``None`` if it did."""
+    def stop(self, obstacles: list[dict[str, str | None]]) -> None:
+        """:param obstacles: For each network and job, why it did not run compiled, or ``None`` if it did."""
         seconds = {part: getattr(self, part) for part in ("env", "acting", "update", "callbacks")}
         seconds["other"] = perf_counter() - self._began - sum(seconds.values())
-        ran: dict[str, str | None] = {
-            job: obstacles[job] for job in ("acting", "update") if job in obstacles and seconds[job]
-        }
-        reasons = {job: obstacle for job, obstacle in ran.items() if obstacle is not None}
+        ran = [job for job in ("acting", "update") if seconds[job] and any(job in each for each in obstacles)]
+        reasons = {job: obstacle for job in ran for each in obstacles if (obstacle := each.get(job))}
         self.report = SpeedReport(self.n_steps, seconds, {job: job not in reasons for job in ran}, reasons)

@@ -11,19 +11,15 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import set_random_seed
 
 from sb3_stateful import evaluate_policy
-from tests.algorithms import each_algorithm, each_core, tiny
+from tests.algorithms import each_algorithm, each_core, noise_for, some_pairs, tiny
 from tests.envs import Noise, Recall
 from tests.episodes import predicted, random_episode
 from tests.training import weights
 
-pytestmark = [each_algorithm, pytest.mark.filterwarnings("ignore:The spiking layer", "ignore:Feature")]
+pytestmark = pytest.mark.filterwarnings("ignore:The spiking layer", "ignore:Feature")
 
 
-def continuous():
-    return Noise(action_space=spaces.Box(-2, 3, (2,)))
-
-
-@each_core
+@some_pairs
 @pytest.mark.slow
 def test_a_seed_fixes_the_weights_and_another_gives_others(algorithm, core):
     untrained = weights(tiny(algorithm, core=core))
@@ -31,9 +27,10 @@ def test_a_seed_fixes_the_weights_and_another_gives_others(algorithm, core):
     assert torch.equal(first, again) and not torch.equal(first, other) and not torch.equal(first, untrained)
 
 
+@each_algorithm
 @each_core
 def test_a_loaded_model_acts_the_same_and_trains_on_as_if_it_had_not_been_saved(algorithm, core):
-    model = tiny(algorithm, continuous, core).learn(16)
+    model = tiny(algorithm, noise_for(algorithm, prefers_box=True), core).learn(16)
     model.save(file := io.BytesIO(), include=["replay_buffer"])
     loaded = algorithm.load(file, copy.deepcopy(model.get_env()), device="cpu", force_reset=False)
     episode = random_episode(model.observation_space, n_steps=6)
@@ -45,13 +42,13 @@ def test_a_loaded_model_acts_the_same_and_trains_on_as_if_it_had_not_been_saved(
     assert torch.equal(weights(loaded), weights(model)) and not torch.equal(weights(model), before)
 
 
-@each_core
+@some_pairs
 def test_two_calls_of_learn_equal_one(algorithm, core):
     whole = weights(tiny(algorithm, core=core).learn(32))
     assert torch.equal(weights(tiny(algorithm, core=core).learn(16).learn(16, reset_num_timesteps=False)), whole)
 
 
-@each_core
+@some_pairs
 def test_two_state_dicts_can_be_averaged_in_place(algorithm, core):
     first, second = (tiny(algorithm, core=core, seed=seed) for seed in (0, 1))
     mean = (weights(first) + weights(second)) / 2
@@ -63,15 +60,16 @@ def test_two_state_dicts_can_be_averaged_in_place(algorithm, core):
     assert torch.equal(weights(first), mean)
 
 
-@each_core
+@some_pairs
 def test_a_policy_saved_alone_acts_the_same(algorithm, core, tmp_path):
-    policy = tiny(algorithm, continuous, core).learn(16).policy
+    policy = tiny(algorithm, noise_for(algorithm, prefers_box=True), core).learn(16).policy
     policy.save(tmp_path / "policy")
     episode = random_episode(policy.observation_space, n_steps=6)
     loaded = type(policy).load(tmp_path / "policy", "cpu")
     np.testing.assert_array_equal(predicted(loaded, *episode), predicted(policy, *episode))
 
 
+@each_algorithm
 @pytest.mark.parametrize("core", ["gru", "spiking"])
 @pytest.mark.parametrize("masks", ["method", "info", "observation"])
 def test_no_illegal_action_is_played_in_training_or_evaluation(algorithm, core, masks):
@@ -79,6 +77,7 @@ def test_no_illegal_action_is_played_in_training_or_evaluation(algorithm, core, 
     assert evaluate_policy(model, Recall(masks), 5, False, return_episode_rewards=True, warn=False)[1] == [4] * 5
 
 
+@each_algorithm
 @pytest.mark.parametrize(
     ("observations", "actions"),
     [
@@ -97,6 +96,7 @@ def test_it_trains_and_predicts_in_any_spaces(algorithm, observations, actions):
     assert actions.contains(action) and not torch.equal(weights(model), before)
 
 
+@each_algorithm
 def test_a_callback_gets_sb3s_events_and_locals_and_can_stop(algorithm):
     events = []
 

@@ -9,7 +9,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn.utils import parametrizations, prune
 
-from sb3_stateful import MADDPG, evaluate_policy
+from sb3_stateful import MADDPG, StatefulDQN, evaluate_policy
 from tests.algorithms import each_algorithm, optimizers, tiny
 from tests.envs import Noise
 from tests.episodes import predicted, random_episode
@@ -42,24 +42,25 @@ def test_a_read_only_file_is_left_untouched(algorithm, tmp_path):
 class Far(Noise):
     """Its observations are far from normalised, and its reward is the action."""
 
-    def __init__(self):
-        super().__init__(spaces.Box(50, 60, (2,)), spaces.Box(-1, 1, (1,)), length=3)
+    def __init__(self, algorithm):
+        actions = spaces.Discrete(50) if algorithm is StatefulDQN else spaces.Box(-1, 1, (1,))
+        super().__init__(spaces.Box(50, 60, (2,)), actions, length=3)
 
     def reset(self, *, seed=None, options=None):
         return super().reset(seed=0)
 
     def step(self, action):
         obs, _, *rest = super().step(action)
-        return obs, float(action[0]), *rest
+        return obs, float(np.sum(action)), *rest
 
 
 @each_algorithm
 def test_a_loaded_model_scores_on_a_bare_env_what_it_did_under_its_statistics(algorithm, tmp_path):
-    model = tiny(algorithm, env := VecNormalize(make_vec_env(Far, 2))).learn(32)
+    model = tiny(algorithm, env := VecNormalize(make_vec_env(lambda: Far(algorithm), 2))).learn(32)
     env.training = False
     model.save(tmp_path / "model")
-    score, _ = evaluate_policy(algorithm.load(tmp_path / "model"), Monitor(Far()), 1)
-    unnormalized, _ = evaluate_policy(model.policy, Monitor(Far()), 1)
+    score, _ = evaluate_policy(algorithm.load(tmp_path / "model"), Monitor(Far(algorithm)), 1)
+    unnormalized, _ = evaluate_policy(model.policy, Monitor(Far(algorithm)), 1)
     assert score == pytest.approx(evaluate_policy(model, env, 2)[0], abs=1e-5) != pytest.approx(unnormalized, abs=1e-4)
 
 
@@ -86,14 +87,17 @@ def test_a_loaded_team_scores_on_a_bare_game_what_predict_agents_does(tmp_path):
 )
 @pytest.mark.slow
 def test_a_reparametrised_model_loads_again_and_trains_on(algorithm, change, tmp_path):
-    model = tiny(algorithm, Far)
+    model = tiny(algorithm, lambda: Far(algorithm))
     change(cell := next(each for each in model.policy.modules() if isinstance(each, torch.nn.GRUCell)), "weight_hh")
     known = {weight for each in optimizers(model) for weight in each.param_groups[0]["params"]}
     if new := [weight for weight in cell.parameters() if weight not in known]:
         optimizers(model)[0].add_param_group({"params": new})
     model.learn(16).save(tmp_path / "model")
     model.policy.save(tmp_path / "policy")
-    loaded, episode = algorithm.load(tmp_path / "model", Far()), random_episode(model.observation_space, n_steps=6)
+    loaded, episode = (
+        algorithm.load(tmp_path / "model", Far(algorithm)),
+        random_episode(model.observation_space, n_steps=6),
+    )
     for each in (loaded, type(model.policy).load(tmp_path / "policy")):
         np.testing.assert_allclose(predicted(each, *episode), predicted(model, *episode), atol=1e-6)
     assert not torch.equal(weights(loaded.learn(32)), weights(model))

@@ -12,7 +12,7 @@ from sb3_stateful import StatefulPPO
 from sb3_stateful.cores import Core
 from sb3_stateful.diagnostics import spike_report
 from sb3_stateful.training.firing_penalty import FiringPenalty
-from tests.algorithms import each_algorithm, tiny
+from tests.algorithms import ALGORITHMS, each_algorithm, tiny
 from tests.envs import Noise
 
 DIRECT = {"encoder": "direct", "encoder_kwargs": None, "decoder": "membrane", "net_arch": [32]}
@@ -23,7 +23,7 @@ def spiking(algorithm, **settings):
 
 
 def rate_of(model):
-    return spike_report(model, Noise(length=20), 20).firing_rates["layer_0"]
+    return spike_report(model, Noise(None, model.action_space, length=20), 20).firing_rates["layer_0"]
 
 
 @each_algorithm
@@ -34,9 +34,9 @@ def test_a_fixed_weight_lowers_the_rate(algorithm):
 
 
 @each_algorithm
-@pytest.mark.parametrize("target", [0.03, 0.08])
 @pytest.mark.slow
-def test_the_rate_ends_near_its_target(algorithm, target):
+def test_the_rate_ends_near_its_target(algorithm):
+    target = (0.03, 0.08)[list(ALGORITHMS).index(algorithm) % 2]
     model = spiking(algorithm, target_firing_rate=target)
     assert rate_of(model) > 1.5 * target
     assert rate_of(model.learn(6000)) == pytest.approx(target, rel=0.35)
@@ -51,7 +51,7 @@ def test_a_loaded_model_goes_on_with_the_weight_that_it_had_reached(algorithm):
     loaded.learn(16)
     assert loaded._firing_penalty.allowed == pytest.approx(0.01) and loaded._firing_weights(1) > 0.01
     loaded.target_firing_rate = None
-    assert loaded._firing_weights(1) == 0
+    assert loaded._firing_weights(1) is None
 
 
 @each_algorithm

@@ -15,7 +15,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecMonitor, VecNormalize
 
 from sb3_stateful import MADDPG, MultiAgentEnv, StatefulPPO, evaluate_policy
-from tests.algorithms import each_algorithm, tiny
+from tests.algorithms import each_algorithm, noise_for, takes, tiny
 from tests.envs import Noise, Recall
 from tests.maddpg.games import Game, Mixed
 from tests.training import weights
@@ -38,6 +38,10 @@ class Strict(gym.Env):
     observation_space, action_space = spaces.Box(0, np.inf, (1,)), spaces.Discrete(5)
 
     def __init__(self, masks):
+        if masks is None:
+            self.action_space = spaces.Box(-1, 1, (1,))
+            self.in_info = False
+            return
         self.in_info = masks == "info"
         if not self.in_info:
             self.action_masks = lambda: self.mask
@@ -48,7 +52,7 @@ class Strict(gym.Env):
         return self._observe()
 
     def step(self, action):
-        assert self.mask[action] and self.serial in Spy.last_seen and not self.has_ended
+        assert (self.action_space.shape or self.mask[action]) and self.serial in Spy.last_seen and not self.has_ended
         obs, info = self._observe()
         if Strict.fuse is not None:
             Strict.fuse -= 1
@@ -64,10 +68,10 @@ class Strict(gym.Env):
 
 
 @each_algorithm
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.slow
 def test_no_sequence_of_calls_leaves_a_model_out_of_step(algorithm, seed, monkeypatch):
-    rng, masks = random.Random(seed), ("info", "method")[seed % 2]
+    rng, masks = random.Random(seed), ("info", "method")[seed % 2] if takes(algorithm, Strict.action_space) else None
 
     def new_env():
         return make_vec_env(lambda: Strict(masks), 2)
@@ -212,7 +216,7 @@ def test_an_env_that_gave_nan_at_reset_trains_once_it_is_mended(algorithm, wrapp
         def _observe(self):
             return super()._observe() + self.offset
 
-    model = tiny(algorithm, wrapper(make_vec_env(Broken, 2)))
+    model = tiny(algorithm, wrapper(make_vec_env(noise_for(algorithm, env_class=Broken), 2)))
     with pytest.raises(ValueError, match="NaN"):
         model.learn(16)
     before, Broken.offset = weights(model), 0

@@ -13,6 +13,7 @@ from stable_baselines3.common.torch_layers import NatureCNN
 
 from sb3_stateful import MADDPG, StatefulPPO
 from sb3_stateful._options import ALGORITHM_OPTIONS, option_defaults
+from sb3_stateful.cores import GRUCore
 from sb3_stateful.networks.distributions import DiscreteDistribution
 from sb3_stateful.networks.stacked import clip_each
 from tests.algorithms import ALGORITHMS, each_algorithm, optimizers, tiny
@@ -36,7 +37,7 @@ def reloaded(model, **changes):
 @pytest.mark.parametrize("spell", SPELLINGS.values(), ids=SPELLINGS)
 def test_every_number_and_flag_may_be_spelled_in_another_way(algorithm, spell):
     given = option_defaults(algorithm) | ALGORITHMS[algorithm] | {"seed": 3}
-    given |= {"ent_coef": 0.01, "normalize_advantage": False} if "ent_coef" in given else {}
+    given |= {"ent_coef": 0.01, "normalize_advantage": False} if "clip_range" in given else {}
     taken = option_defaults(algorithm).keys() & ALGORITHM_OPTIONS.keys()
     clean = {name: given[name] for name in taken - {"policy_kwargs"} if isinstance(given[name], int | float)}
     spelled = {name: spell(value) for name, value in clean.items()}
@@ -154,7 +155,8 @@ def test_refreshing_states_runs_no_more_rows_at_once_than_two_minibatches():
 @each_algorithm
 def test_the_rest_trains_while_one_network_is_frozen(algorithm):
     model = tiny(algorithm)
-    frozen = list((model.policy.actor_core if algorithm is StatefulPPO else model.policy.actor).parameters())
+    frozen = list(next(each for each in model.policy.modules() if isinstance(each, GRUCore)).parameters())
+    frozen = list(model.policy.actor.parameters()) if getattr(model.policy, "critic_target", None) else frozen
     before, values = weights(model), [each.requires_grad_(False).clone() for each in frozen]
     assert not torch.equal(weights(model.learn(32)), before) and all(map(torch.equal, frozen, values))
 

@@ -14,7 +14,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
 
 from sb3_stateful import MADDPG, EvalCallback, MultiAgentEnv, StatefulPPO, evaluate_policy
-from tests.algorithms import each_algorithm, tiny
+from tests.algorithms import each_algorithm, noise_for, tiny
 from tests.envs import Noise, Recall
 from tests.maddpg.games import Game, Mixed
 from tests.training import collect, weights
@@ -133,7 +133,7 @@ def unimplemented():
 def test_a_vec_env_with_only_the_required_methods_trains(algorithm, stub):
     class Minimal(VecEnv):
         def __init__(self):
-            self.inner = make_vec_env(Noise, 2)
+            self.inner = make_vec_env(noise_for(algorithm), 2)
             self.num_envs, self.render_mode = 2, None
             self.observation_space, self.action_space = self.inner.observation_space, self.inner.action_space
 

@@ -10,10 +10,12 @@ from gymnasium import spaces
 
 from benchmarks import multi_agent_paper as paper
 from sb3_stateful import MADDPG, MATD3
-from sb3_stateful.algorithms.maddpg_loss import actor_losses, critic_losses, td_targets
+from sb3_stateful.algorithms.ddpg_update import actor_losses, critic_losses
 from sb3_stateful.envs import actions as actions_module
+from sb3_stateful.training.descent import Descent
 from tests.devices import OneDevice
 from tests.maddpg.games import Game, Mixed, WithState, box, vectorised
+from tests.training import in_torch
 
 SMALL = {
     "MlpPolicy": {"net_arch": [8, 8]},
@@ -34,9 +36,16 @@ def sample(model, size=32):
 
 def losses_of(model, batch):
     policy = model.policy
-    view = policy.critic_inputs.view(batch.now)
-    critic = critic_losses(policy, batch, view, td_targets(policy, batch, model._smoothing()))
-    return critic, actor_losses(policy, batch, view, model.logit_penalty)
+    return critic_losses(policy, batch, model._smoothing())[0], actor_losses(policy, batch, None, model.logit_penalty)[
+        0
+    ]
+
+
+def update(model, batch):
+    """What one step of `train` measured."""
+    model._n_updates += 1
+    model._update(batch, descent := Descent(model.policy, model.max_grad_norm))
+    return descent.measured
 
 
 def weights_by_agent(modules, read):
@@ -81,7 +90,7 @@ class FixedNoise(paper.Noise):
 @pytest.mark.slow
 def test_gradients_and_weights_equal_the_plain_per_agent_version(algorithm, truncated, max_grad_norm, monkeypatch):
     model = filled(algorithm, game=Mixed(truncated=truncated), n_steps=1, max_grad_norm=max_grad_norm, tau=0.3)
-    policy, td3 = model.policy, algorithm is MATD3
+    policy, td3 = in_torch(model).policy, algorithm is MATD3
     with torch.no_grad():  # or a target network could stand in for its source
         for weight in (*policy.actor_target.parameters(), *policy.critic_target.parameters()):
             weight += 0.2 * torch.randn_like(weight)
@@ -89,9 +98,9 @@ def test_gradients_and_weights_equal_the_plain_per_agent_version(algorithm, trun
     monkeypatch.setattr(actions_module, "gumbel_like", FixedNoise.like)
     monkeypatch.setattr(torch, "randn_like", FixedNoise.like)
 
-    for update in range(1, 5):
-        batch, moves = sample(model), not td3 or update % 2 == 0
-        model._update(batch, model._steps())
+    for count in range(1, 5):
+        batch, moves = sample(model), not td3 or count % 2 == 0
+        update(model, batch)
         settings = (model.gamma, model.tau, max_grad_norm, model.logit_penalty, moves)
         paper.update(agents, paper.transitions(model, batch), FixedNoise(), td3, *settings)
 
@@ -252,9 +261,9 @@ def test_an_update_of_feed_forward_agents_takes_no_more_operations_for_more_of_t
 
     counts = []
     for n_agents in (2, 12):
-        model = filled(game=Game({f"a{i}": box(2) for i in range(n_agents)}), steps=10)
+        model = in_torch(filled(game=Game({f"a{i}": box(2) for i in range(n_agents)}), steps=10))
         with Count() as mode:
-            model._update(sample(model), model._steps())
+            update(model, sample(model))
         counts.append(mode.count)
     assert counts[0] == counts[1]
 
@@ -269,8 +278,8 @@ def test_a_whole_update_stays_on_the_device_and_reads_nothing_back(policy):
     model = MATD3(policy, game, device="meta", buffer_size=100, **options)
     model.replay_buffer = filled(game=game).replay_buffer
     with OneDevice():
-        losses = model._update(sample(model), model._steps())
-    assert [loss.device.type for loss in losses.values()] == ["meta", "meta"]
+        losses = update(model, sample(model))
+    assert [loss.device.type for (loss,) in losses.values()] == ["meta", "meta"]
 
 
 @pytest.mark.gpu
@@ -280,7 +289,7 @@ def test_a_team_trains_on_a_gpu_without_waiting_for_it_and_loads_on_the_cpu(poli
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(2):
-            model._update(sample(model), model._steps())
+            update(model, sample(model))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     model.save(tmp_path / "team")

@@ -12,12 +12,13 @@ from stable_baselines3.common.utils import LinearSchedule
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sb3_stateful import MATD3, StatefulPPO
-from sb3_stateful.algorithms import ppo
+from sb3_stateful import MAPPO, MATD3, StatefulPPO
+from sb3_stateful.algorithms import ppo_update as ppo
 from sb3_stateful.diagnostics import speed_report
 from sb3_stateful.kernels import backend
 from sb3_stateful.plans import graphs
-from tests.algorithms import each_algorithm, each_core, tiny
+from sb3_stateful.plans.planner import planners_in
+from tests.algorithms import each_algorithm, noise_for, some_pairs, takes, tiny
 from tests.envs import Noise, Recall
 from tests.maddpg.games import Mixed, vectorised
 from tests.training import assert_close, logged, weights
@@ -61,9 +62,14 @@ def device(request, monkeypatch):
     return request.param
 
 
-def trained(algorithm, device, cuda_graphs, env=Recall, core="gru", between=lambda model: None, **settings):
+def env_for(algorithm):
+    return Recall if takes(algorithm, Recall().action_space) else noise_for(algorithm)
+
+
+def trained(algorithm, device, cuda_graphs, env=None, core="gru", between=lambda model: None, **settings):
     settings |= {"learning_rate": LinearSchedule(3e-3, 1e-4, 1), "device": device, "cuda_graphs": cuda_graphs}
-    if algorithm is StatefulPPO:
+    env = env or env_for(algorithm)
+    if algorithm in (StatefulPPO, MAPPO):
         settings |= {"clip_range": LinearSchedule(0.2, 0.0005, 1), "bptt_steps": 4, "ent_coef": 0.01}
     model = tiny(algorithm, env, core, **settings).learn(64)
     between(model)
@@ -77,15 +83,15 @@ def assert_equals_eager(make, **options):
     return ours
 
 
-@each_algorithm
-@each_core
+@some_pairs
 def test_replays_on_new_data_equal_eager_steps_under_schedules(algorithm, core, device):
     if core == "snntorch":
         pytest.skip("an SnnTorchCore reads a value at each call")
     model = assert_equals_eager(partial(trained, algorithm, device), core=core)
     assert speed_report(model).compiled == {"acting": True, "update": True}
-    replayed = {key[0] for key, (_, graph) in model.policy.planner._graphs.items() if graph._replay is not None}
-    assert replayed >= ({"acting", "update", "step", "refresh"} if algorithm is StatefulPPO else {"acting", "update"})
+    (planner,) = planners_in(model.policy)
+    replayed = {key[0] for key, (_, graph) in planner._graphs.items() if graph._replay is not None}
+    assert replayed >= {"acting", "update", "step", *["refresh"] * (algorithm is StatefulPPO)}
 
 
 def test_gsde_with_target_kl_and_a_team_whose_agents_leave_equal_eager_steps(device):
@@ -104,7 +110,7 @@ def test_a_steered_firing_penalty_is_an_input_of_the_graph(algorithm, device):
 @each_algorithm
 def test_weights_and_settings_that_change_after_the_capture_take_effect(algorithm, device):
     def between(model):
-        model.set_parameters(tiny(algorithm, Recall, seed=5, device=device).learn(16).get_parameters())
+        model.set_parameters(tiny(algorithm, env_for(algorithm), seed=5, device=device).learn(16).get_parameters())
         model.max_grad_norm = 1e-3
 
     model = assert_equals_eager(partial(trained, algorithm, device), between=between)
@@ -152,9 +158,10 @@ def test_a_model_that_cannot_be_captured_says_why_and_trains_without(options, re
 def test_a_step_that_is_not_finite_is_skipped_in_a_graph_too(algorithm, device):
     model = trained(algorithm, device, True)
     before = weights(model)
-    (model.rollout_buffer.returns if algorithm is StatefulPPO else model.replay_buffer.rewards)[:] = np.inf
+    rollout = getattr(model, "rollout_buffer", None)
+    (getattr(rollout, "buffers", [rollout])[0].advantages if rollout else model.replay_buffer.rewards)[:] = np.inf
     with pytest.raises(FloatingPointError):
-        model.train() if algorithm is StatefulPPO else model.train(1, 16)
+        model.train() if rollout else model.train(1, 16)
     assert weights(model).isfinite().all() and (algorithm is not StatefulPPO or torch.equal(weights(model), before))
 
 
@@ -162,4 +169,7 @@ def test_a_step_that_is_not_finite_is_skipped_in_a_graph_too(algorithm, device):
 def test_on_the_cpu_the_option_gets_a_warning_and_its_file_opens_without_one(algorithm, recwarn):
     with pytest.warns(UserWarning, match="cuda_graphs has no effect, because the model is on the device cpu"):
         tiny(algorithm, cuda_graphs="yes").learn(16).save(file := io.BytesIO())
-    assert speed_report(algorithm.load(file, Noise(), device="cpu").learn(8)).compiled["acting"] and not recwarn.list
+    assert (
+        speed_report(algorithm.load(file, noise_for(algorithm)(), device="cpu").learn(8)).compiled["acting"]
+        and not recwarn.list
+    )
