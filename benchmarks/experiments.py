@@ -1,6 +1,7 @@
 """Experiments are kept as data in ``settings/*.toml``. This module turns one into a model.
 
-A table ``[task]`` holds what a task's variants share, and ``[task.variants.NAME]`` what one changes:
+``[all]`` holds what a file's tasks share, ``[task]`` what a task's variants share, and ``[task.variants.NAME]`` what
+one changes:
 
     env          a Gymnasium id, or "module:function" called with env_kwargs
     n_envs       the number of copies
@@ -39,7 +40,11 @@ _EVALUATION_SEED = 1_000_000  # far from every training seed
 
 def tasks_by_file() -> dict[str, dict[str, Settings]]:
     files = sorted(Path(__file__).with_name("settings").glob("*.toml"))
-    return {file.stem: tomllib.loads(file.read_text()) for file in files}
+    tables = {file.stem: tomllib.loads(file.read_text()) for file in files}
+    return {
+        file: {name: merged(tasks.get("all", {}), task) for name, task in tasks.items() if name != "all"}
+        for file, tasks in tables.items()
+    }
 
 
 def all_tasks() -> dict[str, Settings]:

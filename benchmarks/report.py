@@ -5,6 +5,7 @@ The picture of ``docs/energy.md`` is drawn too.
 
 What lies between ``<!-- results NAME: PATTERN -->`` and ``<!-- end -->`` is replaced. PATTERN is a regular
 expression, matched against the start of ``settings file/task/variant``. A result goes to the first block that it fits.
+``<!-- grid NAME: PATTERN -->`` gives medians alone, with a column for each variant.
 """
 
 import json
@@ -23,7 +24,9 @@ from benchmarks.train import RESULTS
 
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 
-_BLOCK = re.compile(r"(<!-- results (?P<name>[\w-]+): (?P<pattern>\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_BLOCK = re.compile(
+    r"(<!-- (?P<kind>results|grid) (?P<name>[\w-]+): (?P<pattern>\S+) -->\n).*?(<!-- end -->)", re.DOTALL
+)
 _COLUMNS = ["Task", "Variant", "Median", "By seed", "In training", "Steps", "CPU s", "`python -m benchmarks.train`"]
 _NOT_MEASURES = {"score", "success", "seed", "cpu_seconds", "curve", "settings"}
 
@@ -88,7 +91,25 @@ def _row(runs: Runs) -> list[str]:
 
 def table(tasks: list[list[Runs]]) -> str:
     rows = [["" if index else runs.title, *_row(runs)] for task in tasks for index, runs in enumerate(task)]
-    return "".join(f"| {' | '.join(row)} |\n" for row in [_COLUMNS, ["---"] * len(_COLUMNS), *rows])
+    return _markdown(_COLUMNS, rows)
+
+
+def grid(tasks: list[list[Runs]]) -> str:
+    def cell(runs: Runs) -> str:
+        scores = sorted(result["score"] for result in runs.results)
+        spread = f"<br><sub>{len(scores)} seeds: {_number(scores[0])} to {_number(scores[-1])}</sub>"
+        return _number(runs.median("score")) + (spread if len(scores) > 1 else "")
+
+    variants, rows = list(dict.fromkeys(runs.variant for task in sorted(tasks, key=len)[::-1] for runs in task)), []
+    for task in tasks:
+        cells, first = {runs.variant: cell(runs) for runs in task}, task[0]
+        steps = f"{first.settings['steps'] / 1000:,g}k"
+        rows.append([f"{first.title}<br>`{first.task}`", steps, *(cells.get(variant, "") for variant in variants)])
+    return _markdown(["Task", "Steps", *variants], rows)
+
+
+def _markdown(header: list[str], rows: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
 
 
 def draw(tasks: list[list[Runs]], path: Path) -> None:
@@ -104,7 +125,7 @@ def draw(tasks: list[list[Runs]], path: Path) -> None:
                 low, median, high = np.quantile([np.interp(steps, *curve) for curve in curves], [0, 0.5, 1], axis=0)
                 (line,) = axes.plot(steps, median, label=runs.variant)
                 axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-                axes.legend(fontsize="x-small")
+                axes.legend(fontsize="x-small", ncols=1 + len(task) // 6)
         axes.set_title(task[0].title, fontsize="small")
         axes.set_xlabel("steps", fontsize="small")
         axes.set_ylabel("training return", fontsize="small")
@@ -153,12 +174,13 @@ def main(page: Path = PAGE, folder: Path = RESULTS) -> None:
     def rewritten(block: re.Match) -> str:
         chosen = [runs for runs in left if re.match(block["pattern"], f"{runs.file}/{runs.task}/{runs.variant}")]
         if not chosen:
-            return block[1] + block[4]
+            return block[1] + block[5]
         left[:] = [runs for runs in left if runs not in chosen]
         tasks = [list(group) for _, group in groupby(sorted(chosen, key=lambda runs: runs.title), lambda r: r.task)]
         picture = f"images/{block['name']}.png"
         draw(tasks, page.parent / picture)
-        return f"{block[1]}\n{table(tasks)}\n![Learning curves]({picture})\n\n{block[4]}"
+        figures = grid(tasks) if block["kind"] == "grid" else table(tasks)
+        return f"{block[1]}\n{figures}\n![Learning curves]({picture})\n\n{block[5]}"
 
     text = _BLOCK.sub(rewritten, page.read_text(encoding="utf-8"))
     if left:

@@ -27,7 +27,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_stateful import MADDPG, MultiAgentEnv, StatefulPPO
+from sb3_stateful import MADDPG, MultiAgentEnv, StatefulDQN, StatefulPPO
 
 RESULT = Path(__file__).with_name("results") / "soak.json"
 
@@ -99,7 +99,12 @@ def multi_agent(steps: int) -> BaseAlgorithm:
     return MADDPG("MlpPolicy", env, buffer_size=steps // 10, train_freq=4, seed=1, device="cpu")
 
 
-FAMILIES = {"recurrent": recurrent, "spiking": spiking, "multi-agent": multi_agent}
+def off_policy(steps: int) -> BaseAlgorithm:
+    env = make_vec_env(Seeking, 64, seed=1)
+    return StatefulDQN("RecurrentPolicy", env, buffer_size=steps // 10, seed=1, device="cpu")
+
+
+FAMILIES = {"recurrent": recurrent, "spiking": spiking, "off-policy": off_policy, "multi-agent": multi_agent}
 
 
 class Readings(BaseCallback):

@@ -10,8 +10,9 @@ from typing import Any
 MODULES = ["sb3_stateful", "sb3_stateful.cores", "sb3_stateful.diagnostics", "sb3_stateful.export"]
 METHODS = {
     "Core": ["initial_state", "step", "unroll"],
-    "StatefulPPO": ["learn", "predict", "save", "load", "set_parameters", "with_memory", "extra_loss"],
+    "StatefulPPO": ["recommended", "learn", "predict", "save", "load", "set_parameters", "with_memory", "extra_loss"],
     "RecurrentPolicy": ["predict", "evaluate_sequence"],
+    "MAPPO": ["learn", "predict_agents"],
     "MADDPG": [
         "learn",
         "predict",

@@ -43,18 +43,18 @@ class Corridor(gym.Env):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=16_000)
+parser.add_argument("--steps", type=int, default=30_000)
 steps = parser.parse_args().steps
 
-agents = {"masks only": ("mlp", True), "memory only": ("gru", False), "memory and masks": ("gru", True)}
+agents = {
+    "masks only": ("MlpPolicy", True),
+    "memory only": ("RecurrentPolicy", False),
+    "memory and masks": ("RecurrentPolicy", True),
+}
 scores = {}
-for name, (core, use_masking) in agents.items():
-    env = make_vec_env(Corridor, n_envs=8, seed=0)
-    options = {"core": core, "core_kwargs": {"hidden_size": 32}}
-    model = StatefulPPO(
-        "RecurrentPolicy", env, n_steps=32, n_epochs=4, learning_rate=3e-3, policy_kwargs=options, seed=0
-    )
-    model.learn(steps, use_masking=use_masking, progress_bar=True)
+for name, (policy, use_masking) in agents.items():
+    model = StatefulPPO.recommended(policy, Corridor, seed=0)
+    env = model.learn(steps, use_masking=use_masking, progress_bar=True).get_env()
     scores[name], _ = evaluate_policy(model, make_vec_env(Corridor, n_envs=8, seed=100), 400, use_masking=use_masking)
 
     returns, lengths = (

@@ -6,16 +6,13 @@ import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from stable_baselines3.common.callbacks import StopTrainingOnRewardThreshold
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_stateful import EvalCallback, StatefulPPO
+from sb3_stateful import StatefulPPO
 from sb3_stateful.diagnostics import spike_report
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=600_000, help="the most to train for")
+parser.add_argument("--steps", type=int, default=200_000)
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 torch.set_num_threads(1)  # a network this small gains nothing from more
@@ -26,21 +23,8 @@ def cartpole_without_velocities() -> gym.Env:
     return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda obs: obs[[0, 2]], position_and_angle)
 
 
-env = VecNormalize(make_vec_env(cartpole_without_velocities, n_envs=64, seed=args.seed))
-model = StatefulPPO(
-    "SpikingPolicy",
-    env,
-    n_steps=32,
-    batch_size=512,
-    n_epochs=4,
-    learning_rate=LinearSchedule(2e-3, 0, 1),
-    seed=args.seed,
-    device="cpu",
-)
-# Trained on past its best, the agent lets the cart drift. So stop once it passes a check, on seeds of the check's own.
-check_env = VecNormalize(make_vec_env(cartpole_without_velocities, n_envs=30, seed=500), training=False)
-check = EvalCallback(check_env, StopTrainingOnRewardThreshold(499), n_eval_episodes=30, eval_freq=800, verbose=0)
-model.learn(args.steps, check, progress_bar=True)
+model = StatefulPPO.recommended("SpikingPolicy", cartpole_without_velocities, seed=args.seed, device="cpu")
+env = model.learn(args.steps, progress_bar=True).get_env()
 report = spike_report(model, make_vec_env(cartpole_without_velocities, n_envs=20, seed=1000), n_eval_episodes=20)
 
 figure, (curve, raster) = plt.subplots(1, 2, figsize=(10, 3.4), layout="constrained")

@@ -5,30 +5,18 @@ import argparse
 import matplotlib.pyplot as plt
 import torch
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_stateful import StatefulPPO
 from sb3_stateful.diagnostics import spike_report
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=80_000, help="for each target")
+parser.add_argument("--steps", type=int, default=120_000, help="for each target")
 args = parser.parse_args()
 torch.set_num_threads(1)  # a network this small gains nothing from more
 
 operations, returns = {}, {}
-for target in (None, 0.1, 0.03, 0.01):
-    model = StatefulPPO(
-        "SpikingPolicy",
-        VecNormalize(make_vec_env("CartPole-v1", n_envs=64, seed=0)),
-        target_firing_rate=target,
-        n_steps=32,
-        batch_size=512,
-        n_epochs=4,
-        learning_rate=LinearSchedule(3e-3, 0, 1),
-        seed=0,
-        device="cpu",
-    )
+for target in (None, 0.2, 0.1, 0.05, 0.02):
+    model = StatefulPPO.recommended("SpikingPolicy", "CartPole-v1", target_firing_rate=target, seed=0, device="cpu")
     model.learn(args.steps, progress_bar=True)
     report = spike_report(model, make_vec_env("CartPole-v1", n_envs=10, seed=1000), n_eval_episodes=10)
     operations[target], returns[target] = report.accumulates + report.multiply_accumulates, report.mean_return

@@ -34,10 +34,8 @@ class Simulator:
             if isinstance(node, nir.Affine | nir.Linear):
                 x = node.weight @ x + getattr(node, "bias", 0)
             elif isinstance(node, nir.LI | nir.LIF):
-                leak = node.v_leak - self.voltages[name]
-                x = self.voltages[name] = self.voltages[name] + self.graph.metadata["dt"] / node.tau * (
-                    leak + node.r * x
-                )
+                slope = (node.v_leak - self.voltages[name] + node.r * x) / node.tau
+                x = self.voltages[name] = self.voltages[name] + self.graph.metadata["dt"] * slope
                 if isinstance(node, nir.LIF):
                     x = x > node.v_threshold
                     self.voltages[name] = np.where(x, node.v_reset, self.voltages[name])
@@ -55,31 +53,14 @@ class Simulator:
 
 def train_and_export(path: str, steps: int, seed: int) -> None:
     import torch
-    from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.utils import LinearSchedule
-    from stable_baselines3.common.vec_env import VecNormalize
 
     from sb3_stateful import StatefulPPO
     from sb3_stateful.export import export_nir
 
     torch.set_num_threads(1)  # a network this small gains nothing from more
-    neurons = {"hidden_size": 24, "reset_mechanism": "zero", "reset_delay": False, "weight_bits": 8}
-    actor = {"encoder": "direct", "core_kwargs": neurons, "decoder": "membrane", "normalize_observations": True}
-    model = StatefulPPO(
-        "SpikingPolicy",
-        VecNormalize(make_vec_env(cartpole_without_velocities, n_envs=16, seed=seed), norm_obs=False, gamma=0.98),
-        target_firing_rate=0.1,
-        n_steps=64,
-        batch_size=256,
-        n_epochs=6,
-        learning_rate=LinearSchedule(4e-3, 0, 1),
-        gamma=0.98,
-        gae_lambda=0.9,
-        ent_coef=0.005,
-        policy_kwargs=actor,
-        seed=seed,
-        device="cpu",
-    )
+    neurons = {"hidden_size": 16, "reset_mechanism": "zero", "reset_delay": False, "weight_bits": 8}
+    settings = {"target_firing_rate": 0.3, "policy_kwargs": {"core_kwargs": neurons}, "seed": seed, "device": "cpu"}
+    model = StatefulPPO.recommended("SpikingPolicy", cartpole_without_velocities, **settings)
     export_nir(model.learn(steps, progress_bar=True), path, whole=True)
 
 
@@ -106,7 +87,7 @@ def play(path: str, n_episodes: int = 20) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=400_000)
+    parser.add_argument("--steps", type=int, default=300_000)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     train_and_export("actor.nir", args.steps, args.seed)

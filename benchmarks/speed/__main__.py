@@ -20,6 +20,7 @@ SECTIONS = {
     "training": training.first_steps,
     "whole-run": training.whole_run,
     "no-memory": training.without_memory,
+    "off-policy": training.off_policy,
     "tensor-env": training.tensor_env,
     "predict": training.predict,
     "threads": training.threads,
@@ -27,6 +28,8 @@ SECTIONS = {
     "linear": cores.linear,
     "spiking": cores.spiking,
     "scaling": scaling.growth,
+    "window": scaling.window,
+    "agents": scaling.agents,
     "buffer": scaling.buffer_size,
 }
 

@@ -1,15 +1,20 @@
-"""How time and memory per step change with the size of a rollout, and what its buffer takes."""
+"""How time and memory per step change with the size of a rollout, a window or a team."""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+from stable_baselines3.common.env_util import make_vec_env
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.experiments import make_model
 from benchmarks.speed.timing import Bench, peak_bytes, print_header, print_row, spread
 from benchmarks.speed.training import DEFAULTS, OURS, SB3_CONTRIB
+from sb3_stateful import MAPPO, MultiAgentEnv, StatefulPPO
+from sb3_stateful.diagnostics import speed_report
 
 
 def _buffer_bytes(model: Any) -> int:
@@ -33,6 +38,61 @@ def growth(bench: Bench) -> None:
     ]
     for label in list(sizes)[1:]:
         print_row([label, spread([times[label] / times[""] for times in rounds]), spread([memory[label] / memory[""]])])
+
+
+def window(bench: Bench) -> None:
+    def model(size: int) -> StatefulPPO:
+        options = {"core": "attention", "core_kwargs": {"window": size}}
+        return StatefulPPO.recommended("RecurrentPolicy", "CartPole-v1", policy_kwargs=options, device=bench.device)
+
+    print_header("Attention, against a window of 80", "Time", "Buffer and peak of the update")
+    short, long = (model(size).learn(1) for size in (80, 800))
+    times = [
+        bench.seconds(partial(long.learn, 1)) / bench.seconds(partial(short.learn, 1)) for _ in range(bench.rounds)
+    ]
+    memory = []
+    for each in (short, long):
+        each.policy.action_net.register_forward_hook(lambda *_: None)  # The profiler sees only what torch allocates.
+        memory.append(_buffer_bytes(each) + peak_bytes(each.train))
+    print_row(["A window of 800", spread(times), spread([memory[1] / memory[0]])])
+
+
+class Crowd(ParallelEnv):
+    """A game whose observations and state keep their sizes, however many play."""
+
+    metadata: ClassVar = {"render_modes": []}
+    state_space, _actions, _view = spaces.Box(-1, 1, (8,)), spaces.Discrete(4), np.zeros(8, np.float32)
+
+    def __init__(self, n_agents: int) -> None:
+        self.possible_agents = [f"agent_{index}" for index in range(n_agents)]
+
+    def observation_space(self, agent: str) -> spaces.Space:
+        return self.state_space
+
+    def action_space(self, agent: str) -> spaces.Space:
+        return self._actions
+
+    def state(self) -> np.ndarray:
+        return self._view
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict, dict]:
+        self.agents, self.t = list(self.possible_agents), 0
+        return dict.fromkeys(self.agents, self._view), {}
+
+    def step(self, actions: dict) -> tuple[dict, ...]:
+        self.t += 1
+        self.agents = self.agents if self.t < 25 else []
+        return *(dict.fromkeys(actions, each) for each in (self._view, 1.0, False, not self.agents)), {}
+
+
+def agents(bench: Bench) -> None:
+    def seconds(model: MAPPO) -> float:
+        return (bench.seconds(partial(model.learn, 1)) - speed_report(model).seconds["env"]) / len(model.agents)
+
+    print_header("MAPPO with shared parameters, against 3 agents", "Time per agent step, without the env")
+    envs = (make_vec_env(lambda size=size: MultiAgentEnv(Crowd(size)), 16) for size in (3, 30))
+    few, many = (MAPPO("MlpPolicy", env, share_parameters=True, device=bench.device).learn(1) for env in envs)
+    print_row(["30 agents", spread([seconds(many) / seconds(few) for _ in range(bench.rounds)])])
 
 
 def buffer_size(bench: Bench) -> None:

@@ -51,13 +51,14 @@ def _seconds(bench: Bench, settings: Settings, seed: int, steps: int, shares: li
     with warnings.catch_warnings(action="ignore"):
         model = make_model(settings, seed, str(bench.device))
         seconds = bench.seconds(partial(model.learn, steps))
-    if shares is not None and settings["algorithm"] == OURS["algorithm"]:
+    if shares is not None and settings["algorithm"].startswith("sb3_stateful"):
         shares.append(speed_report(model).seconds["env"] / seconds)
     return seconds
 
 
 def _warm_up(bench: Bench, settings: Settings) -> float:
-    return _seconds(bench, merged(settings, {"model": {"n_steps": 64, "n_epochs": 2}}), 0, 1)
+    shorter = {"n_steps": 64, "n_epochs": 2} if "PPO" in settings["algorithm"] else {"learning_starts": 0}
+    return _seconds(bench, merged(settings, {"model": shorter}), 0, 8)
 
 
 def _compare(bench: Bench, label: str, candidates: list[Settings], steps: int, rounds: int) -> None:
@@ -100,6 +101,14 @@ def without_memory(bench: Bench) -> None:
     for label, env, peer, steps in peers:
         candidates = [ours | {"env": env}, ours | {"env": env, "algorithm": peer}]
         _compare(bench, label, candidates, steps, bench.rounds if steps == _STEPS else 1)
+
+
+def off_policy(bench: Bench) -> None:
+    print_header("MlpPolicy's defaults", "Ours", "SB3", "Our time in the env")
+    for name, env, steps in [("SAC", "Pendulum-v1", 600), ("TD3", "Pendulum-v1", 600), ("DQN", "CartPole-v1", _STEPS)]:
+        work = DEFAULTS | {"env": env, "policy": "MlpPolicy"}
+        candidates = [work | {"algorithm": each + name} for each in ("sb3_stateful:Stateful", "stable_baselines3:")]
+        _compare(bench, f"{name}, {env}, {steps:,} steps", candidates, steps, bench.rounds)
 
 
 def tensor_env(bench: Bench) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
 from sb3_stateful._options import by_policy
-from sb3_stateful.algorithms.off_policy_agent import OffPolicyAgent
+from sb3_stateful.algorithms.off_policy_agent import FALLING, OffPolicyAgent
 from sb3_stateful.algorithms.q_losses import bootstrapped, mean, penalized
 from sb3_stateful.data.windows import Batch
 from sb3_stateful.policies.team import TeamPolicy
@@ -38,13 +38,13 @@ class StatefulDQN(OffPolicyAgent):
         self,
         policy: str | type[BasePolicy],
         env: GymEnv | str | None,
-        learning_rate: float | Schedule = by_policy(1e-4, 5e-4),
+        learning_rate: float | Schedule = by_policy(1e-4, FALLING),
         buffer_size: int = 1_000_000,
         learning_starts: int = by_policy(100, 1000),
-        batch_size: int = by_policy(32, 256),
+        batch_size: int = by_policy(32, 128),
         tau: float = 1.0,
         gamma: float = by_policy(0.99, 0.98),
-        train_freq: int | tuple[int, str] = 4,
+        train_freq: int | tuple[int, str] = by_policy(4, 16),
         gradient_steps: int = 1,
         *,
         n_steps: int = by_policy(1, 3),
@@ -54,8 +54,8 @@ class StatefulDQN(OffPolicyAgent):
         exploration_final_eps: float = 0.05,
         double_q: bool = True,
         max_grad_norm: float = 10.0,
-        bptt_steps: int = 16,
-        burn_in: int = 4,
+        bptt_steps: int = 8,
+        burn_in: int = 24,
         firing_rate_coef: float = 0.0,
         target_firing_rate: float | Schedule | None = None,
         cuda_graphs: bool = False,

@@ -18,6 +18,7 @@ from sb3_stateful.algorithms.on_policy import OnPolicy
 from sb3_stateful.algorithms.ppo_update import PPOUpdate
 from sb3_stateful.algorithms.team import TeamAlgorithm
 from sb3_stateful.data.windows import scaled
+from sb3_stateful.envs.games import game_of
 from sb3_stateful.envs.team import Agent
 from sb3_stateful.networks.named_cores import small_core
 from sb3_stateful.policies.feed_forward import FeedForwardPolicy
@@ -42,6 +43,7 @@ class MAPPO(TeamAlgorithm, OnPolicy):  # type: ignore[misc]
         Gymnasium env is a game with one agent, named ``"agent"``.
     :param n_steps: The steps of each env in a rollout. By default there are 2048 over all envs.
     :param batch_size: The number of moves in a minibatch of one network.
+    :param ent_coef: By default 0.01, or 0.15 in a turn-based game, where self-play must explore more.
     :param centralized_critic: Whether a critic also reads the game's state, or else every observation. Without it,
         this is independent PPO.
     :param share_parameters: As in :class:`MADDPG`, and so is ``fixed_agents``. In a competitive game it is self-play.
@@ -80,7 +82,7 @@ class MAPPO(TeamAlgorithm, OnPolicy):  # type: ignore[misc]
         clip_range: float | Schedule = 0.2,
         clip_range_vf: float | Schedule | None = None,
         normalize_advantage: bool = True,
-        ent_coef: float = 0.01,
+        ent_coef: float | None = None,
         vf_coef: float = 0.5,
         max_grad_norm: float = 0.5,
         use_sde: bool = False,
@@ -113,8 +115,10 @@ class MAPPO(TeamAlgorithm, OnPolicy):  # type: ignore[misc]
         if not (isinstance(policy_class, type) and issubclass(policy_class, RecurrentPolicy)):
             raise ValueError(f"MAPPO's policy must be one of {list(self.policy_aliases)}, but got {policy!r}.")
         inherited = {name: given.pop(name) for name in option_names(OnPolicyAlgorithm) if name in given}
-        super().__init__(**inherited | {"n_steps": 1, "_init_setup_model": False})
+        super().__init__(**inherited | {"n_steps": 1, "ent_coef": 0.0, "_init_setup_model": False})
         self.n_steps = -(-_ROLLOUT // vars(self).get("n_envs", 1)) if is_none(n_steps) else n_steps  # type: ignore[assignment]
+        takes_turns = self.env is not None and game_of(self.env).team.takes_turns
+        self.ent_coef = (0.15 if takes_turns else 0.01) if is_none(ent_coef) else ent_coef  # type: ignore[assignment]
         for name, value in given.items():
             setattr(self, name, value)
         if _init_setup_model:

@@ -227,7 +227,7 @@ class OffPolicy(TeamAlgorithm, OffPolicyAlgorithm):
         return plan
 
     def _sample(self, batch_size: int) -> Batch:
-        self._last_batch = self.replay_buffer.sample(batch_size, self._sampling(batch_size))
+        self._last_batch = self.policy.normalized(self.replay_buffer.sample(batch_size, self._sampling(batch_size)))
         return self._last_batch
 
     @timed_update

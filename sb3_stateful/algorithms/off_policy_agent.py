@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from gymnasium import spaces
+from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_stateful._options import POLICY_OPTIONS
 from sb3_stateful._values import flag, is_none
@@ -13,6 +14,9 @@ from sb3_stateful.envs.team import Agent
 from sb3_stateful.networks.named_cores import small_core
 from sb3_stateful.networks.team_features import needs_extractor
 from sb3_stateful.policies.team import TeamPolicy
+
+FALLING = LinearSchedule(2e-3, 1e-4, 1.0)
+"""The default learning rate with memory. At a constant one, the last model is often far from the best."""
 
 _NO_SDE = "there is no gSDE here. Use action_noise"
 _OWN_REPLAY = "replay here keeps whole episodes in order, and each observation once. Leave it out"
@@ -77,9 +81,10 @@ class OffPolicyAgent(OffPolicy):
                 self.observation_space, {}
             )
             return {"activation_fn": "relu", "net_arch": self._sb3_layers[is_image]}
+        defaults = {"activation_fn": "relu", "normalize_observations": True}
         if name == "SpikingPolicy":
-            return {"activation_fn": "relu"}
-        return {"activation_fn": "relu", "net_arch": [64, 64], "skip_connection": True} | small_core(self.policy_kwargs)
+            return defaults
+        return defaults | {"net_arch": [64, 64], "skip_connection": True} | small_core(self.policy_kwargs)
 
     def _record_for(self, key: str, agent: Agent, value: float) -> None:
         """The keys are SB3's, which name no agent."""

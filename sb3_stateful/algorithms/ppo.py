@@ -23,14 +23,14 @@ from sb3_stateful._options import option_defaults, option_names, reject_unknown
 from sb3_stateful.algorithms.base import is_watching, timed_update
 from sb3_stateful.algorithms.on_policy import OnPolicy, is_feed_forward
 from sb3_stateful.algorithms.ppo_update import PPOUpdate
-from sb3_stateful.algorithms.recommended import recommended
+from sb3_stateful.algorithms.recommended import N_ENVS, recommended_settings
 from sb3_stateful.compat.buffers import MirroredBuffer
 from sb3_stateful.compat.recurrent_ppo import warn_of_overrides
 from sb3_stateful.compat.sb3_contrib_policies import MASKABLE, translate
 from sb3_stateful.cores import Core
 from sb3_stateful.cores.states import PolicyState
 from sb3_stateful.data.rollout import ChunkBuffer
-from sb3_stateful.envs.batched import for_one_agent
+from sb3_stateful.envs.batched import copies_of, for_one_agent
 from sb3_stateful.networks.inference import Decision, decider, look_ahead
 from sb3_stateful.networks.sequences import SequenceBatch, SequenceOutput
 from sb3_stateful.plans.transfer import to_device
@@ -122,11 +122,9 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
     ) -> None:
         inherited = {name: value for name, value in locals().items() if name in option_names(RecurrentPPO)}
         reject_unknown("StatefulPPO", unknown, option_names(StatefulPPO))
-        if isinstance(policy, str) and policy not in self.policy_aliases:
-            raise ValueError(f"The policy name must be one of {list(self.policy_aliases)}, but got {policy!r}.")
         self.bptt_steps, self.refresh_states, self.cuda_graphs = bptt_steps, refresh_states, cuda_graphs
         self.firing_rate_coef, self.target_firing_rate = firing_rate_coef, target_firing_rate
-        if is_feed_forward(self.policy_aliases[policy] if isinstance(policy, str) else policy):
+        if is_feed_forward(self._class_of(policy)):
             stock = option_defaults(PPO)
             inherited |= {name: stock[name] for name, value in inherited.items() if isinstance(value, _Default)}
         super().__init__(**inherited | {"_init_setup_model": False})
@@ -146,7 +144,20 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         :param overrides: ``n_envs``, or the constructor's arguments. Each replaces only what it names, and so does
             each entry of ``policy_kwargs``, at any depth.
         """
-        return recommended(cls, policy, env, overrides)
+        env = copies_of(env, overrides.pop("n_envs", None), N_ENVS)
+        settings = recommended_settings(cls._class_of(policy), env.action_space, env.num_envs, overrides)
+        model = cls(policy, env, **settings)
+        if model.verbose:
+            arguments = "".join(f"    {name}={value!r},\n" for name, value in settings.items())
+            name = repr(policy) if isinstance(policy, str) else policy.__name__
+            print(f"{cls.__name__}(\n    {name},\n    env,  # n_envs={env.num_envs}\n{arguments})")
+        return model
+
+    @classmethod
+    def _class_of(cls, policy: str | type[BasePolicy]) -> type[BasePolicy]:
+        if isinstance(policy, str) and policy not in cls.policy_aliases:
+            raise ValueError(f"The policy name must be one of {list(cls.policy_aliases)}, but got {policy!r}.")
+        return cls.policy_aliases[policy] if isinstance(policy, str) else policy
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:

@@ -1,21 +1,73 @@
-"""Settings under which PPO learns most small tasks."""
+"""Settings under which PPO learns most small tasks. ``docs/getting-started.md`` gives their reasons."""
 
-from typing import Any, TypeVar
+from typing import Any
 
-from stable_baselines3.common.env_util import make_vec_env
+from gymnasium import spaces
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_stateful._options import merged
+from sb3_stateful._options import ALGORITHM_OPTIONS, merged
+from sb3_stateful._values import flag, is_none, positive_int
+from sb3_stateful.algorithms.on_policy import is_feed_forward
+from sb3_stateful.cores import AttentionCore
+from sb3_stateful.networks.named_cores import core_class, small_core
+from sb3_stateful.policies.recurrent import RecurrentPolicy
+from sb3_stateful.policies.spiking import SpikingPolicy
 
-Model = TypeVar("Model")
+N_ENVS = 16
+_LEAST_STEPS, _FEW_ACTIONS = 32, 8
+
+Settings = dict[str, Any]
 
 
-def recommended(algorithm: Any, policy: Any, env: Any, overrides: dict[str, Any]) -> Any:
-    n_envs = overrides.pop("n_envs", 16)
-    env = make_vec_env(env, n_envs)
-    settings = {"n_steps": 64, "batch_size": 256, "n_epochs": 6, "gamma": 0.98, "gae_lambda": 0.9, "ent_coef": 0.005}
-    settings["learning_rate"] = LinearSchedule(2e-3, 0, 1)
-    pk = {"normalize_observations": True, "normalize_values": True}
-    if policy == "RecurrentPolicy":
-        pk |= {"core": "gru", "core_kwargs": {"hidden_size": 64}, "net_arch": [64], "activation_fn": "relu", "skip_connection": True}
-    return algorithm(policy, env, **merged(settings | {"policy_kwargs": pk}, overrides))
+def recommended_settings(policy: type, action_space: spaces.Space, n_envs: int, overrides: Settings) -> Settings:
+    """The arguments of ``StatefulPPO`` after its policy and its env."""
+    options = ALGORITHM_OPTIONS["policy_kwargs"]("policy_kwargs", overrides.get("policy_kwargs"))
+    options = {name: value for name, value in options.items() if not is_none(value)}
+    is_box = isinstance(action_space, spaces.Box)
+    has_many = not is_box and spaces.flatdim(action_space) > _FEW_ACTIONS
+    rollout, n_minibatches = (4096, 16) if is_box else (1024, 4)
+    n_steps = max(rollout // n_envs, _LEAST_STEPS)
+    settings: Settings = {
+        "learning_rate": _falling(2e-3),
+        "n_steps": n_steps,
+        "batch_size": n_steps * n_envs // n_minibatches,
+        "n_epochs": 6,
+        "gamma": 0.98,
+        "gae_lambda": 0.9,
+        "ent_coef": 0.005,
+        "policy_kwargs": {"normalize_observations": True, "normalize_values": True},
+    }
+    if is_box:
+        settings |= {"n_epochs": 10, "gamma": 0.95, "ent_coef": 0.0, "use_sde": True}
+        settings["policy_kwargs"]["log_std_init"] = -1.0
+    if has_many:
+        settings |= {"learning_rate": _falling(3e-3), "gae_lambda": 0.8, "ent_coef": 0.02}
+    settings = merged(settings, _for_network(policy, options, 128 if has_many else 64))
+    settings = merged(settings, overrides | {"policy_kwargs": options})
+    return _following(settings, policy, 16 if is_box else 64) | settings
+
+
+def _falling(learning_rate: float) -> LinearSchedule:
+    return LinearSchedule(learning_rate, 0.0, 1.0)
+
+
+def _for_network(policy: type, options: Settings, width: int) -> Settings:
+    if is_feed_forward(policy):
+        return {"policy_kwargs": {"net_arch": [width, width], "activation_fn": "relu"}}
+    if issubclass(policy, SpikingPolicy):
+        coding = {} if options.keys() & {"encoder", "encoder_kwargs"} else {"encoder": "direct"}
+        readout = {} if "decoder" in options else {"decoder": "membrane", "decoder_kwargs": {"beta": 0.35}}
+        return {"learning_rate": _falling(3e-3), "policy_kwargs": coding | readout}
+    named = options if issubclass(policy, RecurrentPolicy) else {"core": "lstm"} | options
+    is_attention = core_class(named) is AttentionCore
+    core = merged(small_core(named, 32), {"core_kwargs": {"window": 80}}) if is_attention else small_core(named)
+    return {"policy_kwargs": core | {"net_arch": [width], "activation_fn": "relu", "skip_connection": True}}
+
+
+def _following(settings: Settings, policy: type, longest_chunk: int) -> Settings:
+    """The settings that depend on others, which may have been overridden."""
+    following: Settings = {"sde_sample_freq": 4} if flag("use_sde", settings.get("use_sde", False)) else {}
+    if "bptt_steps" not in settings and not is_feed_forward(policy):
+        following |= {"bptt_steps": min(positive_int("n_steps", settings["n_steps"]), longest_chunk)}
+        following |= {"refresh_states": False}
+    return following

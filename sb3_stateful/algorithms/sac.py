@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sb3_stateful._options import by_policy
 from sb3_stateful._values import Rule, number
-from sb3_stateful.algorithms.off_policy_agent import OffPolicyAgent
+from sb3_stateful.algorithms.off_policy_agent import FALLING, OffPolicyAgent
 from sb3_stateful.algorithms.q_losses import bootstrapped, lowest_value, mean, penalized, squared_errors
 from sb3_stateful.data.windows import Batch
 from sb3_stateful.policies.team import TeamPolicy
@@ -45,11 +45,11 @@ class StatefulSAC(OffPolicyAgent):
         self,
         policy: str | type[BasePolicy],
         env: GymEnv | str | None,
-        learning_rate: float | Schedule = by_policy(3e-4, 1e-3),
+        learning_rate: float | Schedule = by_policy(3e-4, FALLING),
         buffer_size: int = 1_000_000,
         learning_starts: int = by_policy(100, 1000),
-        batch_size: int = 256,
-        tau: float = by_policy(0.005, 0.01),
+        batch_size: int = by_policy(256, 128),
+        tau: float = by_policy(0.005, 0.02),
         gamma: float = by_policy(0.99, 0.98),
         train_freq: int | tuple[int, str] = 1,
         gradient_steps: int = 1,
@@ -60,8 +60,8 @@ class StatefulSAC(OffPolicyAgent):
         target_update_interval: int = 1,
         target_entropy: str | float = "auto",
         max_grad_norm: float = math.inf,
-        bptt_steps: int = 16,
-        burn_in: int = 4,
+        bptt_steps: int = 8,
+        burn_in: int = 24,
         firing_rate_coef: float = 0.0,
         target_firing_rate: float | Schedule | None = None,
         cuda_graphs: bool = False,

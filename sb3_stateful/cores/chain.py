@@ -60,6 +60,13 @@ class Chain(Core):
         return self.after(torch.cat([x, output], -1) if self._skips else output)
 
 
+def preceded(core: Core, input_size: int, *layers: nn.Module | None) -> Core:
+    """``core`` behind those of ``layers`` that are given. Only the last may change the width."""
+    for layer in reversed(layers):
+        core = core if layer is None else Chain(input_size, layer, core, None, core.output_size)
+    return core
+
+
 def innermost(core: Core) -> Core:
     """``core`` without any chains around it."""
     return innermost(core.core) if isinstance(core, Chain) and core.core is not None else core

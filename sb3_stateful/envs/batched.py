@@ -1,17 +1,18 @@
 """Turning what a user hands in as an env into a VecEnv, or saying why that cannot be done."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.env_util import is_wrapped, make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
+from sb3_stateful._values import is_none, positive_int
 from sb3_stateful.envs.gymnasium_vector import GymnasiumVecEnv
 from sb3_stateful.envs.multi_agent import MultiAgentEnv, is_game
 from sb3_stateful.envs.spaces import check_action_space, check_observation_space
@@ -62,6 +63,26 @@ def for_one_agent(env: Any, verbose: int = 0, monitor: bool = True) -> VecEnv:
             stacklevel=2,
         )
     return vec_env
+
+
+def copies_of(env: Any, n_envs: Any, by_default: int) -> VecEnv:
+    """Several copies of an env that is given as an id or as a function. One that is already made stays as many."""
+    n_envs = None if is_none(n_envs) else positive_int("n_envs", n_envs)
+    if isinstance(env, str):
+        return for_one_agent(make_vec_env(env, n_envs or by_default))
+    if callable(env):
+        return for_one_agent(make_vec_env(lambda: _made_by(env), n_envs or by_default))
+    if (env := for_one_agent(env)).num_envs != (n_envs or env.num_envs):
+        raise ValueError(f"n_envs is {n_envs}, but env is {env.num_envs} already made. Give its id or a function.")
+    return env
+
+
+def _made_by(make: Callable[[], Any]) -> gym.Env:
+    if is_game(env := make()):
+        raise not_for_games(type(env).__name__)
+    if not isinstance(env, gym.Env):
+        raise TypeError(f"env must make one Gymnasium env, but it gave {env!r}.")
+    return env
 
 
 def not_for_games(name: str) -> ValueError:

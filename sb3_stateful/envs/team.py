@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,12 +105,14 @@ class Team:
     def __repr__(self) -> str:
         return f"Team({self.spaces}, state_space={self.state_space}{', takes_turns=True' * self.takes_turns})"
 
+    def columns_of(self, is_chosen: Callable[[Any, spaces.Space], bool]) -> np.ndarray:
+        """bool ``[n_features]``: set for each part of an observation or the state whose key and space are chosen."""
+        parts = [member.observation_space for member in self.members]
+        parts += [] if self.state_space is None else [self.state_space]
+        return np.concatenate([_columns_of(is_chosen, None, part) for part in parts])
+
     def is_pixel(self) -> np.ndarray:
-        """bool ``[n_features]``: set in the columns of images."""
-        parts = [member.observation_space for member in self.members] + [self.state_space] * (
-            self.state_space is not None
-        )
-        return np.concatenate([_is_pixel(part) for part in parts])  # type: ignore[arg-type]
+        return self.columns_of(_is_image)
 
     def seen_by_critics(self) -> tuple[slice, list[spaces.Space]]:
         """The columns that describe the whole game, and their spaces: the state's, or else every observation's."""
@@ -267,15 +269,19 @@ def _flat_size(subject: str, space: spaces.Space) -> int:
 def flat_space(space: spaces.Space) -> spaces.Box:
     """The space of what :func:`write_flat` writes."""
     flat: Any = spaces.flatten_space(space)
-    high = np.where(_is_pixel(space), 1, flat.high)
+    high = np.where(_columns_of(_is_image, None, space), 1, flat.high)
     with np.errstate(over="ignore"):  # A bound beyond float32 stands for infinity.
         return spaces.Box(flat.low.astype(np.float32), high.astype(np.float32))
 
 
-def _is_pixel(space: spaces.Space) -> np.ndarray:
+def _is_image(key: Any, space: spaces.Space) -> bool:
+    return is_image_space(space)
+
+
+def _columns_of(is_chosen: Callable[[Any, spaces.Space], bool], key: Any, space: spaces.Space) -> np.ndarray:
     if isinstance(space, spaces.Dict):
-        return np.concatenate([_is_pixel(part) for part in space.spaces.values()])
-    return np.full(spaces.flatdim(space), is_image_space(space))
+        return np.concatenate([_columns_of(is_chosen, *item) for item in space.spaces.items()])
+    return np.full(spaces.flatdim(space), is_chosen(key, space))
 
 
 def write_flat(columns: np.ndarray, space: spaces.Space, value: Any, subject: str) -> None:

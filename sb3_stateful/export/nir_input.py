@@ -36,9 +36,8 @@ def input_stages(actor: Actor, normalizer: Normalizer | None, is_team: bool, sha
             )
         scale, shift = scale / std, (shift - mean) / std if is_team else shift - scale * mean / std
     core = actor.core
-    while isinstance(
-        core, Chain
-    ):  # A team keeps its statistics and its extractor here, and all that Pixels does is reorder.
+    # A team keeps its statistics and its extractor in chains, and all that Pixels does is reorder.
+    while isinstance(core, Chain):
         if isinstance(core.before, RunningScale):
             factor, mean = core.before.scale.numpy(), core.before.mean.numpy()
             scale, shift = scale * factor, (shift - mean) * factor

@@ -17,12 +17,17 @@ CORES: dict[str, type[Core]] = {
 }
 
 
-def small_core(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Defaults under a policy's ``options``: a GRU unless they name a core, 64 wide unless they give a width."""
-    sizes = {**(options.get("core_kwargs") or {}), **(options.get("lstm_kwargs") or {})}
-    is_ours = choose("core", options.get("core") or "gru", CORES, Core) in CORES.values()
-    has_width = "hidden_size" in sizes or options.get("lstm_hidden_size") is not None
-    return {"core": "gru"} | ({"core_kwargs": {"hidden_size": 64}} if is_ours and not has_width else {})
+def core_class(options: Mapping[str, Any]) -> type[Core]:
+    """The one that a policy's ``options`` name, or else the GRU."""
+    return choose("core", options.get("core") or "gru", CORES, Core)
+
+
+def small_core(options: Mapping[str, Any], width: int = 64) -> dict[str, Any]:
+    """Defaults under a policy's ``options``: a GRU unless they name a core, this wide unless they give a width."""
+    sizes = (options.get(name) for name in ("core_kwargs", "lstm_kwargs"))
+    has_width = any(isinstance(each, Mapping) and "hidden_size" in each for each in sizes)
+    has_width |= options.get("lstm_hidden_size") is not None or core_class(options) not in CORES.values()
+    return {"core": options.get("core") or "gru"} | ({} if has_width else {"core_kwargs": {"hidden_size": width}})
 
 
 def build_core(core: str | type[Core], input_size: int, core_kwargs: dict[str, Any]) -> Core:

@@ -15,14 +15,17 @@ from sb3_stateful.masking.layout import MASK_KEY
 _LEAST_VARIANCE = 1e-16
 
 
+def is_normalized(key: Any, space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and key != MASK_KEY and not is_image_space(space)
+
+
 class ObservationNormalizer(nn.Module):
     """Gives mean 0 and deviation 1 to each Box that is neither a mask nor an image. Only :meth:`update` changes it."""
 
     def __init__(self, space: spaces.Space) -> None:
         super().__init__()
-        boxes = {key: part for key, part in parts_of(space).items() if isinstance(part, spaces.Box) and key != MASK_KEY}
-        self.keys = [key for key, box in boxes.items() if not is_image_space(box)]
-        self.parts = nn.ModuleList(RunningScale(boxes[key].shape) for key in self.keys)
+        boxes: dict[Any, Any] = {key: part for key, part in parts_of(space).items() if is_normalized(key, part)}
+        self.keys, self.parts = list(boxes), nn.ModuleList(RunningScale(box.shape) for box in boxes.values())
 
     @property
     def is_used(self) -> bool:
@@ -52,9 +55,15 @@ class RunningScale(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return (x.float() - self.mean) * self.scale
 
-    def update(self, rows: np.ndarray, total: Callable[[Tensor], Tensor]) -> None:
+    def of(self, columns: slice) -> "RunningScale":
+        """A copy, for some columns of a flat input."""
+        part = RunningScale(self.mean[columns].shape)
+        part.load_state_dict({name: each[columns] if each.ndim else each for name, each in self.named_buffers()})
+        return part
+
+    def update(self, rows: np.ndarray | Tensor, total: Callable[[Tensor], Tensor] = lambda sums: sums) -> None:
         offsets = torch.as_tensor(rows, device=self.mean.device).double() - self.mean
-        count = self.count + total(offsets.new_tensor(len(rows)))
+        count = self.count + total(offsets.new_full((), len(rows)))
         shift = total(offsets.sum(0)) / count.clamp(min=1)
         squares = self.count * (self.variance + shift.square()) + total((offsets - shift).square().sum(0))
         variance = squares / count.clamp(min=1)

@@ -12,7 +12,6 @@ from sb3_stateful.cores.chain import Chain
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.data.windows import Steps
 from sb3_stateful.envs.actions import Actions
-from sb3_stateful.envs.normalization import Normalizer, NormalizingLayer
 from sb3_stateful.envs.team import Block, width
 from sb3_stateful.networks.range_watch import RangeWatch
 from sb3_stateful.networks.spec import NetworkSpec
@@ -44,7 +43,7 @@ class BlockActors(nn.Module):
             activation, gains = spec.options["activation_fn"], actions.initial_gains
             self.head = StackedMLP(self.owners, [n_inputs], sizes, activation, gains)
         self.n_state_parts = 0 if self.cores is None else self.cores.n_parts * len(block)
-        self._range_watch = RangeWatch()
+        self._range_watch = None if spec.options.get("normalize_observations") else RangeWatch()
 
     def own(self, joint: Tensor, columns: slice) -> Tensor:
         """From ``[T, B, everyone's columns]`` to ``[agents, T, B, one agent's columns]``."""
@@ -63,17 +62,16 @@ class BlockActors(nn.Module):
         """The outputs, ``[agents, 1, B, width]``, for ``features``, ``[1, B, n_features]``. See :meth:`Cores.step`."""
         x = self.own(features, self.block.features)
         if self.cores is not None:
-            if isinstance(core := self.cores.by_agent[0], SpikingActor) and acting is None:
+            if self._range_watch and isinstance(core := self.cores.by_agent[0], SpikingActor) and acting is None:
                 self._range_watch.observe(core.encoder, x.flatten(0, 2))
             x, state = self.cores.step(x, state, starts, None if acting is None else acting[self.block.agents])
         return x if self.head is None else self.head(x), state
 
-    def copy_of(self, position: int, normalizer: Normalizer | None) -> Core:
+    def copy_of(self, position: int) -> Core:
         """The actor of the block's agent at ``position``, as an ordinary core with ordinary weights."""
-        before = None if normalizer is None else NormalizingLayer(normalizer)
         core = None if self.cores is None else copy.deepcopy(self.cores.by_agent[position])
         head = None if self.head is None else self.head.unstacked(self.owners[position])
-        return Chain(spaces.flatdim(self.block.observation_space), before, core, head, self.actions.n_outputs)
+        return Chain(spaces.flatdim(self.block.observation_space), None, core, head, self.actions.n_outputs)
 
 
 def _own_layers(space: spaces.Space, n_outputs: int, spec: NetworkSpec, has_core: bool) -> Core:

@@ -13,7 +13,7 @@ from torch import nn
 from sb3_stateful._options import warn_of_no_effect
 from sb3_stateful.cores import Core, State
 from sb3_stateful.cores.base import start_state
-from sb3_stateful.cores.chain import Chain
+from sb3_stateful.cores.chain import Chain, preceded
 from sb3_stateful.cores.states import TeamState, env_on_axis_0, state_to_arrays, where
 from sb3_stateful.envs.actions import Actions, DiscreteActions
 from sb3_stateful.envs.normalization import Normalizer, NormalizingLayer
@@ -170,15 +170,13 @@ class PPOTeamPolicy(ActingTeam):
         head = nn.Sequential(*network.mlp_extractor.policy_net, network.action_net)
         n_outputs = self.team.member(agent).actions.width
         extractor = network.pi_features_extractor
-        layers = [extractor.nets[0]] if isinstance(extractor, PartsExtractor) else []
-        if network.normalizer is not None:
-            layers.insert(0, network.normalizer.parts[0])
-        if normalizer is not None:
-            layers.insert(0, NormalizingLayer(normalizer))
-        actor = Chain(core.input_size, None, core, head, n_outputs, network.skip_connection)
-        for layer in reversed(layers):
-            actor = Chain(size, layer, actor, None, n_outputs)
-        return actor
+        return preceded(
+            Chain(core.input_size, None, core, head, n_outputs, network.skip_connection),
+            size,
+            normalizer and NormalizingLayer(normalizer),
+            None if network.normalizer is None else network.normalizer.parts[0],
+            extractor.nets[0] if isinstance(extractor, PartsExtractor) else None,
+        )
 
 
 def _choices(actions: Actions) -> spaces.Space:

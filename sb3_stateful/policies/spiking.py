@@ -65,7 +65,7 @@ class SpikingPolicy(RecurrentPolicy):
         self._range_watch = RangeWatch()
 
     def unroll_actor(self, features: Tensor, state: State, starts: Tensor) -> ActorOutput:
-        if not self.training:
+        if not self.training and self.normalizer is None:  # Only its first rollout would be out of range.
             self._range_watch.observe(self.actor_core.encoder, features.flatten(0, 1))
         (output, state, stats), activity = self.actor_core.unroll_with_activity(features, state, starts)
         needs_rates = self.use_sde or self.shared_lstm

@@ -14,11 +14,13 @@ from sb3_stateful._memory import WeightBudget
 from sb3_stateful._options import warn_of_no_effect
 from sb3_stateful.cores import Core, State
 from sb3_stateful.cores.base import start_state
+from sb3_stateful.cores.chain import preceded
 from sb3_stateful.cores.spikes import firing_rate
 from sb3_stateful.data.windows import Batch
 from sb3_stateful.envs.actions import GaussianActions, ValuedActions
-from sb3_stateful.envs.normalization import Normalizer
+from sb3_stateful.envs.normalization import Normalizer, NormalizingLayer
 from sb3_stateful.envs.team import Agent, Block, TeamObservation
+from sb3_stateful.networks.normalizer import RunningScale, is_normalized
 from sb3_stateful.networks.spec import NetworkSpec
 from sb3_stateful.networks.spiking import SPIKING_OPTIONS, WITH_MEMORY
 from sb3_stateful.networks.targets import Targets
@@ -29,7 +31,7 @@ from sb3_stateful.plans.planner import Planner, Results
 from sb3_stateful.policies.acting_team import ActingTeam
 
 _EXTRACTOR = ("features_extractor_class", "features_extractor_kwargs")
-_COMMON = ("net_arch", "activation_fn", "optimizer_class", "optimizer_kwargs", *_EXTRACTOR)
+_COMMON = ("net_arch", "activation_fn", "optimizer_class", "optimizer_kwargs", "normalize_observations", *_EXTRACTOR)
 _MEMORY = ("lstm_hidden_size", "n_lstm_layers", "lstm_kwargs", "enable_critic_lstm")
 _OPTIONS = {
     "MlpPolicy": _COMMON,
@@ -95,6 +97,10 @@ class TeamPolicy(ActingTeam):
             copy.deepcopy(networks).requires_grad_(False) for networks in (followed, self.critic)
         )
         self.targets = Targets((self.critic, self.critic_target), (followed, self.actor_target))
+        is_scaled = torch.from_numpy(self.team.columns_of(is_normalized))
+        normalizes = spec.options.get("normalize_observations") and is_scaled.any()
+        self.normalizer = RunningScale(is_scaled.shape) if normalizes else None
+        self._is_scaled = nn.Buffer(is_scaled, persistent=False)
         self.log_ent_coef = nn.Parameter(torch.zeros(1)) if outputs == "gaussian" else None
         self.exploration_rate = nn.Buffer(torch.zeros(())) if outputs == "values" else None
         self.actor_optimizer = spec.optimizer([*self.actor.parameters(), *self.parameters(False)], lr_schedule(1))
@@ -150,6 +156,7 @@ class TeamPolicy(ActingTeam):
 
         def step(features: Tensor, masks: Tensor, acting: Tensor, starts: Tensor, *state: Tensor) -> Results:
             chosen, new_state = [], []
+            features = features if self.normalizer is None else self.normalizer(features)
             for actors in self.actor:
                 own_state, state = state[: actors.n_state_parts], state[actors.n_state_parts :]
                 outputs, own_state = actors.step(features, own_state, starts, None if all_act else acting)
@@ -175,7 +182,17 @@ class TeamPolicy(ActingTeam):
     def agent_actor(self, agent: Agent, normalizer: Normalizer | None) -> Core:
         index = self.team.index(agent)
         actors = next(actors for actors in self.actor if index < actors.block.agents.stop)
-        return actors.copy_of(index - actors.block.agents.start, normalizer)
+        actor = actors.copy_of(index - actors.block.agents.start)
+        scale = None if self.normalizer is None else self.normalizer.of(self.team.member(agent).features)
+        return preceded(actor, actor.input_size, normalizer and NormalizingLayer(normalizer), scale)
+
+    def normalized(self, batch: Batch) -> Batch:
+        """Under ``normalize_observations``, move the statistics by the drawn transitions, and apply them."""
+        if self.normalizer is None:
+            return batch
+        self.normalizer.update(batch.now.features[batch.now.burn_in] * self._is_scaled)
+        now, ahead = (steps._replace(features=self.normalizer(steps.features)) for steps in (batch.now, batch.ahead))
+        return batch._replace(now=now, ahead=ahead)
 
     @torch.no_grad()
     def spikes(self, batch: Batch) -> list[dict[str, Tensor]]:

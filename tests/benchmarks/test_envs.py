@@ -1,8 +1,10 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from mpe2 import simple_spread_v4
 
 from benchmarks.envs import MaskedMineSweeper, minigrid_memory, popgym
+from benchmarks.spread import Spread
 
 
 @pytest.mark.slow
@@ -33,3 +35,19 @@ def test_masked_minesweeper_shows_only_what_was_tried():
             assert set(np.flatnonzero(obs)) == {*cells[n_tried:], 16 + 3 * cell + count}
             if outcome[1]:
                 break
+
+
+def test_the_quick_spread_equals_the_stock_one():
+    ours, stock, rng = Spread(), simple_spread_v4.parallel_env(), np.random.default_rng(0)
+    n_collisions = 0
+    for seed in range(10):
+        steps = [(ours.reset(seed)[:1], stock.reset(seed)[:1])]
+        while stock.agents:
+            actions = dict(zip(stock.agents, rng.integers(5, size=3).tolist(), strict=True))
+            steps.append((ours.step(actions)[:4], stock.step(actions)[:4]))
+            n_collisions += len(set(steps[-1][1][1].values())) > 1
+        for given, expected in steps:
+            for part, expected_part in zip(given, expected, strict=True):
+                np.testing.assert_allclose([*part.values()], [*expected_part.values()], atol=1e-4)
+        assert not ours.agents
+    assert n_collisions

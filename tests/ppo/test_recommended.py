@@ -1,0 +1,119 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_stateful import RecurrentPolicy, SpikingPolicy, StatefulPPO, evaluate_policy
+from sb3_stateful.cores import AttentionCore, GRUCore
+from tests.envs import Noise, Recall
+from tests.mappo.games import HiddenCue
+from tests.training import assert_close, weights
+
+
+@pytest.mark.parametrize(
+    ("env", "overrides", "sizes"),
+    [
+        ("CartPole-v1", {}, (16, 64, 256)),
+        (Recall, {"n_envs": "4"}, (4, 256, 256)),
+        (Recall, {"n_envs": np.int64(128)}, (128, 32, 1024)),
+        (Recall, {"n_envs": "None", "n_steps": 32}, (16, 32, 256)),
+        (Recall(), {}, (1, 1024, 256)),
+        (make_vec_env(Recall, 2), {"n_envs": 2}, (2, 512, 256)),
+        (gym.make_vec("CartPole-v1", 8), {}, (8, 128, 256)),
+    ],
+)
+def test_the_sizes_follow_the_number_of_envs(env, overrides, sizes):
+    model = StatefulPPO.recommended(RecurrentPolicy, env, **overrides)
+    assert (model.n_envs, model.n_steps, model.batch_size) == sizes
+    assert model.bptt_steps <= 64
+
+
+@pytest.mark.parametrize(
+    ("env", "overrides", "message"),
+    [
+        (Recall(), {"n_envs": 4}, "already made"),
+        (Recall, {"n_envs": 0}, "n_envs"),
+        (HiddenCue, {}, "Use MAPPO"),
+        (lambda: make_vec_env(Recall, 2), {}, "must make one Gymnasium env"),
+        (Recall, {"n_epoch": 3}, "n_epochs"),
+        (Recall, {"policy_kwargs": "gru"}, "policy_kwargs"),
+        (Recall, {"policy_kwargs": {"core_kwargs": 64}}, "core_kwargs"),
+        (Recall, {"policy_kwargs": {"core": "transformer"}}, "attention"),
+    ],
+)
+def test_bad_input_is_named(env, overrides, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        StatefulPPO.recommended("RecurrentPolicy", env, **overrides)
+
+
+def test_an_override_replaces_only_what_it_names_and_only_in_its_own_model():
+    options = {"core": AttentionCore, "core_kwargs": {"window": 5}}
+    changed = StatefulPPO.recommended("RecurrentPolicy", Recall, gamma=0.5, policy_kwargs=options)
+    changed.policy_kwargs["net_arch"].append(3)
+    usual = StatefulPPO.recommended("RecurrentPolicy", Recall)
+    assert (changed.gamma, changed.policy.actor_core.window, changed.policy.actor_core.output_size) == (0.5, 5, 32)
+    assert changed.gae_lambda == usual.gae_lambda and changed.policy.normalizer is not None
+    assert isinstance(usual.policy.actor_core, GRUCore) and usual.policy_kwargs["net_arch"] == [64]
+    assert options == {"core": AttentionCore, "core_kwargs": {"window": 5}}
+
+
+@pytest.mark.parametrize(
+    ("policy", "options"),
+    [
+        ("RecurrentPolicy", {"core": "attention", "lstm_hidden_size": 12}),
+        ("MlpLstmPolicy", {"lstm_hidden_size": 12}),
+        ("SpikingPolicy", {"net_arch": {"pi": [12], "vf": [4]}}),
+        ("SpikingPolicy", {"core_kwargs": {"hidden_size": 12}, "encoder": "rate", "decoder": "population"}),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_width_may_be_given_under_any_of_its_names(policy, options):
+    core = StatefulPPO.recommended(policy, Recall, policy_kwargs=options).policy.actor_core
+    assert getattr(core, "core", core).output_size == 12
+    assert policy != "MlpLstmPolicy" or type(core).__name__ == "LSTMCore"
+
+
+@pytest.mark.parametrize("policy", ["RecurrentPolicy", SpikingPolicy, "MlpPolicy"])
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
+@pytest.mark.slow
+def test_the_printed_call_trains_the_same_model(policy, env_id, capsys):
+    overrides = {"n_steps": 16, "batch_size": 16, "n_epochs": 1, "seed": 1, "verbose": 1}
+    model = StatefulPPO.recommended(policy, env_id, n_envs=2, **overrides)
+    call = "StatefulPPO(" + capsys.readouterr().out.partition("StatefulPPO(")[2]
+    model.learn(64)
+    names = {each.__name__: each for each in (StatefulPPO, SpikingPolicy, LinearSchedule)}
+    assert_close(weights(eval(call, names | {"env": make_vec_env(env_id, 2)}).learn(64)), weights(model))
+
+
+def scaled_recall(reward, observation=1.0):
+    env = gym.wrappers.TransformReward(Recall(), lambda r: r * reward)
+    return gym.wrappers.TransformObservation(env, lambda obs: obs * np.float32(observation), env.observation_space)
+
+
+@pytest.mark.slow
+def test_the_unit_of_the_rewards_changes_nothing_but_the_values():
+    small, large = (
+        StatefulPPO.recommended("RecurrentPolicy", lambda unit=unit: scaled_recall(unit), n_epochs=1, seed=0).learn(
+            3000
+        )
+        for unit in (1 / 8, 1024)
+    )
+    for ours, theirs in zip(small.policy.parameters(), large.policy.parameters(), strict=True):
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+    np.testing.assert_allclose(small.rollout_buffer.values * 8192, large.rollout_buffer.values, atol=1)
+
+
+@pytest.mark.slow
+def test_a_model_learns_from_tiny_observations_and_then_needs_only_its_own_file(tmp_path):
+    model = StatefulPPO.recommended("RecurrentPolicy", lambda: scaled_recall(1000, 1e-4), seed=0)
+    model.learn(15_000).save(tmp_path / "model")
+    assert evaluate_policy(StatefulPPO.load(tmp_path / "model"), scaled_recall(1, 1e-4), 100)[0] > 0.9
+
+
+def test_images_and_dicts_need_no_other_settings():
+    space = gym.spaces.Dict(image=gym.spaces.Box(0, 255, (36, 36, 1), np.uint8), count=gym.spaces.Discrete(3))
+    sizes = {"n_envs": 2, "n_steps": 4, "batch_size": 8, "n_epochs": 1}
+    model = StatefulPPO.recommended("RecurrentPolicy", lambda: Noise(space), **sizes).learn(8)
+    assert model.logger.name_to_value["train/replay_error"] < 1e-5
