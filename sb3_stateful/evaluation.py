@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_stateful._options import CALL_OPTIONS, call_options, converted, option_names
 from sb3_stateful._process import rank_and_size
+from sb3_stateful._values import positive_int
 from sb3_stateful.envs.batched import as_vec_env, envs_have, overlap
 from sb3_stateful.envs.episodes import ONLY_RESET
 from sb3_stateful.envs.masks import MaskReader
@@ -71,6 +72,7 @@ def evaluate_agents(
     """
     player = _Player(model, as_vec_env(env), True, _AgentScores(model, fixed_agents))
     options = converted({"n_eval_episodes": n_eval_episodes, "deterministic": deterministic}, CALL_OPTIONS)
+    positive_int("n_eval_episodes", options["n_eval_episodes"])
     evaluation.evaluate_policy(player, player.played_env, callback=player.observe, warn=False, **options)
     return player.scores.by_agent()  # type: ignore[union-attr]
 
@@ -128,6 +130,12 @@ class EvalCallback(callbacks.EvalCallback):
             return super()._on_step()
         finally:
             self.model, self.eval_env = model, env
+            if self._player.scores is not None and self._player.scores.cancel_out():
+                warnings.warn(
+                    "The agents' returns cancel, so EvalCallback's score is always 0 and the first model stays the "
+                    "best. Give it fixed_agents to play against, or best_for.",
+                    stacklevel=2,
+                )
 
     def _log_success_callback(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
         self._player.observe(locals_)
@@ -178,7 +186,9 @@ class _AgentScores:
         self.opponents = Opponents(team, model.players(given))
         if best_for is None:
             best_for = [agent for agent in team.agents if agent not in self.opponents.players] or team.agents
-        is_several = isinstance(best_for, list | set) or (isinstance(best_for, tuple) and best_for not in team.spaces)
+        is_several = isinstance(best_for, list | set | np.ndarray) or (
+            isinstance(best_for, tuple) and best_for not in team.spaces
+        )
         self._counted = [team.index(agent) for agent in (best_for if is_several else [best_for])]
         if not self._counted:
             raise ValueError(f"best_for must name at least one of {team.agents}, but is empty.")
@@ -193,6 +203,10 @@ class _AgentScores:
             self._episodes.append(self._running.pop(env))
             if len(self._counted) < self._team.n_agents:
                 step["current_rewards"][env] = info.get("episode", {})["r"] = self._episodes[-1][self._counted].mean()
+
+    def cancel_out(self) -> bool:
+        counted = np.reshape(self._episodes, (-1, self._team.n_agents))[:, self._counted]
+        return bool(counted.any() and np.abs(counted.sum(1)).max() <= 1e-6 * np.abs(counted).max())
 
     def by_agent(self) -> dict[Agent, np.ndarray]:
         return dict(zip(self._team.agents, np.reshape(self._episodes, (-1, self._team.n_agents)).T, strict=True))

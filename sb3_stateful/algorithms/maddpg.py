@@ -7,6 +7,7 @@ import torch
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_stateful.algorithms.ddpg_update import Smoothing, ddpg_update
 from sb3_stateful.algorithms.off_policy import OffPolicy
@@ -91,7 +92,8 @@ class MADDPG(OffPolicy):
     ) -> None:
         super().__init__(locals())
 
-    def _check_game(self, game: Game) -> None:
+    def _check_game(self, game: Game, env: VecEnv) -> None:
+        super()._check_game(game, env)
         if game.team.takes_turns:
             raise ValueError(
                 f"This game is turn-based (AEC), but {self.algorithm_name}'s agents all act at once. Use MAPPO, or "

@@ -121,6 +121,7 @@ class MAPPO(TeamAlgorithm, OnPolicy):  # type: ignore[misc]
         self.ent_coef = (0.15 if takes_turns else 0.01) if is_none(ent_coef) else ent_coef  # type: ignore[assignment]
         for name, value in given.items():
             setattr(self, name, value)
+        self._check_gets_a_cnn(policy)
         if _init_setup_model:
             self._setup_model()
 

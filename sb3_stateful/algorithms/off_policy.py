@@ -1,6 +1,7 @@
 """What off-policy algorithms share: exploring, replay in windows, and the loop of updates."""
 
 import io
+import warnings
 from collections.abc import Iterable
 from time import perf_counter
 from typing import Any, ClassVar, Self
@@ -29,6 +30,7 @@ from sb3_stateful.algorithms.base import timed_update
 from sb3_stateful.algorithms.q_losses import firing_rates
 from sb3_stateful.algorithms.team import TeamAlgorithm
 from sb3_stateful.compat.format1 import upgrade_replay
+from sb3_stateful.cores import AttentionCore
 from sb3_stateful.data.replay import TeamReplayBuffer
 from sb3_stateful.data.windows import Batch, Sampling, Window
 from sb3_stateful.envs.team import Agent
@@ -75,6 +77,7 @@ class OffPolicy(TeamAlgorithm, OffPolicyAlgorithm):
         self.policy_class = name  # type: ignore[assignment]
         for key in given.keys() - inherited.keys():
             setattr(self, key, given[key])
+        self._check_gets_a_cnn(arguments["policy"])
         if arguments["_init_setup_model"]:
             self._setup_model()
 
@@ -112,6 +115,13 @@ class OffPolicy(TeamAlgorithm, OffPolicyAlgorithm):
         self.replay_buffer = TeamReplayBuffer(self.buffer_size, self.policy.team, self.n_envs)
         self._last_batch: Batch | None = None
         self._sampling(self.batch_size)
+        longest = max((each.window for each in self.policy.modules() if isinstance(each, AttentionCore)), default=0)
+        if longest > self.burn_in + self.bptt_steps:
+            warnings.warn(
+                f"Attention's window is {longest}, but burn_in + bptt_steps is {self.burn_in + self.bptt_steps}, so "
+                "acting reads lags that are never trained. Raise burn_in, or lower the window.",
+                stacklevel=5,
+            )
 
     def _make_policy(self) -> TeamPolicy:
         raise NotImplementedError

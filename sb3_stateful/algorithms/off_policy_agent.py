@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from gymnasium import spaces
 from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_stateful._options import POLICY_OPTIONS
 from sb3_stateful._values import flag, is_none
@@ -45,7 +46,7 @@ class OffPolicyAgent(OffPolicy):
                 raise ValueError(f"{self.algorithm_name} does not support {name}={value!r}, because {reason}.")
         super().__init__(arguments | {"unknown": unknown})
 
-    def _check_game(self, game: Game) -> None:
+    def _check_game(self, game: Game, env: VecEnv) -> None:
         if not isinstance(game, SoloGame):
             raise not_for_games("This env")
         if not isinstance(space := game.team.members[0].actions.space, self._action_space):
@@ -84,7 +85,8 @@ class OffPolicyAgent(OffPolicy):
         defaults = {"activation_fn": "relu", "normalize_observations": True}
         if name == "SpikingPolicy":
             return defaults
-        return defaults | {"net_arch": [64, 64], "skip_connection": True} | small_core(self.policy_kwargs)
+        core = small_core(self.policy_kwargs, window=max(self.burn_in + self.bptt_steps, 2))
+        return defaults | {"net_arch": [64, 64], "skip_connection": True} | core
 
     def _record_for(self, key: str, agent: Agent, value: float) -> None:
         """The keys are SB3's, which name no agent."""

@@ -11,6 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_stateful._files import PathOrFile
@@ -116,8 +117,18 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
         self.ranks.require_same(settings | {"total_timesteps": total_timesteps})
         if self.ranks.rank:
             self.set_logger(Logger(None, []))
+        rollout = self.n_steps * self.n_envs * self.ranks.size
+        if self._has_falling_rate() and 0 < call_options(total_timesteps=total_timesteps)[0] <= rollout:
+            warnings.warn(
+                f"This call of learn is one rollout of {rollout} steps, after which the learning "
+                "rate has fallen to 0, so nothing is learned. Give it the whole run, or a constant learning_rate.",
+                stacklevel=2,
+            )
         name, show_progress = tb_log_name or self.algorithm_name, self.ranks.rank == 0 and progress_bar
         return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, show_progress)
+
+    def _has_falling_rate(self) -> bool:
+        return isinstance(rate := self.learning_rate, LinearSchedule) and rate.end == 0 < rate.start
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         callback = super()._init_callback(callback)

@@ -144,6 +144,9 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         :param overrides: ``n_envs``, or the constructor's arguments. Each replaces only what it names, and so does
             each entry of ``policy_kwargs``, at any depth.
         """
+        reject_unknown(
+            "StatefulPPO.recommended", overrides, ["n_envs", *option_defaults(cls), *option_defaults(StatefulPPO)]
+        )
         env = copies_of(env, overrides.pop("n_envs", None), N_ENVS)
         settings = recommended_settings(cls._class_of(policy), env.action_space, env.num_envs, overrides)
         model = cls(policy, env, **settings)

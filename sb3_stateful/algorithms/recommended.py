@@ -26,7 +26,8 @@ def recommended_settings(policy: type, action_space: spaces.Space, n_envs: int, 
     is_box = isinstance(action_space, spaces.Box)
     has_many = not is_box and spaces.flatdim(action_space) > _FEW_ACTIONS
     rollout, n_minibatches = (4096, 16) if is_box else (1024, 4)
-    n_steps = max(rollout // n_envs, _LEAST_STEPS)
+    bptt_steps = ALGORITHM_OPTIONS["bptt_steps"]("bptt_steps", overrides.get("bptt_steps"))
+    n_steps = max(rollout // n_envs, _LEAST_STEPS, bptt_steps or 0)
     settings: Settings = {
         "learning_rate": _falling(2e-3),
         "n_steps": n_steps,
@@ -59,8 +60,7 @@ def _for_network(policy: type, options: Settings, width: int) -> Settings:
         readout = {} if "decoder" in options else {"decoder": "membrane", "decoder_kwargs": {"beta": 0.35}}
         return {"learning_rate": _falling(3e-3), "policy_kwargs": coding | readout}
     named = options if issubclass(policy, RecurrentPolicy) else {"core": "lstm"} | options
-    is_attention = core_class(named) is AttentionCore
-    core = merged(small_core(named, 32), {"core_kwargs": {"window": 80}}) if is_attention else small_core(named)
+    core = small_core(named, 32 if core_class(named) is AttentionCore else 64, window=80)
     return {"policy_kwargs": core | {"net_arch": [width], "activation_fn": "relu", "skip_connection": True}}
 
 

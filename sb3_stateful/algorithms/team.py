@@ -14,10 +14,12 @@ from sb3_stateful._options import merged
 from sb3_stateful._values import is_none
 from sb3_stateful.algorithms.base import StatefulAlgorithm
 from sb3_stateful.cores import Core
-from sb3_stateful.envs.batched import for_team
+from sb3_stateful.envs.batched import for_team, innermost
 from sb3_stateful.envs.games import Game, describe, game_of
 from sb3_stateful.envs.normalization import Normalizer, flat_normalizer
+from sb3_stateful.envs.supersuit import is_supersuit
 from sb3_stateful.envs.team import Agent, TeamObservation
+from sb3_stateful.networks.team_features import needs_extractor
 from sb3_stateful.policies.acting_team import ActingTeam
 from sb3_stateful.training.collector import Step
 from sb3_stateful.training.opponents import Opponents
@@ -37,7 +39,7 @@ class TeamAlgorithm(StatefulAlgorithm):
     def __init__(self, env: Any, **options: Any) -> None:
         if env is not None:
             env = self._wrap_env(maybe_make_env(env, self._rules["verbose"]("verbose", options["verbose"])))
-            self._check_game(game := game_of(env))  # SB3's own checks come next, and they name no agent.
+            self._check_game(game := game_of(env), env)  # SB3's own checks come next, and they name no agent.
             self._game_description = describe(game)
         super().__init__(env=env, **options)
 
@@ -45,8 +47,25 @@ class TeamAlgorithm(StatefulAlgorithm):
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return for_team(env, monitor_wrapper)
 
-    def _check_game(self, game: Game) -> None:
+    def _check_game(self, game: Game, env: VecEnv) -> None:
         """Raise if this algorithm cannot play it."""
+        if is_supersuit(innermost(env)):
+            warnings.warn(
+                f"SuperSuit's VecEnv shows each agent as an env of its own, so {self.algorithm_name} trains a team of "
+                "one, whose critic sees no other agent. Give it the PettingZoo env, or a VecEnv of MultiAgentEnvs.",
+                stacklevel=5,
+            )
+
+    def _check_gets_a_cnn(self, policy: Any) -> None:
+        if policy != "CnnPolicy" or self.env is None:
+            return
+        observed = [member.observation_space for member in game_of(self.env).team.members]
+        if not any(needs_extractor(space, self.policy_kwargs) for space in observed):
+            raise ValueError(
+                f"CnnPolicy needs uint8 images of at least 36 x 36, but the observations are {observed}. For floats, "
+                "give policy_kwargs features_extractor_class=NatureCNN and features_extractor_kwargs="
+                "dict(normalized_image=True). To flatten them, use MlpPolicy."
+            )
 
     def _default_networks(self) -> dict[str, Any]:
         return {}

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import is_vectorized_observation
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
@@ -94,6 +95,7 @@ class SoloGame:
     def parse(self, observation: Any, action_masks: Any) -> tuple[TeamObservation, bool]:
         is_dict = isinstance(observation, dict)
         observation = {key: np.asarray(x) for key, x in observation.items()} if is_dict else np.asarray(observation)
+        observation = _in_channel_order(observation, self._agent.observation_space)
         is_batch = is_vectorized_observation(observation, self._agent.observation_space)
         if not is_batch:
             observation = {key: x[None] for key, x in observation.items()} if is_dict else observation[None]
@@ -103,6 +105,18 @@ class SoloGame:
             given = layout.newest(observation[MASK_KEY]) if action_masks is None else action_masks
             action_masks = layout.validate(given, _batch_size(observation))
         return self.observe(observation, action_masks), is_batch
+
+
+def _in_channel_order(observation: Any, space: spaces.Space) -> Any:
+    """As in SB3, an image may have its channels first or last, whichever its space has."""
+    if isinstance(space, spaces.Dict) and isinstance(observation, dict):
+        return observation | {
+            key: _in_channel_order(observation[key], space[key]) for key in space if key in observation
+        }
+    if not is_image_space(space) or np.ndim(observation) < 3:
+        return observation
+    orders = observation, np.moveaxis(observation, -1, -3), np.moveaxis(observation, -3, -1)
+    return next((each for each in orders if each.shape[-3:] == space.shape), observation)
 
 
 def _batch_size(observations: Any) -> int:

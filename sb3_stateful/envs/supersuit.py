@@ -8,9 +8,13 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_stateful.envs.episodes import EpisodeInfos
 
 
+def is_supersuit(env: VecEnv) -> bool:
+    return type(env).__module__.startswith("supersuit.")
+
+
 def complete_supersuit(env: VecEnv) -> None:
     """If ``env`` is SuperSuit's, put what it lacks beneath it, where the wrappers around it gain from that too."""
-    if type(env).__module__.startswith("supersuit.") and not isinstance(inner := vars(env)["venv"], _Completed):
+    if is_supersuit(env) and not isinstance(inner := vars(env)["venv"], _Completed):
         vars(env)["venv"] = _Completed(inner, env)
 
 

@@ -167,6 +167,8 @@ class Team:
         """``agents``, or else the observed agents that have a legal action. At a first step, all must have one."""
         if agents is not None:
             return [self.agents[self.index(agent)] for agent in agents]
+        if self.takes_turns and len(observations.keys() & self.spaces.keys()) > 1:
+            raise ValueError("This game is turn-based. Give only the observation of the agent whose turn it is.")
         acting = []
         for agent in (name for name in observations if name != _SHARED_KEY or name in self.spaces):
             actions = self.member(agent).actions

@@ -42,7 +42,7 @@ class RangeWatch:
             warnings.warn(
                 f"Feature {worst} was outside the spike encoder's range [{low[worst]:g}, "
                 f"{high[worst]:g}] in {self._misses[worst] / self._rows:.0%} of the observations, and all "
-                "such values look alike to it. In policy_kwargs, give normalize_observations=True, or set "
+                "such values look alike to it. Use VecNormalize or normalize_observations, or set "
                 "encoder_kwargs=dict(input_range=...) to (low, high) or to 'space'.",
                 stacklevel=2,
             )

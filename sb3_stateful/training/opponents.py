@@ -63,7 +63,8 @@ def is_team(player: Any) -> bool:
 
 def _check_player(team: Team, agent: Agent, player: Any) -> None:
     member = team.member(agent)
-    if not (player == "random" if isinstance(player, str) else hasattr(player, "predict") or callable(player)):
+    is_player = player == "random" if isinstance(player, str) else hasattr(player, "predict") or callable(player)
+    if not is_player or hasattr(player, "agent_states"):  # The second is a team's policy, which has no statistics.
         raise ValueError(
             f"The player of {agent!r} must be 'random', a model, or a function (observation, info) -> action, but got "
             f"{player!r}. For a saved model, give what load returns."
@@ -107,6 +108,7 @@ def _checked(agent: Agent, actions: Actions, mask: np.ndarray | None, action: An
         chosen = actions.encoded(flat) & (True if mask is None else mask)
         is_valid = chosen.sum() == len(flat) and not (flat % 1).any()
     if not is_valid:
-        legal = "" if mask is None else f" under the mask {mask.astype(int).tolist()}"
+        hint = "A model gets it only if its predict takes action_masks, which StatefulPPO.load gives to SB3's PPO"
+        legal = "" if mask is None else f" under the mask {mask.astype(int).tolist()}. {hint}"
         raise ValueError(f"The player of {agent!r} chose {action!r}, which is no action of {actions.space}{legal}.")
     return actions.for_env(flat)

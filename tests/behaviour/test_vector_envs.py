@@ -86,7 +86,7 @@ def test_advantages_are_those_of_an_env_that_resets_at_once():
 
 
 def test_replay_holds_no_step_that_only_resets():
-    replay = tiny(MADDPG, vectorised(Ending, AutoresetMode.NEXT_STEP)).learn(40).replay_buffer
+    replay = tiny(MADDPG, vectorised(lambda: Ending("info"), AutoresetMode.NEXT_STEP)).learn(40).replay_buffer
     assert replay.size() == 32 and (replay.rewards[replay.acting] == 1).all()
 
 
@@ -176,6 +176,11 @@ def test_supersuits_env_trains_from_a_seed_with_its_masks_and_statistics(algorit
     assert torch.equal(weights(first), weights(second))
     assert {(each["r"], each["l"]) for each in first.ep_info_buffer} == {(5, 5)}
     assert evaluate_policy(first, from_supersuit(masks=masks), 4) == (5, 0)
+
+
+def test_a_team_warns_that_supersuit_hides_its_agents():
+    with pytest.warns(UserWarning, match="a team of one"):
+        tiny(MADDPG, from_supersuit())
 
 
 @pytest.mark.parametrize("truncated", ["", "ab"])

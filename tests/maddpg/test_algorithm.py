@@ -254,7 +254,7 @@ def test_observations_outside_the_spike_encoders_range_get_a_warning():
 
 
 BAD_OPTIONS = {
-    "policy must be one of": {"policy": "CnnPolicy"},
+    "policy must be one of": {"policy": "MlpLstmPolicy"},
     "give policy_kwargs a core": {"policy": type("Mine", (RecurrentPolicy,), {})},
     "Did you mean 'net_arch'": {"policy_kwargs": {"netarch": [4]}},
     "MlpPolicy has no option 'core'": {"policy_kwargs": {"core": "gru"}},

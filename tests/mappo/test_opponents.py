@@ -1,6 +1,7 @@
 """Fixed agents, scores by agent, and snapshots."""
 
 import io
+import warnings
 
 import numpy as np
 import pytest
@@ -158,3 +159,28 @@ def test_tic_tac_toe_trains_as_pettingzoo_gives_it():
     model = MAPPO("MlpPolicy", tictactoe_v3.env(), n_steps=64, share_parameters=True, seed=0).learn(64)
     returns = evaluate_agents(model, tictactoe_v3.env(), 20, False, {"player_2": "random"})
     assert (returns["player_1"] == -returns["player_2"]).all() and logged(model, "train/replay_error") < 1e-6
+
+
+def test_a_score_that_is_always_0_gets_a_warning():
+    model = MAPPO("MlpPolicy", tictactoe_v3.env(), n_steps=16, batch_size=16, n_epochs=1, seed=0)
+    with pytest.warns(UserWarning, match="returns cancel"):
+        model.learn(16, EvalCallback(tictactoe_v3.env(), eval_freq=16, deterministic=False, verbose=0))
+    check = EvalCallback(tictactoe_v3.env(), eval_freq=16, best_for=np.array(["player_1"]), verbose=0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*returns cancel")
+        model.learn(16, check)
+
+
+def test_mistakes_in_a_turn_based_game_are_named():
+    game = tictactoe_v3.env()
+    model = MAPPO("MlpPolicy", game)
+    with pytest.raises(ValueError, match="whose turn it is"):
+        model.predict_agents({agent: game.observe(agent) for agent in game.agents})
+    with pytest.raises(ValueError, match="give what load returns"):
+        evaluate_agents(model, game, 1, fixed_agents={"player_1": model.policy})
+    with pytest.raises(ValueError, match="n_eval_episodes"):
+        evaluate_agents(model, game, 0)
+
+
+def test_a_turn_based_game_explores_more_by_default():
+    assert [MAPPO("MlpPolicy", game).ent_coef for game in (tictactoe_v3.env(), Mixed())] == [0.15, 0.01]

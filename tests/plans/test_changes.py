@@ -162,7 +162,7 @@ def test_the_report_names_the_layer_that_runs_in_torch_and_verbose_says_it_in_a_
 
 
 def test_the_report_needs_one_of_our_models_that_has_learned():
-    assert speed_report(tiny(MADDPG).learn(16)).compiled == {"acting": True, "update": False}
+    assert speed_report(tiny(MADDPG).learn(16)).compiled == {"acting": True, "update": True}
     with pytest.raises(ValueError, match="learn"):
         speed_report(tiny(StatefulPPO))
     with pytest.raises(ValueError, match="this package's algorithms"):

@@ -27,7 +27,7 @@ from tests.training import assert_close, weights
 def test_the_sizes_follow_the_number_of_envs(env, overrides, sizes):
     model = StatefulPPO.recommended(RecurrentPolicy, env, **overrides)
     assert (model.n_envs, model.n_steps, model.batch_size) == sizes
-    assert model.bptt_steps <= 64
+    assert model.bptt_steps == min(model.n_steps, 64)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_the_sizes_follow_the_number_of_envs(env, overrides, sizes):
         (Recall, {"n_envs": 0}, "n_envs"),
         (HiddenCue, {}, "Use MAPPO"),
         (lambda: make_vec_env(Recall, 2), {}, "must make one Gymnasium env"),
-        (Recall, {"n_epoch": 3}, "n_epochs"),
+        (Recall, {"n_env": 3}, "mean 'n_envs'"),
         (Recall, {"policy_kwargs": "gru"}, "policy_kwargs"),
         (Recall, {"policy_kwargs": {"core_kwargs": 64}}, "core_kwargs"),
         (Recall, {"policy_kwargs": {"core": "transformer"}}, "attention"),
@@ -87,6 +87,19 @@ def test_the_printed_call_trains_the_same_model(policy, env_id, capsys):
     assert_close(weights(eval(call, names | {"env": make_vec_env(env_id, 2)}).learn(64)), weights(model))
 
 
+def test_a_longer_bptt_steps_gets_a_rollout_that_holds_it():
+    model = StatefulPPO.recommended("RecurrentPolicy", Recall, bptt_steps="128")
+    assert (model.bptt_steps, model.n_steps) == (128, 128)
+
+
+def test_a_call_that_ends_before_its_first_update_warns_that_the_rate_is_0():
+    model = StatefulPPO.recommended("MlpPolicy", Recall, n_envs=2, n_steps=8, batch_size=16)
+    before = [each.clone() for each in model.policy.parameters()]
+    with pytest.warns(UserWarning, match="nothing is learned"):
+        model.learn(16)
+    assert all(map(torch.equal, before, model.policy.parameters()))
+
+
 def scaled_recall(reward, observation=1.0):
     env = gym.wrappers.TransformReward(Recall(), lambda r: r * reward)
     return gym.wrappers.TransformObservation(env, lambda obs: obs * np.float32(observation), env.observation_space)
@@ -115,5 +128,5 @@ def test_a_model_learns_from_tiny_observations_and_then_needs_only_its_own_file(
 def test_images_and_dicts_need_no_other_settings():
     space = gym.spaces.Dict(image=gym.spaces.Box(0, 255, (36, 36, 1), np.uint8), count=gym.spaces.Discrete(3))
     sizes = {"n_envs": 2, "n_steps": 4, "batch_size": 8, "n_epochs": 1}
-    model = StatefulPPO.recommended("RecurrentPolicy", lambda: Noise(space), **sizes).learn(8)
+    model = StatefulPPO.recommended("RecurrentPolicy", lambda: Noise(space), **sizes).learn(16)
     assert model.logger.name_to_value["train/replay_error"] < 1e-5
