@@ -49,7 +49,7 @@ def row(n_agents: int, rounds: int) -> str:
     weights = sum(weight.nbytes for weight in model.policy.parameters()) / 1e6
     replay = sum(array[0, 0].nbytes for array in vars(model.replay_buffer).values() if np.ndim(array) == 3) / 1e3
     speed = f"{ours:.1f} | {theirs:.1f} | {ratio:.2f}x ({low:.2f}-{high:.2f})"
-    return f"| {n_agents} | {speed} | {weights:.1f} | {peak_bytes(updates[0]) / 1e6:.1f} | {replay:.2f} |"
+    return f"| {n_agents} | {speed} | {weights:.1f} | {peak_bytes(model.policy, updates[0]) / 1e6:.1f} | {replay:.2f} |"
 
 
 def main() -> None:

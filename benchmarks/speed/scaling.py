@@ -31,7 +31,7 @@ def growth(bench: Bench) -> None:
         model |= {"refresh_states": False, "policy_kwargs": {"lstm_hidden_size": 64}}
         settings = DEFAULTS | OURS | {"n_envs": n_envs, "model": model}
         models[label] = make_model(settings, 0, str(bench.device)).learn(1)
-    memory = {label: (_buffer_bytes(m) + peak_bytes(m.train)) / m.n_envs for label, m in models.items()}
+    memory = {label: (_buffer_bytes(m) + peak_bytes(m.policy, m.train)) / m.n_envs for label, m in models.items()}
     rounds = [
         {label: bench.seconds(partial(m.learn, 1)) / m.n_envs for label, m in models.items()}
         for _ in range(2 * bench.rounds)
@@ -43,17 +43,15 @@ def growth(bench: Bench) -> None:
 def window(bench: Bench) -> None:
     def model(size: int) -> StatefulPPO:
         options = {"core": "attention", "core_kwargs": {"window": size}}
-        return StatefulPPO.recommended("RecurrentPolicy", "CartPole-v1", policy_kwargs=options, device=bench.device)
+        settings = {"policy_kwargs": options, "learning_rate": 1e-3, "device": bench.device}
+        return StatefulPPO.recommended("RecurrentPolicy", "CartPole-v1", **settings)
 
     print_header("Attention, against a window of 80", "Time", "Buffer and peak of the update")
     short, long = (model(size).learn(1) for size in (80, 800))
     times = [
         bench.seconds(partial(long.learn, 1)) / bench.seconds(partial(short.learn, 1)) for _ in range(bench.rounds)
     ]
-    memory = []
-    for each in (short, long):
-        each.policy.action_net.register_forward_hook(lambda *_: None)  # The profiler sees only what torch allocates.
-        memory.append(_buffer_bytes(each) + peak_bytes(each.train))
+    memory = [_buffer_bytes(each) + peak_bytes(each.policy, each.train) for each in (short, long)]
     print_row(["A window of 800", spread(times), spread([memory[1] / memory[0]])])
 
 

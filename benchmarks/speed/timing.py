@@ -40,9 +40,12 @@ class Bench:
         print_ratios(label, rounds, "ms")
 
 
-def peak_bytes(job: Job) -> int:
-    """The most that torch holds at once during ``job``, beyond what it held before."""
-    with torch.profiler.profile(profile_memory=True) as profile:
+def peak_bytes(policy: torch.nn.Module, job: Job) -> int:
+    """The most that torch holds at once during ``job``, beyond what it held before.
+
+    A plan's memory is taken once, when it is recorded, so a hook sends the job through torch instead.
+    """
+    with policy.register_forward_hook(lambda *_: None), torch.profiler.profile(profile_memory=True) as profile:
         job()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))

@@ -33,7 +33,7 @@ from sb3_stateful.compat.format1 import upgrade_replay
 from sb3_stateful.cores import AttentionCore
 from sb3_stateful.data.replay import TeamReplayBuffer
 from sb3_stateful.data.windows import Batch, Sampling, Window
-from sb3_stateful.envs.team import Agent
+from sb3_stateful.envs.team import Agent, TeamObservation
 from sb3_stateful.masking.layout import MASK_KEY
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 from sb3_stateful.policies.spiking import SpikingPolicy
@@ -164,7 +164,8 @@ class OffPolicy(TeamAlgorithm, OffPolicyAlgorithm):
             record = self.collector.current()
             action_masks = self.collector.masks(record)
             began = perf_counter()
-            actions, buffer_actions, state = self._explore(record, action_masks, action_noise, learning_starts)
+            observed = self.policy.game.observe(record.observations, action_masks)
+            actions, buffer_actions, state = self._explore(record, observed, action_noise, learning_starts)
             self.collector.timing.acting += perf_counter() - began
             step = self.collector.step(actions, state)
             new_obs, rewards, dones, infos = step.after.observations, step.rewards, step.dones, step.infos
@@ -172,7 +173,7 @@ class OffPolicy(TeamAlgorithm, OffPolicyAlgorithm):
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
             continue_training = self._report(step, callback, locals().copy)
-            self._store(replay_buffer, step, action_masks, buffer_actions, next_masks)
+            self._store(replay_buffer, step, observed, buffer_actions, next_masks)
             if not continue_training:
                 return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, False)
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
@@ -184,10 +185,9 @@ class OffPolicy(TeamAlgorithm, OffPolicyAlgorithm):
         return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, True)
 
     def _explore(
-        self, record: Record, masks: np.ndarray | None, noise: ActionNoise | None, learning_starts: int
+        self, record: Record, observed: TeamObservation, noise: ActionNoise | None, learning_starts: int
     ) -> tuple[np.ndarray, np.ndarray, Any]:
         """The actions for the env, the same encoded, and the next state."""
-        observed = self.policy.game.observe(record.observations, masks)
         is_warm_up = self.num_timesteps < learning_starts
         self.policy.note_masks(observed.masks)
         starts = record.starts[None]
@@ -201,11 +201,15 @@ class OffPolicy(TeamAlgorithm, OffPolicyAlgorithm):
             actions[:, member.encoded] = list(map(member.actions.encoded, joint_actions[:, member.decoded]))
         return self.policy.game.env_actions(joint_actions), actions, state
 
-    def _store(self, buffer: TeamReplayBuffer, step: Step, masks: Any, actions: np.ndarray, next_masks: Any) -> None:
+    def _store(
+        self, buffer: TeamReplayBuffer, step: Step, before: TeamObservation, actions: np.ndarray, next_masks: Any
+    ) -> None:
         """Store what the env gave before any normalisation, since the statistics will move."""
         game, played = self.policy.game, step.played
         rewards, truncated, _ = game.outcome(step.raw_rewards, step.infos)
-        before, after = game.observe(step.before.unnormalized, masks), self._after(step, next_masks)
+        after = self._after(step, next_masks)
+        if self._vec_normalize_env is not None:
+            before = game.observe(step.before.unnormalized, before.masks)
         before = before._replace(acting=before.acting & (played & ~self._lacks_final_mask(step))[:, None])
         buffer.add(before, step.before.starts, actions, rewards, after, after.acting | truncated, step.dones)
         self._returns.add(step.before.starts, rewards, step.dones & played, self._vec_normalize_env)

@@ -89,6 +89,8 @@ class TeamReplayBuffer:
 
     def _split(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The columns that are kept as floats, and those of images, as bytes."""
+        if not self.pixels.size:
+            return features, np.empty((*features.shape[:-1], 0), np.uint8)
         pixels = np.rint(features[..., self._is_pixel] * 255).astype(np.uint8)
         return features[..., ~self._is_pixel], pixels
 

@@ -108,7 +108,8 @@ class DiscreteActions:
         return [array[..., start:stop] for start, stop in itertools.pairwise(edges)]
 
     def decode(self, encoded: np.ndarray) -> np.ndarray:
-        return (np.stack([axis.argmax(-1) for axis in self.axes(encoded)], -1) + self._first).astype(np.float32)
+        choices = np.concatenate([axis.argmax(-1, keepdims=True) for axis in self.axes(encoded)], -1)
+        return np.add(choices, self._first, dtype=np.float32)
 
     def encoded(self, decoded: np.ndarray) -> np.ndarray:
         choices = zip(self.layout.sizes, np.rint(decoded - self._first), strict=True)

@@ -14,11 +14,13 @@ import torch
 from torch._ops import OpOverload
 
 from sb3_stateful.kernels.cpu import pointwise
-from sb3_stateful.kernels.cpu.linear import MOST_WORK, product_calls
+from sb3_stateful.kernels.cpu.linear import MOST_WORK, TILES_BEAT_BLAS, product_calls
 from sb3_stateful.kernels.tape import Call, read_only
 
 Array = np.ndarray
 Calls = list[Call] | None
+
+_MOST_BATCHED_WORK = 4_000_000  # Past this many multiply-adds, padding a team's layers costs more than calling BLAS.
 
 
 def _are_floats(*values: Any) -> bool:
@@ -97,6 +99,8 @@ def _product(out: Array, left: Array, right: Array, bias: Array | None = None) -
 
 
 def _batched_product(out: Array, left: Array, right: Array, bias: Array | None = None) -> Calls:
+    if not TILES_BEAT_BLAS and left[0].size * out.shape[2] > _MOST_BATCHED_WORK:
+        return None
     biases = [None] * len(out) if bias is None else np.broadcast_to(bias, out.shape)
     stages = [_product(*matrices) for matrices in zip(out, left, right, biases, strict=True)]
     return None if None in stages else [call for calls in stages for call in calls or ()]

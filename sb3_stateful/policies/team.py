@@ -130,11 +130,16 @@ class TeamPolicy(ActingTeam):
 
     def set_training_mode(self, mode: bool) -> None:
         """Targets stay in evaluation mode. Only cores can hold layers that care, so only they are visited."""
-        if mode != self.training:
-            self.training = mode
-            for networks in (*self.actor, *self.critic):
-                if networks.cores is not None:
-                    networks.cores.train(mode)
+        if mode == self.training:
+            return
+        self.training = mode
+        for cores in (networks.cores for networks in (*self.actor, *self.critic) if networks.cores is not None):
+            modules = list(cores.modules())
+            if any(type(each).train is not nn.Module.train for each in modules):
+                cores.train(mode)
+            else:  # This happens twice a step, and a module's __setattr__ is slow.
+                for each in modules:
+                    vars(each)["training"] = mode
 
     def agent_states(self, n_envs: int) -> list[State]:
         cores = (actors.cores.by_agent if actors.cores else [None] * len(actors.block) for actors in self.actor)

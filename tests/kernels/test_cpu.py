@@ -36,7 +36,7 @@ def test_packed_product_equals_matmul(rows, depth, width):
 @pytest.mark.parametrize(("n_in", "n_out"), [(1, 1), (3, 64), (130, 7), (300, 100), (64, 129)])
 def test_linear_over_a_sequence_equals_torch(n_in, n_out, has_bias, use_tiles, monkeypatch):
     module = importlib.import_module("sb3_stateful.kernels.cpu.linear")
-    monkeypatch.setattr(module, "_TILES_BEAT_BLAS", use_tiles)
+    monkeypatch.setattr(module, "TILES_BEAT_BLAS", use_tiles)
     monkeypatch.setattr(module, "_LEAST_WORK", 0)
     layer, x = kernels.Linear(n_in, n_out, has_bias), torch.randn(7, 37, n_in).transpose(0, 1).requires_grad_()
     ours, theirs = layer(x), torch.nn.Linear.forward(layer, x)

@@ -13,7 +13,7 @@ from sb3_stateful.kernels.cpu.matmul import MATRIX, PANEL, fill_panels, multiply
 from sb3_stateful.kernels.tape import Call, read_only, tape
 
 # On AMD processors with AVX-512, MKL runs at about half the speed of our tiles. Elsewhere it is as quick.
-_TILES_BEAT_BLAS = PANEL == 64 and binding.get_host_cpu_name().startswith("znver")
+TILES_BEAT_BLAS = PANEL == 64 and binding.get_host_cpu_name().startswith("znver")
 _LEAST_WORK = 500_000  # With fewer multiply-adds than this, BLAS has finished before a product is prepared.
 MOST_WORK = 100_000_000
 """With more multiply-adds than this, BLAS and its threads are the ones to use."""
@@ -28,7 +28,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """``left @ right + bias``, contiguous, for matrices with any strides and outside autograd."""
     work = left.numel() * right.shape[1]
-    if not (_TILES_BEAT_BLAS and _LEAST_WORK < work <= MOST_WORK) or tape.get() is not None:
+    if not (TILES_BEAT_BLAS and _LEAST_WORK < work <= MOST_WORK) or tape.get() is not None:
         return left @ right if bias is None else torch.addmm(bias, left, right)
     out = empty(left.shape[0], right.shape[1])
     inputs = (
