@@ -58,8 +58,9 @@ def train_and_export(path: str, steps: int, seed: int) -> None:
     from sb3_stateful.export import export_nir
 
     torch.set_num_threads(1)  # a network this small gains nothing from more
-    neurons = {"hidden_size": 32, "reset_mechanism": "zero", "reset_delay": False, "weight_bits": 8}
-    settings = {"target_firing_rate": 0.3, "policy_kwargs": {"core_kwargs": neurons}, "seed": seed, "device": "cpu"}
+    neurons = {"hidden_size": 16, "reset_mechanism": "zero", "reset_delay": False, "weight_bits": 8}
+    actor = {"core_kwargs": neurons, "decoder_kwargs": {"beta": 0.5}}
+    settings = {"target_firing_rate": 0.3, "policy_kwargs": actor, "seed": seed, "device": "cpu"}
     model = StatefulPPO.recommended("SpikingPolicy", cartpole_without_velocities, **settings)
     export_nir(model.learn(steps, progress_bar=True), path, whole=True)
 

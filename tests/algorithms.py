@@ -13,14 +13,15 @@ from tests.fixtures.models import snntorch_net
 
 ON_POLICY = {"n_steps": 8, "batch_size": 8, "n_epochs": 2}
 OFF_POLICY = {"buffer_size": 500, "learning_starts": 4, "batch_size": 16, "train_freq": 4}
+ONE_AGENT = OFF_POLICY | {"learning_rate": 1e-3}  # Their default falls over each call of learn.
 
 ALGORITHMS = {
     StatefulPPO: ON_POLICY,
     MADDPG: OFF_POLICY,
     MATD3: OFF_POLICY,
-    StatefulSAC: OFF_POLICY,
-    StatefulTD3: OFF_POLICY,
-    StatefulDQN: OFF_POLICY | {"target_update_interval": 8, "exploration_fraction": 0, "exploration_final_eps": 0.3},
+    StatefulSAC: ONE_AGENT,
+    StatefulTD3: ONE_AGENT,
+    StatefulDQN: ONE_AGENT | {"target_update_interval": 8, "exploration_fraction": 0, "exploration_final_eps": 0.3},
     MAPPO: ON_POLICY,
 }
 _ONLY_ACTIONS = {StatefulSAC: spaces.Box, StatefulTD3: spaces.Box, StatefulDQN: spaces.Discrete}

@@ -45,7 +45,7 @@ def documented(algo):
 
 @pytest.mark.parametrize("algo", ["stateful_ppo", "ppo_lstm"])
 @pytest.mark.parametrize(
-    ("policy", "file"), [(RecurrentPolicy, "cartpole-novel/lstm"), (SpikingPolicy, "cartpole-novel-energy/spiking-8")]
+    ("policy", "file"), [(RecurrentPolicy, "cartpole-novel/lstm"), (SpikingPolicy, "cartpole-novel-energy/default")]
 )
 def test_the_zoo_trains_evaluates_and_replays(algo, policy, file, run, capsys):
     train, enjoy = documented(algo)

@@ -55,7 +55,7 @@ class StatefulTD3(OffPolicyAgent):
         policy_delay: int = 2,
         target_policy_noise: float = 0.2,
         target_noise_clip: float = 0.5,
-        logit_penalty: float = by_policy(0.0, 0.1),
+        logit_penalty: float = by_policy(0.0, 2e-3),
         max_grad_norm: float = math.inf,
         bptt_steps: int = 8,
         burn_in: int = 24,

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from sb3_stateful import StatefulPPO
+from sb3_stateful import StatefulDQN, StatefulPPO, StatefulSAC
 from sb3_stateful.cores import Core
 from sb3_stateful.diagnostics import spike_report
 from sb3_stateful.training.firing_penalty import FiringPenalty
@@ -39,7 +39,8 @@ def test_the_rate_ends_near_its_target(algorithm):
     target = (0.03, 0.08)[list(ALGORITHMS).index(algorithm) % 2]
     model = spiking(algorithm, target_firing_rate=target)
     assert rate_of(model) > 1.5 * target
-    assert rate_of(model.learn(6000)) == pytest.approx(target, rel=0.35)
+    steps = 12_000 if algorithm in (StatefulSAC, StatefulDQN) else 6000  # Their losses need a larger weight.
+    assert rate_of(model.learn(steps)) == pytest.approx(target, rel=0.35)
 
 
 @each_algorithm

@@ -100,7 +100,7 @@ def test_no_sequence_of_calls_leaves_a_model_out_of_step(algorithm, seed, monkey
         env, force_reset = rng.choice([(model.get_env(), False), (model.get_env(), True), (new_env(), True)])
         model = algorithm.load(file, env, device="cpu", force_reset=force_reset)
 
-    model = tiny(algorithm, new_env(), policy_kwargs={"features_extractor_class": Spy})
+    model = tiny(algorithm, new_env(), policy_kwargs={"features_extractor_class": Spy, "normalize_observations": False})
     calls = [
         learn,
         evaluate,

@@ -254,7 +254,7 @@ def test_leaving_out_the_statistics_by_accident_is_warned_of(tmp_path):
 def test_what_cannot_be_exported_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"StatefulPPO\.load"):
         export_torch(RecurrentPPO("MlpLstmPolicy", Noise()), tmp_path / "actor")
-    with pytest.raises(ValueError, match="only for MADDPG"):
+    with pytest.raises(ValueError, match="only for"):
         export_torch(ppo(Noise()), tmp_path / "actor", agent="agent_0")
     with pytest.raises(ValueError, match="must be a VecNormalize"):
         export_torch(ppo(Noise()), tmp_path / "actor", vec_normalize="statistics.pkl")

@@ -35,7 +35,7 @@ def test_a_sequence_gives_the_rollouts_values_and_probabilities_with_gradients(c
     np.testing.assert_allclose(whole.log_prob.detach(), buffer.log_probs, atol=1e-5)
     np.testing.assert_array_equal(whole.distribution.probs > 0, buffer.action_masks)
     assert_close(evaluate(slice(2, None), evaluate(slice(2)).state).features, whole.features[2:])
-    assert bool(whole.stats) == (core in ("spiking", "snntorch"))
+    assert bool(whole.stats) == (core in ("spiking", "adaptive", "snntorch"))
     whole.log_prob.sum().backward()
     assert all(weight.grad is not None for weight in policy.actor_core.parameters())
 
