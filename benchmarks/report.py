@@ -114,6 +114,8 @@ def _markdown(header: list[str], rows: list[list[str]]) -> str:
 
 def draw(tasks: list[list[Runs]], path: Path) -> None:
     """One panel per task: the median over seeds of the training return, in a band from the worst to the best."""
+    # The mean return of a zero-sum game is always 0.
+    tasks = [task for task in tasks if any(score for _, score in task[0].results[0]["curve"])] or tasks
     n_columns = min(len(tasks), 3)
     n_rows = -(-len(tasks) // n_columns)
     figure = Figure((3.6 * n_columns, 2.6 * n_rows), layout="constrained")
