@@ -32,7 +32,10 @@ CORES = {
         core: ("RecurrentPolicy", {"core": core, "core_kwargs": {"hidden_size": 8}})
         for core in ("lstm", "gru", "mingru", "lru", "mlp")
     },
-    "attention": ("RecurrentPolicy", {"core": "attention", "core_kwargs": {"hidden_size": 8, "window": 5}}),
+    "attention": (
+        "RecurrentPolicy",
+        {"core": "attention", "core_kwargs": {"hidden_size": 8, "window": 5, "clock": True}},
+    ),
     "spiking": ("SpikingPolicy", SPIKING),
     "adaptive": ("SpikingPolicy", SPIKING | {"core_kwargs": {"adaptation": "current", "weight_bits": 8}}),
     "snntorch": ("SpikingPolicy", SPIKING | {"core": SnnTorchCore, "core_kwargs": {"net": snntorch_net}}),

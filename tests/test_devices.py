@@ -61,7 +61,7 @@ def snntorch_core(make_neuron):
 
 
 CORE_OPTIONS = {name: {"core": name, "core_kwargs": {"hidden_size": 6}} for name in CORES} | {
-    "attention": {"core": "attention", "core_kwargs": {"hidden_size": 6, "n_heads": 2, "window": 3}},
+    "attention": {"core": "attention", "core_kwargs": {"hidden_size": 6, "n_heads": 2, "window": 3, "clock": True}},
     "recurrent spiking": {"core": "spiking", "core_kwargs": {"hidden_size": 6, "recurrent": True, "alpha": 0.5}},
     "fused snntorch": snntorch_core(lambda: snn.RLeaky(0.8, linear_features=6, threshold=0.3)),
     "other snntorch": snntorch_core(lambda: snn.Lapicque(0.5, threshold=0.3)),

@@ -60,7 +60,7 @@ def _for_network(policy: type, options: Settings, width: int) -> Settings:
         readout = {} if "decoder" in options else {"decoder": "membrane", "decoder_kwargs": {"beta": 0.35}}
         return {"learning_rate": _falling(3e-3), "policy_kwargs": coding | readout}
     named = options if issubclass(policy, RecurrentPolicy) else {"core": "lstm"} | options
-    core = small_core(named, 32 if core_class(named) is AttentionCore else 64, window=80)
+    core = small_core(named, 32 if core_class(named) is AttentionCore else 64, window=80, clock=True)
     return {"policy_kwargs": core | {"net_arch": [width], "activation_fn": "relu", "skip_connection": True}}
 
 

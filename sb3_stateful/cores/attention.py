@@ -4,13 +4,14 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import linear, scaled_dot_product_attention
 
-from sb3_stateful._values import positive_int, whole
+from sb3_stateful._values import flag, positive_int, whole
 from sb3_stateful.cores.base import FusedCore, State, Unrolled, layer_sizes
 from sb3_stateful.cores.plain import is_plain
 
 _BIAS_GAIN = 10.0  # Adam moves every weight at one pace, and a bias must reach several nats to single out a lag.
+_CLOCK_GAIN = 0.2  # A slow clock hides no part of the window at first.
 _LEAST_BLOCK = 256  # Longer sequences go in blocks, since the scores of one take the square of its length.
 
 
@@ -26,17 +27,26 @@ class AttentionCore(FusedCore):
     :param n_layers: The number of layers. Each reaches ``window - 1`` steps further back.
     :param n_heads: The number of heads in each layer.
     :param window: The number of steps that a layer sees, the present one included.
+    :param clock: Whether each head also learns a clock, for lags that depend on what was seen. Each input moves it
+        forward or back, and the head prefers the steps at which it read the same as now.
     """
 
     def __init__(
-        self, input_size: int, hidden_size: int = 64, n_layers: int = 1, n_heads: int = 4, window: int = 64
+        self,
+        input_size: int,
+        hidden_size: int = 64,
+        n_layers: int = 1,
+        n_heads: int = 4,
+        window: int = 64,
+        clock: bool = False,
     ) -> None:
         super().__init__(input_size)
         sizes = layer_sizes(self.input_size, hidden_size, n_layers)
         self.output_size, self.window = sizes[-1][1], whole(2)("window", window)
         if self.output_size % (n_heads := positive_int("n_heads", n_heads)):
             raise ValueError(f"hidden_size must be a multiple of n_heads, but got {hidden_size} and {n_heads}.")
-        self.layers = nn.ModuleList(_Layer(*size, n_heads, self.window, not index) for index, size in enumerate(sizes))
+        options = n_heads, self.window, flag("clock", clock)
+        self.layers = nn.ModuleList(_Layer(*size, *options, is_first=not index) for index, size in enumerate(sizes))
         self.state_shapes = [(self.window - 1,), *((self.window - 1, n_in) for n_in, _ in sizes)]
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
@@ -77,22 +87,40 @@ class AttentionCore(FusedCore):
 
 
 class _Layer(nn.Module):
-    def __init__(self, input_size: int, width: int, n_heads: int, window: int, is_first: bool) -> None:
+    def __init__(self, input_size: int, width: int, n_heads: int, window: int, has_clock: bool, is_first: bool) -> None:
         super().__init__()
         self.embedding = nn.Linear(input_size, width) if is_first else nn.Identity()
         self.norm, self.query = nn.LayerNorm(width), nn.Linear(width, width)
         self.key_value = nn.Linear(width, 2 * width, bias=False)  # The softmax would cancel a key's bias.
         self.lag_bias, self.merge = nn.Parameter(torch.zeros(n_heads, window)), nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
+        self.clock = _Clock(input_size, n_heads) if has_clock else None
 
     def forward(self, x: Tensor, lags: Tensor, is_visible: Tensor) -> Tensor:
         """The outputs of the last ``Q`` of ``x``, ``[B, K, F]``. ``lags`` is ``[Q, K]``, and the mask ``[B, Q, K]``."""
         n_heads, n_queries = self.lag_bias.shape[0], lags.shape[0]
+        bias = (_BIAS_GAIN * self.lag_bias).index_select(1, lags.flatten()).unflatten(1, lags.shape)
+        if self.clock is not None:
+            bias = bias - self.clock(x, is_visible)
         x = self.embedding(x)
         normed = self.norm(x)
         parts = self.query(normed[:, -n_queries:]), *self.key_value(normed).chunk(2, -1)
         query, key, value = (part.unflatten(-1, (n_heads, -1)).transpose(1, 2) for part in parts)
-        bias = (_BIAS_GAIN * self.lag_bias).index_select(1, lags.flatten()).unflatten(1, lags.shape)
         read = scaled_dot_product_attention(query, key, value, torch.where(is_visible[:, None], bias, -math.inf))
         x = x[:, -n_queries:] + self.merge(read.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
+
+
+class _Clock(nn.Module):
+    def __init__(self, input_size: int, n_heads: int) -> None:
+        super().__init__()
+        bound = _CLOCK_GAIN / math.sqrt(input_size)
+        self.weight = nn.Parameter(torch.empty(n_heads, input_size).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.zeros(n_heads))
+
+    def forward(self, x: Tensor, is_visible: Tensor) -> Tensor:
+        """How far each head's clock has moved between each key and each query, ``[B, H, Q, K]``."""
+        ticks = linear(x, self.weight, self.bias).transpose(1, 2)[:, :, None]
+        # Each query sums only what it may see. In one sum for all, rounding would let an earlier episode show through.
+        readings = torch.where(is_visible[:, None], ticks, 0).cumsum(-1)
+        return (readings[..., -1:] - readings).abs()

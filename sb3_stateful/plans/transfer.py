@@ -30,6 +30,7 @@ def to_device(tree: Any, device: torch.device) -> Any:
 def to_host(tree: Any) -> Any:
     """``tree``, with a new array for each of its tensors, which are all on one device."""
     tensors, structure = tree_flatten(tree)
+    tensors = [each.float() if each.dtype is torch.bfloat16 else each for each in tensors]  # NumPy has no such dtype.
     if tensors and not tensors[0].is_cpu:
         offsets = _offsets(tensors)
         staged = torch.empty(offsets[-1], dtype=torch.uint8, device=tensors[0].device)

@@ -115,3 +115,15 @@ def test_a_callback_gets_sb3s_events_and_locals_and_can_stop(algorithm):
 
     model = tiny(algorithm).learn(100, Watch())
     assert model.num_timesteps == 18 and events == ["start", "end"] * (len(events) // 2) + ["start"] != ["start"]
+
+
+@some_pairs
+def test_predict_takes_its_own_state_back_under_autocast(algorithm, core):
+    model = tiny(algorithm, noise_for(algorithm, prefers_box=True), core)
+    obs = model.get_env().reset()
+    _, expected = model.predict(obs, deterministic=True)
+    with torch.autocast("cpu"):
+        _, state = model.predict(obs, deterministic=True)
+        actions, _ = model.predict(obs, state, deterministic=True)
+    assert all(model.action_space.contains(action) for action in actions)
+    assert [(part.shape, part.dtype) for part in state or ()] == [(part.shape, part.dtype) for part in expected or ()]

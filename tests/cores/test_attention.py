@@ -20,22 +20,47 @@ def with_biases(*args, **kwargs):
 
 
 @pytest.mark.parametrize(("n_layers", "n_heads", "window"), [(1, 1, 2), (2, 3, 4), (3, 2, 30)])
-def test_it_holds_the_invariants(n_layers, n_heads, window):
-    check_core(with_biases(7, 6, n_layers, n_heads, window))
+@pytest.mark.parametrize("clock", [False, True])
+def test_it_holds_the_invariants(n_layers, n_heads, window, clock):
+    check_core(with_biases(7, 6, n_layers, n_heads, window, clock))
 
 
-def test_a_layer_is_torchs_transformer_layer_under_a_banded_mask():
-    core, x = with_biases(3, 8, n_heads=2, window=4), torch.randn(10, 1, 3)
+@pytest.mark.parametrize("clock", [False, True])
+def test_a_layer_is_torchs_transformer_layer_under_a_banded_mask(clock):
+    core, x = with_biases(3, 8, n_heads=2, window=4, clock=clock), torch.randn(10, 1, 3)
     (ours,), theirs = core.layers, nn.TransformerEncoderLayer(8, 2, 8, dropout=0, norm_first=True)
     theirs.norm1, theirs.norm2, theirs.linear1, theirs.linear2 = ours.norm, ours.mlp[0], ours.mlp[1], ours.mlp[3]
     theirs.self_attn.out_proj = ours.merge
     theirs.self_attn.in_proj_weight.data = torch.cat([ours.query.weight, ours.key_value.weight]).detach()
     theirs.self_attn.in_proj_bias.data[:8] = ours.query.bias.detach()
     mask = torch.full((2, 10, 10), -torch.inf)
+    ticks = x[:, 0] @ ours.clock.weight.T + nn.init.normal_(ours.clock.bias) if clock else torch.zeros(10, 2)
     for query in range(10):
         for lag in range(min(4, query + 1)):
-            mask[:, query, query - lag] = 10 * ours.lag_bias[:, lag]
+            mask[:, query, query - lag] = 10 * ours.lag_bias[:, lag] - ticks[query - lag + 1 : query + 1].sum(0).abs()
     assert_close(unroll(core, x).output, theirs(ours.embedding(x), mask))
+
+
+def test_an_earlier_episode_does_not_even_round_the_clock():
+    core, x, starts = AttentionCore(3, 8, window=6, clock=True), torch.randn(8, 1, 3), torch.arange(8)[:, None] == 3
+    loud = torch.cat([1e7 * x[:3], x[3:]])
+    assert torch.equal(*(core.unroll(each, core.initial_state(1), starts).output[3:] for each in (x, loud)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("clock", [False, True])
+def test_only_with_a_clock_does_it_soon_learn_to_say_a_sequence_backwards(clock):
+    core, head = AttentionCore(5, 16, window=24, clock=clock), nn.Linear(16, 4)
+    optimizer = torch.optim.Adam([*core.parameters(), *head.parameters()], 5e-3)
+    for _ in range(300):
+        cards = torch.randint(4, (12, 8))
+        shown = nn.functional.one_hot(torch.cat([cards, torch.full_like(cards, 4)]), 5).float()
+        logits = head(unroll(core, shown).output[12:])
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(logits.transpose(1, 2), cards.flip(0)).backward()
+        optimizer.step()
+    accuracy = (logits.argmax(2) == cards.flip(0)).float().mean()
+    assert accuracy > 0.9 if clock else accuracy < 0.7
 
 
 @pytest.mark.parametrize("n_layers", [1, 2])
@@ -54,7 +79,7 @@ def test_a_sequence_of_several_blocks_equals_the_loop():
 @pytest.mark.parametrize("n_layers", [1, 2])
 @pytest.mark.slow
 def test_a_window_longer_than_the_rollout_replays_and_compiled_training_equals_torchs(n_layers):
-    options = {"core_kwargs": {"hidden_size": 8, "window": 12, "n_layers": n_layers}}
+    options = {"core_kwargs": {"hidden_size": 8, "window": 12, "n_layers": n_layers, "clock": True}}
     compiled, hooked = (tiny(StatefulPPO, core="attention", policy_kwargs=options, bptt_steps=4) for _ in range(2))
     hooked.policy.action_net.register_forward_hook(lambda *_: None)
     for model in (compiled, hooked):
@@ -85,6 +110,7 @@ def test_it_learns_to_recall_a_cue_from_before_the_chunk():
         ({"hidden_size": 10}, "multiple of n_heads"),
         ({"window": 1}, "window must be at least 2"),
         ({"n_heads": 0}, "n_heads"),
+        ({"clock": "sometimes"}, "clock"),
     ],
 )
 def test_a_bad_option_is_named(options, message):

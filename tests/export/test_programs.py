@@ -106,6 +106,7 @@ def onnx_inputs(folder):
 def test_every_core_acts_as_predict_in_a_process_without_this_package(tmp_path, caplog):
     depths = {"lstm": 2, "gru": 1, "mingru": 1, "lru": 2, "mlp": 1, "attention": 2}
     cases = {core: {"core": core, "core_kwargs": {"hidden_size": 8, "n_layers": n}} for core, n in depths.items()}
+    cases["attention"]["core_kwargs"]["clock"] = True
     cases["own"] = {"core": OwnCore, "core_kwargs": {}}
     cases["spiking"] = {"policy": "SpikingPolicy", "core_kwargs": {"hidden_size": 16, "alpha": 0.5}}
     cases["snntorch_fused"] = {"core": SnnTorchCore, "core_kwargs": {"net": snntorch_stack}}

@@ -48,6 +48,14 @@ def test_bad_input_is_named(env, overrides, message):
         StatefulPPO.recommended("RecurrentPolicy", env, **overrides)
 
 
+@pytest.mark.parametrize(("given", "has_clock"), [({}, True), ({"clock": "off"}, False)])
+def test_attention_has_a_clock_unless_it_is_turned_off(given, has_clock):
+    model = StatefulPPO.recommended(
+        "RecurrentPolicy", Recall, policy_kwargs={"core": "attention", "core_kwargs": given}
+    )
+    assert any("clock" in name for name in model.policy.state_dict()) == has_clock
+
+
 def test_an_override_replaces_only_what_it_names_and_only_in_its_own_model():
     options = {"core": AttentionCore, "core_kwargs": {"window": 5}}
     changed = StatefulPPO.recommended("RecurrentPolicy", Recall, gamma=0.5, policy_kwargs=options)
