@@ -13,7 +13,7 @@ one changes:
     steps        how long to train
     callback     "module:Class", if training needs one
     evaluation   the arguments of `evaluate` below, or of the "module:function" under its key `function`
-    title        the task's name on the results page; show_success adds the share of positive returns there
+    title        the task's name on the results page
 """
 
 import pkgutil
@@ -57,8 +57,7 @@ def load_settings(task: str, variant: str) -> Settings:
 
 
 def same_experiment(first: Settings, second: Settings) -> bool:
-    labels = dict.fromkeys(["title", "show_success"])
-    return first | labels == second | labels
+    return first | {"title": None} == second | {"title": None}
 
 
 def _resolved(value: Any) -> Any:
@@ -101,4 +100,4 @@ def evaluate(model: BaseAlgorithm, settings: Settings, episodes: int, **kwargs: 
     """The final model's mean return, as ``score``. Actions are deterministic unless ``kwargs`` say otherwise."""
     env = evaluation_env(model, settings, min(episodes, 20))
     returns, _ = evaluate_policy(model, env, episodes, return_episode_rewards=True, **kwargs)
-    return {"score": float(np.mean(returns)), "success": float(np.mean(np.greater(returns, 0)))}
+    return {"score": float(np.mean(returns))}

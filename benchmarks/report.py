@@ -74,8 +74,6 @@ def _row(runs: Runs) -> list[str]:
     first, seeds = runs.results[0], [result["seed"] for result in runs.results]
     extras = [key for key, value in first.items() if key not in _NOT_MEASURES and isinstance(value, int | float)]
     notes = [f"{key.replace('_', ' ')} {_number(runs.median(key))}" for key in extras]
-    if runs.settings.get("show_success"):
-        notes.append(f"success {runs.median('success'):.0%}")
     averages = [np.mean([score for _, score in result["curve"]]) for result in runs.results if result["curve"]]
     seed_option = "" if seeds == [1, 2, 3] else f" --seeds {' '.join(map(str, seeds))}"
     return [
