@@ -23,14 +23,14 @@ def core_class(options: Mapping[str, Any]) -> type[Core]:
 
 
 def small_core(options: Mapping[str, Any], width: int = 64, **for_attention: Any) -> dict[str, Any]:
-    """Defaults under a policy's ``options``: a GRU unless they name a core, and the sizes that they do not give."""
+    """Defaults under a policy's ``options``: a GRU unless they name a core, and its options that they do not give."""
     kind, given = core_class(options), {"hidden_size"} if options.get("lstm_hidden_size") is not None else set()
     given = given.union(
         *(each for each in map(options.get, ("core_kwargs", "lstm_kwargs")) if isinstance(each, Mapping))
     )
-    sizes = {"hidden_size": width} | (for_attention if kind is AttentionCore else {})
-    sizes = {name: size for name, size in sizes.items() if name not in given and kind in CORES.values()}
-    return {"core": options.get("core") or "gru"} | ({"core_kwargs": sizes} if sizes else {})
+    defaults = {"hidden_size": width} | (for_attention if kind is AttentionCore else {})
+    defaults = {name: value for name, value in defaults.items() if name not in given and kind in CORES.values()}
+    return {"core": options.get("core") or "gru"} | ({"core_kwargs": defaults} if defaults else {})
 
 
 def build_core(core: str | type[Core], input_size: int, core_kwargs: dict[str, Any]) -> Core:
