@@ -13,7 +13,7 @@ from typing import Any
 
 from stable_baselines3.common.save_util import open_path
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PathOrFile = str | pathlib.Path | io.BufferedIOBase
 
 # By its suffix: what a file of ours holds, and a member that only such an archive has.

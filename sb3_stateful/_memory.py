@@ -46,7 +46,8 @@ class WeightBudget(TorchFunctionMode):
         name, size = max(
             _sizes(policy_kwargs), key=lambda pair: pair[1], default=("the observation's size", "as it is")
         )
-        self._largest, self._n_bytes = {name: size}, 0
+        self._largest = {name: size}
+        self._n_bytes = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

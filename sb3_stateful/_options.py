@@ -1,6 +1,5 @@
-"""The one place where options are converted and checked, for every algorithm and policy."""
+"""Sets of options, and the arguments of classes that a user names."""
 
-import dataclasses
 import difflib
 import importlib
 import inspect
@@ -8,189 +7,65 @@ import typing
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import ModuleType, UnionType
-from typing import Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 import torch
-from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
-from stable_baselines3.common.utils import FloatSchedule, get_device
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from torch import nn
 
-from sb3_stateful._values import (
-    Rule,
-    flag,
-    is_none,
-    list_of,
-    number,
-    optional,
-    or_schedule,
-    plain_number,
-    positive_int,
-    whole,
-)
+from sb3_stateful._values import Count, flag, is_none, plain_number, refusal, rule
 
 T = TypeVar("T")
 
-MOST_REPEATS = 10_000
-"""The limit of layers and of ticks. Each is a turn of a loop, so a check of memory would come too late."""
+
+class Options(BaseModel):
+    """Typed options, which are checked when they are given and whenever one is assigned."""
+
+    model_config = ConfigDict(validate_assignment=True, arbitrary_types_allowed=True, defer_build=True)
+
+    @classmethod
+    def read(cls, owner: str, given: Mapping[str, Any]) -> Self:
+        """:param owner: What to call the class that takes them, in the error for a name that it does not know."""
+        reject_unknown(owner, given, cls.model_fields)
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            raise refusal(error) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        try:
+            super().__setattr__(name, value)
+        except ValidationError as error:
+            raise refusal(error) from None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in self if name in self.model_fields_set}
+
+    @classmethod
+    def default(cls, name: str) -> Any:
+        return cls.model_fields[name].default
 
 
-def _clip_schedule(rule: Rule) -> Rule:
-    return lambda name, value: FloatSchedule(or_schedule(rule)(name, value))
-
-
-def _train_freq(name: str, value: Any) -> TrainFreq:
-    count, unit = value if isinstance(value, list | tuple) and len(value) == 2 else (value, "step")
-    if unit not in ("step", "episode", *TrainFrequencyUnit):
-        raise ValueError(f"The unit of {name} must be 'step' or 'episode', but got {unit!r}.")
-    return TrainFreq(positive_int(name, count), TrainFrequencyUnit(unit))
-
-
-def _groups(name: str, value: Any) -> bool | list[set[Any]]:
-    """Each group becomes a set, because SB3 would save a list as JSON, which turns a tuple's name into a list."""
-    if isinstance(value, str) or not isinstance(value, Collection) or getattr(value, "ndim", 1) == 0:
-        return flag(name, value)
-    if any(isinstance(group, str) or not isinstance(group, Collection) for group in value):
-        raise ValueError(f"{name} must be True, False or a list of lists of agents, but got {value!r}.")
-    return [set(group) for group in value]
-
-
-def _net_arch(name: str, value: Any) -> list[int] | dict[str, list[int]]:
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], Mapping):  # SB3's form before 1.8
-        value = value[0]
-    widths = list_of(positive_int)
-    if isinstance(value, Mapping):
-        return {network: widths(f"{name}[{network!r}]", layers) for network, layers in value.items()}
-    return widths(name, value)
-
-
-def _named_in(classes: Mapping[str, Any]) -> Rule:
+def _named_in(classes: Mapping[str, Any]) -> BeforeValidator:
     """A class, or its name in any case, as a YAML file would give it."""
     by_name = {name.lower(): cls for name, cls in classes.items() if isinstance(cls, type)}
 
-    def rule(name: str, value: Any) -> Any:
+    def look_up(value: Any) -> Any:
         if not callable(cls := by_name.get(value.lower()) if isinstance(value, str) else value):
-            raise ValueError(f"{name} must be a class or one of {sorted(by_name)}, but got {value!r}.")
+            raise ValueError(f"must be a class or one of {sorted(by_name)}")
         return cls
 
-    return rule
+    return BeforeValidator(look_up)
 
 
-def _dictionary(name: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise ValueError(f"{name} must be a dict, but got {value!r}.")
-    return dict(value)
+Activation = Annotated[Any, _named_in({name: getattr(nn, name) for name in nn.modules.activation.__all__})]
+OptimizerClass = Annotated[Any, _named_in(vars(torch.optim))]
+Kwargs = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if is_none(value) else value)]
+Repeats = Annotated[Count, Field(le=10_000)]
+"""A number of layers or of ticks. Each is a turn of a loop, so a check of memory would come too late."""
 
-
-def _step_count(name: str, value: Any) -> float:
-    """It may be infinite, or lie between two steps."""
-    count = number(finite=False)(name, value)
-    return int(count) if count.is_integer() else count
-
-
-_SHARE, _NOT_NEGATIVE, _LIMIT = number(0, 1), number(0), number(0, finite=False)
-
-ALGORITHM_OPTIONS: dict[str, Rule] = {
-    "learning_rate": or_schedule(_NOT_NEGATIVE),
-    "gamma": _SHARE,
-    "max_grad_norm": number(0, above=True, finite=False),
-    "n_steps": positive_int,
-    "batch_size": optional(positive_int),
-    "bptt_steps": optional(positive_int),
-    "stats_window_size": optional(whole(0)),
-    "policy_kwargs": lambda name, value: optional(_dictionary)(name, value) or {},
-    "verbose": whole(),
-    "tensorboard_log": optional(lambda _, folder: folder),
-    "cuda_graphs": flag,
-    "device": lambda _, value: get_device(value),
-    "seed": optional(whole(0, 2**32 - 1)),
-    "firing_rate_coef": lambda name, value: 0.0 if is_none(value) else number()(name, value),
-    "target_firing_rate": optional(or_schedule(number(0, 1, above=True))),
-    # On policy.
-    "n_epochs": positive_int,
-    "gae_lambda": _SHARE,
-    "clip_range": _clip_schedule(_LIMIT),
-    "clip_range_vf": optional(_clip_schedule(number(0, above=True, finite=False))),
-    "normalize_advantage": flag,
-    "ent_coef": number(),
-    "vf_coef": _NOT_NEGATIVE,
-    "use_sde": flag,
-    "sde_sample_freq": whole(),
-    "target_kl": optional(_LIMIT),
-    "refresh_states": optional(flag),
-    # Off policy.
-    "buffer_size": positive_int,
-    "learning_starts": _step_count,
-    "tau": number(0, 1, above=True),
-    "train_freq": _train_freq,
-    "gradient_steps": whole(),
-    "burn_in": whole(0),
-    "logit_penalty": _NOT_NEGATIVE,
-    "policy_delay": positive_int,
-    "target_policy_noise": _NOT_NEGATIVE,
-    "target_noise_clip": _LIMIT,
-    "target_update_interval": positive_int,
-    "target_entropy": lambda name, value: (
-        value if isinstance(value, str) and value == "auto" else number()(name, value)
-    ),
-    "exploration_fraction": _NOT_NEGATIVE,
-    "exploration_initial_eps": _SHARE,
-    "exploration_final_eps": _SHARE,
-    "double_q": flag,
-    # Teams.
-    "share_parameters": _groups,
-    "centralized_critic": flag,
-    "snapshot_share": _SHARE,
-    "snapshot_interval": positive_int,
-    "n_snapshots": positive_int,
-    "fixed_agents": optional(_dictionary),
-}
-
-CALL_OPTIONS: dict[str, Rule] = {
-    "total_timesteps": _step_count,
-    "eval_freq": _step_count,
-    "log_interval": optional(whole()),
-    "n_eval_episodes": whole(0),
-    "reward_threshold": optional(number(finite=False)),
-} | dict.fromkeys(
-    (
-        *("reset_num_timesteps", "progress_bar", "use_masking", "force_reset", "exact_match", "truncate_last_traj"),
-        *("deterministic", "render", "return_episode_rewards", "warn"),
-    ),
-    flag,
-)
-
-POLICY_FLAGS = (
-    *("shared_lstm", "enable_critic_lstm", "share_features_extractor", "normalize_images", "ortho_init"),
-    *("use_sde", "full_std", "use_expln", "squash_output", "skip_connection"),
-    *("normalize_observations", "normalize_values"),
-)
-POLICY_OPTIONS: dict[str, Rule] = {
-    "net_arch": optional(_net_arch),
-    "activation_fn": _named_in({name: getattr(nn, name) for name in nn.modules.activation.__all__}),
-    "optimizer_class": _named_in(vars(torch.optim)),
-    "log_std_init": number(),
-    "lstm_hidden_size": optional(positive_int),
-    "n_lstm_layers": optional(whole(1, MOST_REPEATS)),
-    "ticks": optional(whole(1, MOST_REPEATS)),
-    "carry_state": optional(flag),
-    "n_critics": positive_int,
-    "clip_mean": number(finite=False),
-    **dict.fromkeys(POLICY_FLAGS, flag),
-    **{
-        f"{part}_kwargs": optional(_dictionary)
-        for part in ("core", "lstm", "encoder", "decoder", "features_extractor", "optimizer")
-    },
-}
-
-
-def converted(options: Mapping[str, Any], rules: Mapping[str, Rule]) -> dict[str, Any]:
-    """``options``, with each that has a rule put through it."""
-    return {name: rules[name](name, value) if name in rules else value for name, value in options.items()}
-
-
-def call_options(**options: Any) -> list[Any]:
-    """The converted arguments of a call such as ``learn`` or ``evaluate_policy``, in the order given."""
-    return list(converted(options, CALL_OPTIONS).values())
+_OF_ANY_CLASS = {"n_layers": rule(Repeats), "activation_fn": rule(Activation)}
 
 
 def as_declared(cls: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
@@ -215,8 +90,8 @@ def _declared_types(parameter: inspect.Parameter) -> set[Any]:
 
 
 def _as_types(name: str, value: Any, types: set[Any]) -> Any:
-    if name in ("n_layers", "activation_fn") and not is_none(value):
-        return POLICY_OPTIONS["n_lstm_layers" if name == "n_layers" else name](name, value)
+    if name in _OF_ANY_CLASS and not is_none(value):
+        return _OF_ANY_CLASS[name](name, value)
     if str in types or not types & {bool, int, float}:
         return value
     if is_none(value):
@@ -253,16 +128,12 @@ def choose(name: str, value: Any, named: Mapping[str, type[T]], base: type[T]) -
     )
 
 
-def describe_unknown(owner: str, option: str, known: Collection[str]) -> str:
-    hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(str(option), known, 1))
-    return f"{owner} has no option {option!r}.{hint} Its options are {sorted(known)}."
-
-
 def reject_unknown(owner: str, given: Collection[str], known: Collection[str]) -> None:
     """Raise if any of the options ``given`` is not ``known``, and suggest the nearest one."""
     for option in given:
         if option not in known:
-            raise ValueError(describe_unknown(owner, option, known))
+            hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(str(option), known, 1))
+            raise ValueError(f"{owner} has no option {option!r}.{hint} Its options are {sorted(known)}.")
 
 
 def warn_of_no_effect(name: str, reason: str) -> None:
@@ -276,20 +147,6 @@ def option_names(function: Callable[..., Any]) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.kind in by_name]
 
 
-@dataclasses.dataclass(frozen=True)
-class ByPolicy:
-    """A default that is SB3's for a policy without memory, and another for one with it."""
-
-    without_memory: Any
-    with_memory: Any
-
-    def __repr__(self) -> str:
-        return f"by_policy({self.without_memory!r}, {self.with_memory!r})"
-
-
-by_policy: Callable[[Any, Any], Any] = ByPolicy
-
-
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """``base`` with ``changes``. A dict within them replaces only the entries that it names."""
     result = dict(base)
@@ -297,20 +154,6 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
         are_dicts = isinstance(value, Mapping) and isinstance(base.get(name), Mapping)
         result[name] = merged(base[name], value) if are_dicts else value
     return result
-
-
-def option_defaults(cls: type) -> dict[str, Any]:
-    """The default of each argument of ``cls``, or of a base class to which it passes arguments on.
-
-    Where it depends on the policy, this is the one without memory.
-    """
-    defaults: dict[str, Any] = {}
-    for base in (base for base in cls.mro() if "__init__" in vars(base)):
-        parameters = inspect.signature(vars(base)["__init__"]).parameters
-        defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty} | defaults
-        if "unknown" in parameters:  # Our algorithms collect under this name the arguments that they refuse.
-            break
-    return {name: value.without_memory if isinstance(value, ByPolicy) else value for name, value in defaults.items()}
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

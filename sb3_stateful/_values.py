@@ -1,18 +1,14 @@
-"""Rules that turn a value, as people and YAML files write it, into a plain one.
-
-A rule takes the option's name and its value. It returns the plain value, or raises a ``ValueError`` that names both.
-"""
+"""The types of options. pydantic checks them, once a value as people and YAML files write it has been made plain."""
 
 import contextlib
+import functools
 import math
-import numbers
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
-Rule = Callable[[str, Any], Any]
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, WrapValidator
 
-_FLAGS = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", "no", "off"], False)
-_NONES = ("none", "null", "~")
+T = TypeVar("T")
 
 
 def plain_number(value: Any) -> Any:
@@ -26,71 +22,63 @@ def plain_number(value: Any) -> Any:
     return value
 
 
-def number(low: float = -math.inf, high: float = math.inf, *, above: bool = False, finite: bool = True) -> Rule:
-    """A float from ``low`` to ``high``. With ``above``, ``low`` itself is left out."""
-    if high < math.inf:
-        wanted = f"in {'(' if above else '['}{low:g}, {high:g}]"
-    else:
-        wanted = "a finite number" if low == -math.inf else f"{'above' if above else 'at least'} {low:g}"
-
-    def rule(name: str, value: Any) -> float:
-        if not isinstance(real := plain_number(value), numbers.Real):
-            raise ValueError(f"{name} must be a number, but got {value!r}.")
-        if not low <= float(real) <= high or (above and real == low):
-            raise ValueError(f"{name} must be {wanted}, but got {value!r}.")
-        if finite and math.isinf(real):
-            raise ValueError(f"{name} must be finite, but got {value!r}.")
-        return float(real)
-
-    return rule
-
-
-def whole(low: float = -math.inf, high: float = math.inf) -> Rule:
-    """An int from ``low`` to ``high``. A whole float such as ``1e3`` counts."""
-
-    def rule(name: str, value: Any) -> int:
-        real = plain_number(value)
-        is_whole = isinstance(real, numbers.Integral) or (isinstance(real, float) and real.is_integer())
-        if not is_whole or (isinstance(real, bool) and low >= 1):
-            raise ValueError(f"{name} must be a whole number, but got {value!r}.")
-        if not low <= real <= high:
-            limit = f"at least {low:,}" if real < low else f"at most {high:,}"
-            raise ValueError(f"{name} must be {limit}, but got {value!r}.")
-        return int(real)
-
-    return rule
-
-
-positive_int: Callable[[str, Any], int] = whole(1)
-
-
-def flag(name: str, value: Any) -> bool:
-    """True or False, also from a number, from ``None``, or from YAML's words in quotes."""
-    if value is True or value is False:
-        return value
-    plain = _FLAGS.get(value.strip().lower(), plain_number(value)) if isinstance(value, str) else plain_number(value)
-    if not isinstance(plain, numbers.Real | None):
-        raise ValueError(f"{name} must be True or False, but got {value!r}.")
-    return bool(plain)
-
-
 def is_none(value: Any) -> bool:
     """YAML reads Python's spelling of ``None`` as a string."""
-    return value is None or (isinstance(value, str) and value.strip().lower() in _NONES)
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null", "~"))
 
 
-def optional(rule: Rule) -> Rule:
-    return lambda name, value: None if is_none(value) else rule(name, value)
+def _truth(value: Any) -> Any:
+    plain = plain_number(value)
+    if isinstance(plain, str):
+        return plain.strip()
+    return bool(plain) if isinstance(plain, int | float | None) else plain
 
 
-def or_schedule(rule: Rule) -> Rule:
-    return lambda name, value: value if callable(value) else rule(name, value)
+def _count(value: Any) -> Any:
+    """pydantic would take ``True`` for 1."""
+    return str(value) if isinstance(value, bool) else plain_number(value)
 
 
-def list_of(rule: Rule) -> Rule:
-    def each(name: str, values: Any) -> list[Any]:
-        if isinstance(values, str) or not isinstance(values, Iterable):
-            raise ValueError(f"{name} must be a list, but got {values!r}.")
-        return [rule(f"Each entry of {name}", value) for value in values]
+Flag = Annotated[bool, BeforeValidator(_truth)]
+Whole = Annotated[int, BeforeValidator(plain_number)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(plain_number)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_count)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(plain_number)]
+Weight = Annotated[Number, Field(ge=0)]
+Share = Annotated[Weight, Field(le=1)]
+# These three may be infinite.
+Bound = Annotated[float, Field(ge=-math.inf), BeforeValidator(plain_number)]
+Limit = Annotated[Bound, Field(ge=0)]
+Steps = Annotated[int | Bound, BeforeValidator(plain_number)]
 
-    return each
+Maybe = Annotated[T | None, BeforeValidator(lambda value: None if is_none(value) else value)]
+Scheduled = Annotated[T, WrapValidator(lambda value, check: value if callable(value) else check(value))]
+"""A ``T``, or a function that gives one from the share of the run that remains."""
+
+
+def refusal(error: ValidationError, name: str | None = None, value: Any = None) -> ValueError:
+    """pydantic's first complaint as one sentence. ``name`` is for a value that is no field of a model."""
+    fault = error.errors()[0]
+    name = name or str(fault["loc"][0])
+    if fault["type"] == "value_error":
+        return ValueError(f"{name} {fault['ctx']['error']}, but got {fault['input']!r}.")
+    wanted = fault["msg"].partition(" should ")[2].partition(", ")[0] or "be valid"
+    return ValueError(f"{name} must {wanted}, but got {fault['input'] if value is None else value!r}.")
+
+
+def rule(kind: Any) -> Callable[[str, Any], Any]:
+    """A function of an option's name and value. It returns the value as a ``kind``, or raises an error with both."""
+    adapter = functools.cache(lambda: TypeAdapter(kind))
+
+    def checked(name: str, value: Any) -> Any:
+        try:
+            return adapter().validate_python(value)
+        except ValidationError as error:
+            raise refusal(error, name, value) from None
+
+    return checked
+
+
+flag: Callable[[str, Any], bool] = rule(Flag)
+positive_int: Callable[[str, Any], int] = rule(Count)
+positive_ints: Callable[[str, Any], list[int]] = rule(list[Count])

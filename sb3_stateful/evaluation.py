@@ -1,8 +1,7 @@
 """SB3's evaluation, with action masks and observation statistics carried as well as state."""
 
-import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,18 +9,19 @@ from gymnasium import spaces
 from stable_baselines3.common import callbacks, evaluation
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_stateful._options import CALL_OPTIONS, call_options, converted, option_names
+from sb3_stateful._options import option_names
 from sb3_stateful._process import rank_and_size
-from sb3_stateful._values import positive_int
+from sb3_stateful._values import Bound, Maybe, Natural, Steps, flag, positive_int, rule
 from sb3_stateful.envs.batched import as_vec_env, envs_have, overlap
 from sb3_stateful.envs.episodes import ONLY_RESET
 from sb3_stateful.envs.masks import MaskReader
-from sb3_stateful.envs.normalization import FrozenNormalize, trained_statistics
-from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.envs.normalization import Statistics, as_in_training
 from sb3_stateful.envs.team import Agent
 from sb3_stateful.masking.layout import MaskLayout
 from sb3_stateful.training.collector import borrow
 from sb3_stateful.training.opponents import Opponents, is_team
+
+_natural = rule(Natural)
 
 
 def evaluate_policy(
@@ -38,21 +38,23 @@ def evaluate_policy(
 ) -> tuple[float, float] | tuple[list[float], list[int]]:
     """SB3's ``evaluate_policy``, with its arguments and results, which also passes on the env's action masks.
 
-    :param env: A Gymnasium env or vector env, a VecEnv or a PettingZoo game. Unless it has a ``VecNormalize``, the
-        statistics that the model was trained under are applied to it. A model that learns from it resets it next.
+    :param env: A Gymnasium env or vector env, a VecEnv or a PettingZoo game. Unless it has statistics of its own,
+        those that the model was trained under are applied. None move. A model that learns from it resets it next.
     :param use_masking: Whether to find and apply masks, as ``learn`` does.
     """
-    player = _Player(model, as_vec_env(env), *call_options(use_masking=use_masking))
+    flags = {"deterministic": deterministic, "render": render, "return_episode_rewards": return_episode_rewards}
+    options: dict[str, Any] = {name: flag(name, value) for name, value in (flags | {"warn": warn}).items()}
+    options["n_eval_episodes"] = _natural("n_eval_episodes", n_eval_episodes)
+    options["reward_threshold"] = rule(Maybe[Bound])("reward_threshold", reward_threshold)
 
     def after_step(locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
         player.observe(locals_)
         if callback is not None and ONLY_RESET not in locals_["info"]:
             callback(locals_ | {"model": model}, globals_)
 
-    options: dict[str, Any] = {"n_eval_episodes": n_eval_episodes, "deterministic": deterministic, "render": render}
-    options |= {"reward_threshold": reward_threshold, "return_episode_rewards": return_episode_rewards, "warn": warn}
-    options = converted(options, CALL_OPTIONS)
-    return evaluation.evaluate_policy(player, player.played_env, callback=after_step, **options)
+    with as_in_training(model, as_vec_env(env)) as played:
+        player = _Player(model, played, flag("use_masking", use_masking))
+        return evaluation.evaluate_policy(player, played, callback=after_step, **options)
 
 
 def evaluate_agents(
@@ -70,11 +72,12 @@ def evaluate_agents(
     :param fixed_agents: Players, as in :class:`MADDPG`, in the place of some agents. The model's own fixed agents keep
         their players unless this names them.
     """
-    player = _Player(model, as_vec_env(env), True, _AgentScores(model, fixed_agents))
-    options = converted({"n_eval_episodes": n_eval_episodes, "deterministic": deterministic}, CALL_OPTIONS)
-    positive_int("n_eval_episodes", options["n_eval_episodes"])
-    evaluation.evaluate_policy(player, player.played_env, callback=player.observe, warn=False, **options)
-    return player.scores.by_agent()  # type: ignore[union-attr]
+    scores = _AgentScores(model, fixed_agents)
+    options = positive_int("n_eval_episodes", n_eval_episodes), flag("deterministic", deterministic)
+    with as_in_training(model, as_vec_env(env)) as played:
+        player = _Player(model, played, True, scores)
+        evaluation.evaluate_policy(player, played, *options, callback=player.observe, warn=False)
+    return scores.by_agent()
 
 
 class EvalCallback(callbacks.EvalCallback):
@@ -98,11 +101,12 @@ class EvalCallback(callbacks.EvalCallback):
         **kwargs: Any,
     ) -> None:
         super().__init__(as_vec_env(eval_env), *args, **kwargs)
-        self.fixed_agents, self.best_for = fixed_agents, best_for
-        self.use_masking, self.eval_freq = call_options(use_masking=use_masking, eval_freq=self.eval_freq)
-        self.n_eval_episodes, self.deterministic = call_options(
-            n_eval_episodes=self.n_eval_episodes, deterministic=self.deterministic
-        )
+        self.fixed_agents = fixed_agents
+        self.best_for = best_for
+        self.use_masking = flag("use_masking", use_masking)
+        self.eval_freq = rule(Steps)("eval_freq", self.eval_freq)
+        self.n_eval_episodes = _natural("n_eval_episodes", self.n_eval_episodes)
+        self.deterministic = flag("deterministic", self.deterministic)
 
     def _init_callback(self) -> None:
         super()._init_callback()
@@ -123,53 +127,31 @@ class EvalCallback(callbacks.EvalCallback):
         if self.eval_freq <= 0 or self.n_calls % self.eval_freq or rank_and_size()[0]:
             return True
         # SB3's method plays whatever self.model and self.eval_env are.
-        model, env = self.model, self.eval_env
-        self._player = _Player(model, env, self.use_masking, self._scores())  # type: ignore[arg-type]
-        self.model, self.eval_env = self._player, self._player.played_env  # type: ignore[assignment]
-        try:
-            return super()._on_step()
-        finally:
-            self.model, self.eval_env = model, env
-            if self._player.scores is not None and self._player.scores.cancel_out():
-                warnings.warn(
-                    "The agents' returns cancel, so EvalCallback's score is always 0 and the first model stays the "
-                    "best. Give it fixed_agents to play against, or best_for.",
-                    stacklevel=2,
-                )
+        model = self.model
+        env: Any = self.eval_env
+        scores = self._scores()
+        with as_in_training(model, env) as played:
+            self.model = self._player = _Player(model, played, self.use_masking, scores)  # type: ignore[assignment]
+            self.eval_env = played
+            try:
+                go_on = super()._on_step()
+            finally:
+                self.model = model
+                self.eval_env = env
+        if scores is not None and scores.cancel_out():
+            warnings.warn(
+                "The agents' returns cancel, so EvalCallback's score is always 0 and the first model stays the "
+                "best. Give it fixed_agents to play against, or best_for.",
+                stacklevel=2,
+            )
+        return go_on
 
     def _log_success_callback(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
         self._player.observe(locals_)
         if locals_["done"] and (scores := self._player.scores) is not None:
             for agent, returns in scores.by_agent().items():
-                self.model._record_for("eval/return", agent, float(returns.mean()))  # type: ignore[attr-defined]
+                self._player._log.record_for(self.logger, "eval/return", agent, float(returns.mean()))
         super()._log_success_callback(locals_, globals_)
-
-
-def as_in_training(model: Any, env: VecEnv) -> VecEnv:
-    """``env``, with the statistics that ``model`` was trained under, unless it has a ``VecNormalize`` of its own."""
-    statistics = trained_statistics(model)
-    if statistics is None or unwrap_vec_normalize(env) is not None:
-        return env
-    shapes = {key: part.shape for key, part in parts_of(env.observation_space).items()}
-    if statistics and all(shapes.get(key) == each.mean.shape for key, each in statistics.items()):
-        return FrozenNormalize(env, statistics)
-    warnings.warn(
-        "This model was trained under VecNormalize, but this env has none, and the model has no statistics that fit "
-        "its observations. If they were normalised, wrap the env as in training, with VecNormalize.load(path, env).",
-        stacklevel=4,
-    )
-    return env
-
-
-@contextlib.contextmanager
-def frozen(env: VecEnv) -> Iterator[VecEnv]:
-    """Inside ``with``, the env's ``VecNormalize`` updates no statistics and leaves rewards raw."""
-    with contextlib.ExitStack() as undo:
-        if (normalize := unwrap_vec_normalize(env)) is not None:
-            for switch in ("training", "norm_reward"):
-                undo.callback(setattr, normalize, switch, getattr(normalize, switch))
-                setattr(normalize, switch, False)
-        yield env
 
 
 class _AgentScores:
@@ -197,7 +179,8 @@ class _AgentScores:
 
     def add(self, step: dict[str, Any]) -> None:
         """Count a step of SB3's loop, and at an episode's end make the counted agents' return the one that it sees."""
-        env, info = step["i"], step["info"]
+        env = step["i"]
+        info = step["info"]
         self._running[env] = self._running.get(env, 0) + info["rewards"].astype(float)
         if step["done"]:
             self._episodes.append(self._running.pop(env))
@@ -218,9 +201,11 @@ class _Player:
     def __init__(self, model: Any, env: VecEnv, use_masking: bool, scores: _AgentScores | None = None) -> None:
         self.scores = _AgentScores(model) if scores is None and is_team(model) else scores
         if self.scores is not None and envs_have(env, "team_layout"):
-            model._check_same_game(env)
+            model.check_same_game(env)
         borrow(env)
-        self._model, self.played_env, self._use_masking = model, as_in_training(model, env), use_masking
+        self._model = model
+        self._env = env
+        self._use_masking = use_masking
         # Stock RecurrentPPO takes no masks, but our policies inside it do.
         owners = (model, getattr(model, "policy", model))
         self._takes_masks = next((o for o in owners if "action_masks" in option_names(o.predict)), None)
@@ -231,8 +216,11 @@ class _Player:
         return getattr(self._model, name)
 
     def get_vec_normalize_env(self) -> Any:
-        """SB3's callback copies this one's statistics to the env, which only an env with a VecNormalize can take."""
-        return None if unwrap_vec_normalize(self.played_env) is None else self._model.get_vec_normalize_env()
+        """SB3's callback asks for it to copy its statistics, which fails if the envs' wrappers differ. This copies them."""
+        ours = self._model.get_vec_normalize_env()
+        if ours is not None and (theirs := unwrap_vec_normalize(self._env)) is not None:
+            Statistics.of(ours).give_to(theirs)  # type: ignore[union-attr]
+        return None
 
     def observe(self, locals_: dict[str, Any], _: Any = None) -> None:
         if ONLY_RESET in locals_["info"]:  # A VecMonitor takes that step for an episode.
@@ -243,9 +231,10 @@ class _Player:
 
     def predict(self, observation: Any, *args: Any, **kwargs: Any) -> Any:
         if self.scores is not None and self.scores.opponents.players:
-            actions, state = (policy := self._model.policy).predict(observation, *args, **kwargs)
-            acting, starts = policy.game.observe(observation, None).acting, kwargs["episode_start"]
-            self.scores.opponents.play(self.played_env, acting, starts, actions, kwargs["deterministic"])
+            observed = self._model.game.observe(observation)
+            starts = kwargs["episode_start"]
+            actions, state = self._model.policy.decide(observed, kwargs["state"], starts, kwargs["deterministic"])
+            self.scores.opponents.play(self._env, observed.acting, starts, actions, kwargs["deterministic"])
             return actions, state
         masks = self._masks(observation)
         if masks is None or self._takes_masks is None:
@@ -253,7 +242,7 @@ class _Player:
         return self._takes_masks.predict(observation, *args, **kwargs, action_masks=masks)
 
     def _masks(self, observation: Any) -> np.ndarray | None:
-        env = self.played_env
+        env = self._env
         if not self._use_masking:  # Everything is allowed, or else the policy would use a mask in the observation.
             if isinstance(env.action_space, spaces.Box) or self._takes_masks is None:
                 return None
@@ -261,9 +250,8 @@ class _Player:
         if self._reader is None:  # It is made here because it needs an env that has been reset.
             self._reader = MaskReader(env)
             if self._reader.source is not None and self._takes_masks is None:
-                warnings.warn(
-                    f"The env has action masks, but {type(self._model).__name__}.predict takes none, so they are "
-                    "not applied. Pass use_masking=False to accept that.",
-                    stacklevel=2,
+                raise ValueError(
+                    f"The env has action masks, but {type(self._model).__name__}.predict takes none, so they cannot be "
+                    "applied. To play without them, pass use_masking=False."
                 )
         return self._reader.read(observation, self._reader.from_infos(*self._last_step))

@@ -1,11 +1,13 @@
 """Gymnasium wrappers for tasks that need memory or masks."""
 
+from collections.abc import Mapping
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from sb3_stateful.envs.spaces import by_path, parts_of, unnested
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, has_mask_key
 
 
@@ -14,7 +16,8 @@ class PreviousActionReward(gym.Wrapper, gym.utils.RecordConstructorArgs):
 
     A core sees only observations, so without them it cannot remember what it tried or what that paid.
     The action is a flat vector, one-hot where it is discrete. A Dict observation gains the two keys; any other
-    goes under ``"observation"``. Action masks pass through, wherever the env gives them.
+    goes under ``"observation"``, and the parts of a Tuple under ``"observation/0"`` and so on. Action masks pass
+    through, wherever the env gives them.
 
     :param env: An env with Box, Discrete, MultiDiscrete or MultiBinary actions.
     """
@@ -29,16 +32,15 @@ class PreviousActionReward(gym.Wrapper, gym.utils.RecordConstructorArgs):
             )
         action: Any = spaces.flatten_space(env.action_space)
         # The bounds must admit the zeros of a reset.
-        low, high = np.minimum(action.low, 0, dtype=np.float32), np.maximum(action.high, 0, dtype=np.float32)
+        low = np.minimum(action.low, 0, dtype=np.float32)
+        high = np.maximum(action.high, 0, dtype=np.float32)
         added = {"previous_action": spaces.Box(low, high), "previous_reward": spaces.Box(-np.inf, np.inf, (1,))}
-        inner = env.observation_space
-        self._is_dict, self._action_size = isinstance(inner, spaces.Dict), len(low)
-        parts = inner.spaces if isinstance(inner, spaces.Dict) else {"observation": inner}
-        if taken := sorted(added.keys() & parts.keys()):
+        self._action_size = len(low)
+        if taken := sorted(added.keys() & parts_of(env.observation_space).keys()):
             raise ValueError(
                 f"The observation already holds {taken}. Rename them, or use the env without this wrapper."
             )
-        self.observation_space = spaces.Dict({**parts, **added})
+        self.observation_space = _with_spaces(env.observation_space, added)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)
@@ -52,8 +54,8 @@ class PreviousActionReward(gym.Wrapper, gym.utils.RecordConstructorArgs):
         return self._extended(obs, taken, reward), reward, terminated, truncated, info
 
     def _extended(self, obs: Any, action: np.ndarray, reward: SupportsFloat) -> dict[str, Any]:
-        parts = obs if self._is_dict else {"observation": obs}
-        return {**parts, "previous_action": action, "previous_reward": np.array(reward, np.float32).reshape(1)}
+        added = {"previous_action": action, "previous_reward": np.array(reward, np.float32).reshape(1)}
+        return _with_parts(self, obs, added)
 
 
 class MaskInObservation(gym.Wrapper, gym.utils.RecordConstructorArgs):
@@ -73,10 +75,7 @@ class MaskInObservation(gym.Wrapper, gym.utils.RecordConstructorArgs):
             raise ValueError(f"The observation already holds {MASK_KEY!r}. Use the env without this wrapper.")
         self._layout = MaskLayout(env.action_space)
         self._has_method = env.has_wrapper_attr("action_masks")
-        inner = env.observation_space
-        self._is_dict = isinstance(inner, spaces.Dict)
-        parts = inner.spaces if isinstance(inner, spaces.Dict) else {"observation": inner}
-        self.observation_space = spaces.Dict({**parts, MASK_KEY: spaces.MultiBinary(self._layout.width)})
+        self.observation_space = _with_spaces(env.observation_space, {MASK_KEY: spaces.MultiBinary(self._layout.width)})
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         obs, info = self.env.reset(seed=seed, options=options)
@@ -102,4 +101,19 @@ class MaskInObservation(gym.Wrapper, gym.utils.RecordConstructorArgs):
         return self._layout.validate([mask], 1, "the env", may_be_empty=ended)[0]
 
     def _with_mask(self, obs: Any, mask: np.ndarray) -> dict[str, Any]:
-        return {**(obs if self._is_dict else {"observation": obs}), MASK_KEY: mask.astype(np.int8)}
+        return _with_parts(self, obs, {MASK_KEY: mask.astype(np.int8)})
+
+
+def _with_spaces(inner: spaces.Space, added: dict[str, Any]) -> spaces.Space:
+    """SB3's VecEnvs take no nested space."""
+    parts = inner.spaces if isinstance(inner, spaces.Dict) else {"observation": inner}
+    return unnested(spaces.Dict({**parts, **added}))
+
+
+def _with_parts(wrapper: gym.Wrapper, obs: Any, added: dict[str, Any]) -> dict[str, Any]:
+    parts = {**(obs if isinstance(obs, Mapping) else {"observation": obs}), **added}
+    return (
+        parts
+        if parts.keys() >= parts_of(wrapper.observation_space).keys()
+        else by_path(parts, wrapper.observation_space)
+    )

@@ -1,58 +1,52 @@
-"""What all our algorithms add to SB3's base: checked options, a collector, and files that hold all it takes to act."""
+"""What all our algorithms add to SB3's base: checked options, one policy, one step loop, and a model that is whole."""
 
-import copy
 import functools
+import inspect
 import math
-import warnings
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from time import perf_counter
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 import torch
-from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
-from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr, recursive_setattr
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
-from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
-from stable_baselines3.common.vec_env.patch_gym import _convert_space
+from torch import Tensor
 
-from sb3_stateful._files import PathOrFile, atomic_write, saved_path
-from sb3_stateful._options import (
-    ALGORITHM_OPTIONS,
-    call_options,
-    converted,
-    describe_unknown,
-    option_defaults,
-    warn_of_no_effect,
-)
-from sb3_stateful._values import Rule
-from sb3_stateful.compat.sb3_contrib_policies import translate_parameters
-from sb3_stateful.envs.normalization import KeptFinite, Normalizer, Statistics, statistics_of
-from sb3_stateful.networks.reparametrized import picklable
+from sb3_stateful._options import warn_of_no_effect
+from sb3_stateful._values import Maybe, Steps, Whole, flag, rule
+from sb3_stateful.algorithms import files, playing
+from sb3_stateful.algorithms.config import Config, Option
+from sb3_stateful.algorithms.policy_classes import ALIASES, class_named, our_class, our_options, refuse_overrides
+from sb3_stateful.envs.batched import as_vec_env
+from sb3_stateful.envs.games import Game
+from sb3_stateful.envs.normalization import UNKNOWN, KeptFinite, Statistics
+from sb3_stateful.envs.team import Agent
+from sb3_stateful.networks.features import has_only_small_images
+from sb3_stateful.networks.options import ON_POLICY, Role
+from sb3_stateful.networks.sequences import SequenceBatch, SequenceOutput
 from sb3_stateful.plans import graphs
 from sb3_stateful.plans.planner import planners_in
-from sb3_stateful.training import saving
-from sb3_stateful.training.collector import Collector, Record, Step
-from sb3_stateful.training.firing import FiringRates
+from sb3_stateful.policies.feed_forward import FeedForwardPolicy
+from sb3_stateful.policies.team import TeamPolicy
+from sb3_stateful.training.acting import Acting, TeamActing
+from sb3_stateful.training.collector import Collector, Record
 from sb3_stateful.training.firing_penalty import FiringPenalty
+from sb3_stateful.training.log import AgentLog
+from sb3_stateful.training.opponents import Opponents
+from sb3_stateful.training.outcomes import AgentReturns
+from sb3_stateful.training.ranks import Ranks
+from sb3_stateful.training.snapshots import Snapshots
 from sb3_stateful.training.timing import Timing
 
 Train = TypeVar("Train", bound=Callable[..., None])
 
-# The options that only take effect while the model is built, and how to change each afterwards.
-_FIXED = {
-    "policy_kwargs": "build a new model",
-    "centralized_critic": "build a new model",
-    "use_sde": "build a new model",
-    "share_parameters": "build a new model",
-    "buffer_size": "give it to load",
-    "seed": "call set_random_seed",
-    "device": "give it to load",
-    "stats_window_size": "give it to load",
-}
+steps = rule(Steps)
+_interval = rule(Maybe[Whole])
 
 
 def _record_field(field: str) -> property:
@@ -62,13 +56,13 @@ def _record_field(field: str) -> property:
         return getattr(model._shown or model.collector.record, field, None)
 
     def write(model: "StatefulAlgorithm", value: Any) -> None:
-        collector, model._shown = model.collector, None
+        collector = model.collector
+        model._shown = None
         if field == "observations":
             collector.drop() if value is None else collector.adopt(value)
         elif collector.record is not None and value is not None:
-            collector.record = collector.record._replace(
-                **{field: np.array(value, bool) if field == "starts" else value}
-            )
+            value = np.array(value, bool) if field == "starts" else value
+            collector.record = collector.record._replace(**{field: value})
 
     return property(read, write)
 
@@ -85,54 +79,88 @@ def timed_update(train: Train) -> Train:
     return cast(Train, timed)
 
 
-def is_watching(callback: BaseCallback) -> bool:
-    """Whether it is more than what SB3 makes of ``callback=None``."""
-    return type(callback) is not ConvertCallback or callback.callback is not None
-
-
 class StatefulAlgorithm(BaseAlgorithm):
-    """Goes before one of SB3's algorithms among the bases. A subclass builds its policy and buffer in ``_build``."""
+    """Goes before one of SB3's algorithms among the bases, whose constructor only sets the options that it replaces."""
 
-    policy: Any
     algorithm_name: ClassVar[str]
     """What its files are marked with. A user's subclass inherits it, so that either class opens them."""
-    use_masking, cuda_graphs = True, False
-    firing_rate_coef: float
-    target_firing_rate: float | Schedule | None
-    _rules: ClassVar[dict[str, Rule]] = ALGORITHM_OPTIONS
+    Config: ClassVar[type[Config]]
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = ALIASES
+    policy: Any
+    config: Any
+    game: Game
+    use_masking = True
+    _flattens_images: ClassVar[bool] = False
+    """Whether ``"MlpPolicy"`` gives an image no CNN."""
 
     _last_obs: Any = _record_field("observations")
     _last_original_obs: Any = _record_field("raw_observations")
     _last_episode_starts: Any = _record_field("starts")
 
-    def __init__(self, **options: Any) -> None:
-        self.collector, self._firing_rates, self._firing_penalty = Collector(), FiringRates(), FiringPenalty()
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """An algorithm's ``Config`` gives it its attributes, and its constructor's signature."""
+        super().__init_subclass__(**kwargs)
+        if "Config" not in vars(cls):
+            return
+        for name in cls.Config.model_fields:
+            if not isinstance(inspect.getattr_static(cls, name, None), Option):
+                setattr(cls, name, option := Option())
+                option.__set_name__(cls, name)
+        if "__init__" not in vars(cls):
+
+            def construct(self: Any, *args: Any, **options: Any) -> None:
+                super(cls, self).__init__(*args, **options)
+
+            construct.__signature__ = cls.Config.signature()  # type: ignore[attr-defined]
+            cls.__init__ = construct  # type: ignore[method-assign]
+
+    def __init__(self, policy: str | type[BasePolicy], env: Any, *args: Any, **options: Any) -> None:
+        options = self.Config.signature().bind(self, policy, env, *args).arguments | options
+        named = class_named(options.pop("policy"), self.policy_aliases)
+        is_built_now = options.pop("_init_setup_model", True)
+        del options["self"], options["env"]
+        defaults = self.Config.without_memory if issubclass(our_class(named), FeedForwardPolicy) else {}
+        config = self.Config.read(self.algorithm_name, {"device": "auto"} | defaults | options)
+        self.collector = Collector()
         self._shown: Record | None = None
         """During ``on_step``, SB3's attributes still show what the step started from."""
-        self._statistics: dict[Any, Any] | None = None
+        self.config = config.model_copy()  # SB3's constructor assigns its own defaults.
+        super_init: Any = BaseAlgorithm.__init__
+        super_init(self, named, None, config.learning_rate, verbose=config.verbose, device=config.device)  # type: ignore[attr-defined]
+        self.config = config
+        self._statistics: Statistics | None = None
         """Those of an earlier env, until the model learns from this one."""
-        super().__init__(**converted(options, self._rules))
+        self._fixed: frozenset[Agent] = frozenset()
+        """The names of the fixed agents, which a file keeps although it does not keep their players."""
+        self._policy_defaults: dict[str, Any] | None = None
+        self._firing_penalty = FiringPenalty()
+        self._snapshots: Snapshots | None = None
+        if env is not None:
+            self._take_env(env)
+        if is_built_now:
+            refuse_overrides(named)
+            self._setup_model()
+            self._warn_of_unused(config.given)
 
     # Options
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Every option comes through here, from the constructor, from ``load`` or from a callback."""
-        if name not in self._rules:
-            return super().__setattr__(name, value)
-        value, is_built = self._rules[name](name, value), "policy" in vars(self)
-        attribute = "_stats_window_size" if name == "stats_window_size" else name
-        if is_built and name in _FIXED and value != vars(self).get(attribute):
-            warn_of_no_effect(f"Changing {name}", f"the model is already built. To change it, {_FIXED[name]}")
-        super().__setattr__(attribute, value)
-        if name == "learning_rate":
-            self._setup_lr_schedule()
-        if is_built:
-            self._warn_of_unused([name])
-            self._option_changed(name)
-            self._choose_graphs()
+    @property
+    def _stats_window_size(self) -> int | None:  # type: ignore[override]
+        return self.config.stats_window_size
+
+    @_stats_window_size.setter
+    def _stats_window_size(self, size: int | None) -> None:
+        self.config.stats_window_size = size
 
     def _option_changed(self, name: str) -> None:
         """Called when an option of a model that is already built has been set."""
+        self._warn_of_unused([name])
+        if name == "learning_rate":
+            self._setup_lr_schedule()
+        elif name == "fixed_agents":
+            self._seat(self.config.fixed_agents or ())
+        elif name == "cuda_graphs":
+            self._choose_graphs()
 
     def _unused_options(self) -> dict[str, str]:
         """The options that do nothing in this model, each with the reason."""
@@ -140,69 +168,169 @@ class StatefulAlgorithm(BaseAlgorithm):
 
     def _warn_of_unused(self, names: Iterable[str]) -> None:
         for name, reason in self._unused_options().items():
-            if name in names and np.any(vars(self)[name] != option_defaults(type(self))[name]):
+            if name in names and np.any(getattr(self.config, name) != self.Config.default(name)):
                 warn_of_no_effect(name, reason)
+
+    # The env
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return as_vec_env(env, monitor_wrapper)
+
+    def _take_env(self, env: Any) -> None:
+        """Wrap ``env``, check that it is the model's game, and put it under the model's statistics."""
+        env = as_vec_env(env, monitor=True)
+        statistics = self.statistics
+        if statistics is not None and statistics.observations is not None:
+            env = statistics.around(env)
+        env = self._wrap_env(env)
+        self._check_game(game := Game.of(env), env)
+        if "game" not in vars(self):
+            self.game = game
+        elif game.is_solo and self.game.is_solo:
+            check_for_correct_spaces(env, self.observation_space, self.action_space)
+        else:
+            self.check_same_game(env)
+        self._statistics = statistics
+        self._vec_normalize_env = unwrap_vec_normalize(env)
+        self.env = env
+        self.observation_space = env.observation_space
+        self.action_space = env.action_space
+        self.n_envs = env.num_envs
+
+    def _check_game(self, game: Game, env: VecEnv) -> None:
+        """Raise if this algorithm cannot play it."""
+
+    def check_same_game(self, env: VecEnv) -> None:
+        if (team := Game.of(env).team) != self.game.team:
+            raise ValueError(f"The model plays {self.game.team}, but the env is another game: {team}.")
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        """As in SB3. Unless ``env`` has statistics of its own, it gets those that the model was trained under."""
+        force_reset = flag("force_reset", force_reset)
+        if (env := as_vec_env(env, monitor=True)).num_envs != self.n_envs:
+            raise ValueError(
+                f"The model has {self.n_envs} envs, but got {env.num_envs}. To change their number, save it and use "
+                f"{self.algorithm_name}.load(path, env)."
+            )
+        self._take_env(env)
+        self.collector.attach(self.env, self.policy.initial_state)
+        if force_reset:
+            self.collector.drop()
+
+    @property
+    def statistics(self) -> Statistics | None:
+        """Those of the ``VecNormalize`` that the model was trained under."""
+        return self._statistics or Statistics.of(self._vec_normalize_env)
 
     # Building
 
     def _setup_model(self) -> None:
-        if "observation_space" not in vars(self):
+        if "game" not in vars(self):
             raise ValueError(f"{self.algorithm_name} needs an env, or a file from {self.algorithm_name}.save().")
-        self._build()
+        self.ranks = self._make_ranks()
+        self.config.device = self.ranks.device
+        self._setup_lr_schedule()
+        self.set_random_seed(self.seed)
+        self.policy = self._make_policy().to(self.device)
+        self.policy.prepare()
+        self._returns = AgentReturns(self.n_envs, len(self.agents), self.config.stats_window_size)
+        self._log = AgentLog(self.game)
+        given = getattr(self.config, "fixed_agents", None)
+        self._seat(self._fixed if given != {} and set(given or ()) < self._fixed else given or ())
         self._choose_graphs()
         self.collector.attach(self.env, self.policy.initial_state)
-        if "_algorithm" not in vars(self):  # A loaded model has had these warnings.
-            self._warn_of_unused(vars(self))
+
+    def _make_ranks(self) -> Ranks:
+        return Ranks(self.device, is_alone=True)
+
+    def _role(self) -> Role:
+        return ON_POLICY
+
+    def _default_networks(self, policy_class: Any) -> dict[str, Any]:
+        """The options beneath the user's ``policy_kwargs``."""
+        return {}
+
+    def _make_policy(self) -> Any:
+        observed = [member.observation_space for member in self.game.team.members]
+        self.config.policy_kwargs = our_options(self.policy_class, self.policy_kwargs, observed, self._flattens_images)
+        self.policy_class = cls = our_class(self.policy_class)
+        if self._policy_defaults is None:  # A file keeps the defaults that it was built with.
+            self._policy_defaults = defaults = self._default_networks(cls)
+            # A small image is often a grid of symbols, which dividing by 255 would make all alike.
+            is_normalized = (defaults | self.policy_kwargs).get("normalize_observations") is True
+            defaults |= {"normalize_images": False} if is_normalized and has_only_small_images(observed) else {}
+        role = self._role()._replace(defaults=self._policy_defaults)
+        options = self.policy_kwargs | ({"use_sde": self.use_sde} if role.critic == "v" else {})
+        arguments = self.observation_space, self.action_space, self.lr_schedule
+        if self.game.is_solo:
+            return cls(*arguments, **options, **({} if role == ON_POLICY else {"role": role}))  # type: ignore[arg-type]
+        sharing = self.config.share_parameters, getattr(self.config, "centralized_critic", True)
+        return TeamPolicy(*arguments, self.game.as_data(), cls, options, role, *sharing)
 
     def _choose_graphs(self) -> None:
         for planner in planners_in(self.policy):
-            planner.uses_graphs = self.cuda_graphs and graphs.serves(self.device)
+            planner.uses_graphs = self.config.cuda_graphs and graphs.serves(self.device)
 
-    def _build(self) -> None:
-        raise NotImplementedError
-
-    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        """As in SB3. The model keeps the statistics that it was trained under, until it learns from ``env``."""
-        statistics = self.observation_statistics
-        super().set_env(maybe_make_env(env, self.verbose), *call_options(force_reset=force_reset))
-        self._statistics = statistics
-        self.collector.attach(self.env, self.policy.initial_state)
+    def _seat(self, fixed: Iterable[Agent]) -> None:
+        self._opponents = Opponents(self.game.team, getattr(self.config, "fixed_agents", None) or {})
+        self._fixed = frozenset(fixed)
+        if self.game.is_solo:
+            self.acting = Acting(self.policy)
+            return
+        self.policy.fix(self._fixed)
+        self.acting = TeamActing(self.policy, self._opponents, self._snapshots)
 
     @property
-    def observation_statistics(self) -> Statistics | None:
-        """Those of the ``VecNormalize`` that the model was trained under. They are empty if its file lacks them."""
-        if self._statistics is None:
-            return statistics_of(self._vec_normalize_env)
-        return {key: Normalizer(*parts) for key, parts in self._statistics.items()}
+    def agents(self) -> list[Agent]:
+        """The agents' names, in the order of every array that has an entry for each."""
+        return list(self.game.team.agents)
 
-    # Collecting
+    def _optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        """By the path of each, from the model."""
+        owners = {"policy": self.policy}
+        if not self.game.is_solo:
+            owners = {f"policy.groups.{index}": policy for index, policy in enumerate(self.policy.groups)}
+        return {f"{path}.{name}": getattr(policy, name) for path, policy in owners.items() for name in policy.trained}
+
+    # Learning
 
     def learn(  # type: ignore[override]
         self,
         total_timesteps: int,
-        callback: MaybeCallback,
-        log_interval: int,
-        tb_log_name: str,
-        reset_num_timesteps: bool,
-        progress_bar: bool,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+        use_masking: bool | None = None,
     ) -> Self:
-        total_timesteps, log_interval, reset, progress_bar = call_options(
-            total_timesteps=total_timesteps,
-            log_interval=log_interval,
-            reset_num_timesteps=reset_num_timesteps,
-            progress_bar=progress_bar,
-        )
-        if total_timesteps == math.inf and isinstance(self.target_firing_rate, float):
+        """Train, with SB3's arguments.
+
+        :param use_masking: By default, the env's action masks are applied if it has any. With ``True`` it must have
+            some, and with ``False`` they are ignored.
+        """
+        total_timesteps = steps("total_timesteps", total_timesteps)
+        if total_timesteps == math.inf and isinstance(self.config.target_firing_rate, float):
             raise ValueError(
                 "A target_firing_rate that is a number is approached as the run goes by, which needs a finite "
                 "total_timesteps. To hold a rate from the start, give a schedule: lambda _: rate."
             )
+        self.use_masking = use_masking is None or flag("use_masking", use_masking)
+        self._needs_masks = self.use_masking and use_masking is not None
+        if not (self.use_masking or self.game.is_solo):
+            raise ValueError(
+                "A game's masks always apply, since an illegal move is an error there. Leave out use_masking."
+            )
+        arguments = _interval("log_interval", log_interval), tb_log_name or self.algorithm_name
+        flags = flag("reset_num_timesteps", reset_num_timesteps), flag("progress_bar", progress_bar)
         self.collector.timing = Timing()
         try:
             with torch.enable_grad():  # Ctrl-C can land between the two halves of a no_grad, and leave gradients off.
-                super().learn(total_timesteps, callback, log_interval, tb_log_name, reset, progress_bar)  # type: ignore[safe-super]
+                super().learn(total_timesteps, callback, *arguments, *flags)  # type: ignore[safe-super]
         finally:
             self._shown = None
+            self._needs_masks = False
             self.collector.timing.stop([planner.obstacles for planner in planners_in(self.policy)])
         if self.verbose:
             print(self.collector.timing.report.line)
@@ -213,12 +341,21 @@ class StatefulAlgorithm(BaseAlgorithm):
     ) -> tuple[int, BaseCallback]:
         if self.env is None:
             raise ValueError("This model has no env to learn from. Call set_env(env), or pass env= to load.")
+        self.players()
+        if self._fixed.issuperset(self.agents):
+            raise ValueError("Every agent is in fixed_agents, so none is left to learn. Leave one out.")
+        self.policy.prepare()
+        playing.warn_of_layers_outside_the_policy(self)
         self._learn_from(self.env)
-        self.collector.begin(self.use_masking)
+        self.collector.begin(self.use_masking and self.game.is_solo)  # A joint observation holds its own masks.
         if reset_num_timesteps:
             self.collector.drop()
+            self._returns.recent.clear()
         with KeptFinite(self._vec_normalize_env):  # SB3 resets the envs here if there is no record.
-            return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+            total_and_callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+        if self.game.is_solo:
+            playing.note_masking(self, vars(self).get("_needs_masks", False))
+        return total_and_callback
 
     def _learn_from(self, env: VecEnv) -> None:
         """Get ready for a rollout in ``env``. From now on the networks see what it gives."""
@@ -226,33 +363,55 @@ class StatefulAlgorithm(BaseAlgorithm):
             self._vec_normalize_env = unwrap_vec_normalize(env)
             self.collector.attach(env, self.policy.initial_state)
             self.collector.drop()
-        if self._statistics and statistics_of(self._vec_normalize_env) is None:
-            warnings.warn(
-                "This model was trained under VecNormalize, but now learns from observations that are not normalised. "
-                "To go on as before, wrap the env with VecNormalize.load(path, env).",
-                stacklevel=2,
-            )
+        if self._statistics is not None and self._vec_normalize_env is None:
+            UNKNOWN.scalings()
         self._statistics = None
         self.policy.set_training_mode(False)
 
-    def _report(self, step: Step, callback: BaseCallback, locals_: Callable[[], dict[str, Any]]) -> bool:
-        """Show a step to the callback, if there is one, and count its finished episodes. Return whether to go on."""
-        go_on = True
-        if is_watching(callback):
-            self._shown, began = step.before, perf_counter()
-            callback.update_locals(locals_())
-            go_on = callback.on_step()
-            self._shown = None
-            self.collector.timing.callbacks += perf_counter() - began
-        if True in step.dones.tolist():  # A VecMonitor takes a step that only resets for an episode.
-            for env in np.flatnonzero(~step.played):
-                step.infos[env].pop("episode", None)
-        self._update_info_buffer(step.infos, step.dones)
-        return go_on
+    def extra_loss(self, batch: SequenceBatch, output: SequenceOutput) -> Tensor | None:
+        """Override this to add a scalar to the actor's loss on each minibatch. It is logged as ``train/extra_loss``.
+
+        A layer that it needs is trained and saved if it is an attribute of the policy. In a game, it is called for
+        each group of agents, and the layer belongs on each of ``policy.groups``.
+
+        :param batch: Its ``observations``, ``actions``, ``episode_starts``, ``action_masks``, ``returns``,
+            ``advantages`` and ``weights``, each ``[T, B, ...]``, and the ``policy`` that it trains. A mean over the
+            batch is ``(x * weights).sum()``, which leaves out the rows that only fill it.
+        :param output: What :meth:`RecurrentPolicy.evaluate_sequence` gives for that batch.
+        """
+        return None
+
+    def _own_extra_loss(self) -> Any:
+        return None if getattr(self.extra_loss, "__func__", None) is StatefulAlgorithm.extra_loss else self.extra_loss
+
+    def _firing_weights(self) -> Tensor | None:
+        """The weight of each group's firing rate in its loss, if any. As a tensor, it is an input of a plan."""
+        config = self.config
+        if config.firing_rate_coef == 0 and config.target_firing_rate is None:
+            return None
+        steered = 0.0 if config.target_firing_rate is None else self._firing_penalty.weight
+        return torch.from_numpy(np.full(len(self.policy.groups), config.firing_rate_coef + steered, np.float32))
+
+    def _steer_firing(self, rates: Callable[[], list[float]], n_steps: int) -> None:
+        """Call this after ``n_steps`` optimiser steps. ``rates`` measures each group's."""
+        if (target := self.config.target_firing_rate) is not None:
+            penalty = self._firing_penalty
+            penalty.steer(np.array(rates()), target, self._current_progress_remaining, n_steps)
+            self.logger.record("train/allowed_firing_rate", float(penalty.allowed.mean()))
+            self.logger.record("train/firing_rate_coef", self.config.firing_rate_coef + float(penalty.weight.mean()))
+
+    def dump_logs(self, *args: Any, **kwargs: Any) -> None:
+        """Write SB3's log, with each agent's mean return."""
+        if self._returns.recent:
+            for agent, value in zip(self.agents, np.mean(self._returns.recent, 0).tolist(), strict=True):
+                self._log.record_for(self.logger, "rollout/return", agent, value)
+        super().dump_logs(*args, **kwargs)
+
+    # Acting
 
     def predict(
         self,
-        observation: np.ndarray | dict[str, np.ndarray],
+        observation: Any,
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: Any = None,
         deterministic: bool = False,
@@ -269,158 +428,22 @@ class StatefulAlgorithm(BaseAlgorithm):
         """
         return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
 
-    # Firing rates
-
-    def _firing_weights(self, n_actors: int) -> torch.Tensor | None:
-        """The weight of each actor's firing rate in its loss, if any. As a tensor, it is an input of a plan."""
-        if self.firing_rate_coef == 0 and self.target_firing_rate is None:
-            return None
-        steered = 0.0 if self.target_firing_rate is None else self._firing_penalty.weight
-        return torch.from_numpy(np.full(n_actors, self.firing_rate_coef + steered, np.float32))
-
-    def _steer_firing(self, rates: Callable[[], list[float]], n_steps: int) -> None:
-        """Call this after ``n_steps`` optimiser steps. ``rates`` measures each actor's."""
-        if self.target_firing_rate is not None:
-            penalty = self._firing_penalty
-            penalty.steer(np.array(rates()), self.target_firing_rate, self._current_progress_remaining, n_steps)
-            self.logger.record("train/allowed_firing_rate", float(penalty.allowed.mean()))
-            self.logger.record("train/firing_rate_coef", self.firing_rate_coef + float(penalty.weight.mean()))
+    predict_agents = playing.predict_agents
+    players = playing.players
+    agent_actor = playing.agent_actor
 
     # Saving
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "collector", "_shown", "_firing_rates", "_firing_penalty"]
+    save = files.save
+    load = classmethod(files.load)  # type: ignore[assignment]
+    set_parameters = files.set_parameters
 
-    def _optimizer_names(self) -> list[str]:
-        """The attributes of the policy that hold an optimiser."""
-        return [name.removeprefix("policy.") for name in self._get_torch_save_params()[0] if name.startswith("policy.")]
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", *self._optimizers()], []
 
-    def _saved_data(self, include: set[str]) -> dict[str, Any]:
-        """What a file holds beside the attributes: plain data, which needs no device and no class of ours."""
-        statistics = self.observation_statistics
-        return saving.record_as_data(self.collector.record) | {
-            "_algorithm": self.algorithm_name,
-            "_structure": saving.structure_of(self.policy, self._optimizer_names()),
-            "_statistics": None if statistics is None else {key: tuple(each) for key, each in statistics.items()},
-            "_firing_penalty_state": vars(self._firing_penalty),
-            "policy_kwargs": picklable(self.policy_kwargs),
-        }
+    def _saved_parts(self, include: set[str]) -> dict[str, Any]:
+        """What a file holds of this kind of algorithm in particular, as plain data."""
+        return {}
 
-    def _restore(self, data: dict[str, Any]) -> None:
-        """Take back from ``data`` what :meth:`_saved_data` put there, now that the model is built."""
-        vars(self._firing_penalty).update(vars(self).pop("_firing_penalty_state", {}))
-        initial_state = self.policy.initial_state(self.n_envs)
-        self.collector.record = saving.record_from_data(data, self.n_envs, initial_state, warn=self.env is not None)
-
-    def save(
-        self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
-    ) -> None:
-        """Save as SB3 does, with the state of the episodes in progress and ``VecNormalize``'s observation statistics.
-
-        A failed save leaves the old file whole.
-        """
-        include, plain = set(include or ()), copy.copy(self)
-        vars(plain).update(self._saved_data(include))
-        with atomic_write(path, "zip") as file:
-            super(StatefulAlgorithm, plain).save(file, exclude, include - {"replay_buffer", "rollout_buffer"})
-
-    @classmethod
-    def load(
-        cls,
-        path: PathOrFile,
-        env: GymEnv | None = None,
-        device: torch.device | str = "auto",
-        custom_objects: dict[str, Any] | None = None,
-        print_system_info: bool = False,
-        force_reset: bool = True,
-        **kwargs: Any,
-    ) -> Self:
-        """Load a saved model, with SB3's arguments.
-
-        :param force_reset: With ``False``, the episodes that were in progress go on, memory included.
-        :param kwargs: Options to change. They are checked, and the settings derived from them follow.
-        """
-        if print_system_info:
-            print("== CURRENT SYSTEM INFO ==")
-            get_system_info()
-        custom_objects = custom_objects or {}
-        data, parameters, variables = saving.read_model(
-            path, cls.algorithm_name, device, custom_objects, print_system_info
-        )
-        data |= {name: _convert_space(data[name]) for name in ("observation_space", "action_space")}
-        if env is not None:
-            env = cls._wrap_env(maybe_make_env(env, data["verbose"]), data["verbose"])
-            check_for_correct_spaces(env, data["observation_space"], data["action_space"])
-            data["n_envs"] = env.num_envs
-            if call_options(force_reset=force_reset)[0]:
-                data["_last_obs"] = None
-        saved_env = data.pop("env", None)
-        env = saved_env if env is None else env
-        model = cls._from_data(data, env, device, custom_objects, kwargs)
-        if "_structure" in data:
-            saving.restore_structure(model.policy, data["_structure"])
-        model.set_parameters(parameters, device=device)
-        for name, variable in variables.items():
-            if variable is not None:
-                recursive_setattr(model, f"{name}.data", variable.data)
-        model._restore(data)
-        for name in ("ep_info_buffer", "ep_success_buffer"):
-            if (episodes := getattr(model, name)) is not None:
-                setattr(model, name, deque(episodes, model._stats_window_size))
-        if model.use_sde:
-            model.policy.reset_noise()
-        return model
-
-    @classmethod
-    def _from_data(
-        cls, data: dict[str, Any], env: Any, device: Any, custom_objects: Mapping[str, Any], given: dict[str, Any]
-    ) -> Self:
-        """A model with the attributes in ``data`` and new weights."""
-        model = cls(policy=data["policy_class"], env=env, device=device, _init_setup_model=False)  # type: ignore[call-arg]
-        model._take_options(data, custom_objects, given)
-        model._setup_model()
-        model._warn_of_unused(given)
-        return model
-
-    def _take_options(self, data: dict[str, Any], custom_objects: Mapping[str, Any], given: dict[str, Any]) -> None:
-        """A saved value is converted but never refused. One that the caller gives is checked as in the constructor."""
-        vars(self).update({name: value for name, value in data.items() if name not in (*saving.RECORD, "_structure")})
-        self._algorithm = self.algorithm_name
-        for name in [name for name in data if name in self._rules and name not in given]:
-            try:
-                setattr(self, name, data[name])
-            except ValueError as error:
-                if name in custom_objects:
-                    raise
-                warnings.warn(f"The saved value is kept, but change it before you train on: {error}", stacklevel=3)
-        if given.get("policy_kwargs", self.policy_kwargs) != self.policy_kwargs:
-            raise ValueError(
-                f"policy_kwargs cannot be changed by load: the file has {self.policy_kwargs}, and got "
-                f"{given['policy_kwargs']}. Leave them out."
-            )
-        known = option_defaults(type(self))
-        for name, value in given.items():
-            if name not in known and (not hasattr(self, name) or name.startswith("replay_buffer_")):
-                unknown = describe_unknown(self.algorithm_name, name, [each for each in known if each[0] != "_"])
-                warnings.warn(f"{unknown} It is only set as an attribute.", stacklevel=3)
-            setattr(self, name, value)
-
-    def set_parameters(
-        self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
-    ) -> None:
-        """Load weights and the optimisers' state as SB3 does. If they are another network's, nothing is changed."""
-        (exact_match,), source = call_options(exact_match=exact_match), "The state_dict"
-        parameters = load_path_or_dict
-        if not isinstance(parameters, dict):
-            attributes = saving.read_attributes(load_path_or_dict, self.algorithm_name)
-            source = f"{load_path_or_dict}, saved with {saving.describe_policy(attributes)},"
-            parameters = load_from_zip_file(saved_path(load_path_or_dict, "zip"), load_data=False, device=device)[1]
-        parameters = dict(translate_parameters(parameters, self.policy))
-        if "policy" in parameters:
-            saving.check_weights_fit(
-                getattr(self.policy, "_orig_mod", self.policy), parameters["policy"], exact_match, source
-            )
-        for name in (f"policy.{name}" for name in self._optimizer_names()):
-            if name in parameters:
-                parameters[name] = saving.with_local_execution(parameters[name], recursive_getattr(self, name))
-        super().set_parameters(parameters, exact_match, device)
+    def _restore_parts(self, data: Mapping[str, Any]) -> None:
+        """Take back what :meth:`_saved_parts` gave, now that the model is built."""

@@ -1,21 +1,38 @@
 """MADDPG and MATD3."""
 
-from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import torch
-from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_stateful.algorithms.ddpg_update import Smoothing, ddpg_update
+from sb3_stateful._values import Count, Maybe, Natural, Share, Steps, Weight
+from sb3_stateful.algorithms.config import GameOptions, GradientLimit, LearningRate
+from sb3_stateful.algorithms.ddpg_update import SmoothingOptions, ddpg_update
 from sb3_stateful.algorithms.off_policy import OffPolicy
+from sb3_stateful.algorithms.off_policy_config import NOISY_POSITIONAL, Frequency, OffPolicyConfig, Tau
 from sb3_stateful.data.windows import Batch
-from sb3_stateful.envs.games import Game
-from sb3_stateful.envs.team import Agent
-from sb3_stateful.policies.team import TeamPolicy
+from sb3_stateful.envs.games import Game, refuse_supersuit
+from sb3_stateful.networks.options import Role
+from sb3_stateful.policies.feed_forward import FeedForwardPolicy
 from sb3_stateful.training.descent import Descent
+
+
+class MADDPGConfig(GameOptions, OffPolicyConfig):
+    positional = NOISY_POSITIONAL
+    learning_rate: LearningRate = 5e-3
+    learning_starts: Steps = 1000
+    batch_size: Count = 256
+    tau: Tau = 0.05
+    gamma: Share = 0.9
+    train_freq: Frequency = 4
+    action_noise: Maybe[Any] = 0.2
+    max_grad_norm: GradientLimit = 0.5
+    logit_penalty: Weight = 2e-3
+    bptt_steps: Count = 16
+    burn_in: Natural = 8
+
+
+class MATD3Config(SmoothingOptions, MADDPGConfig):
+    pass
 
 
 class MADDPG(OffPolicy):
@@ -47,77 +64,32 @@ class MADDPG(OffPolicy):
     :param firing_rate_coef: The weight of a spiking actor's mean firing rate in its loss, which is in units of return.
     :param target_firing_rate: As in :class:`StatefulPPO`. Each agent's weight is adjusted by itself.
     :param cuda_graphs: Whether, on a GPU, to capture acting and the update as CUDA graphs.
-    :param policy_kwargs: ``net_arch`` (a list, or a dict of ``pi`` and ``qf``), ``activation_fn``,
-        ``features_extractor_class`` and ``optimizer_class`` with their ``_kwargs``, and the options that describe
-        the cores of :class:`RecurrentPolicy` or :class:`SpikingPolicy`.
+    :param policy_kwargs: Those of the policy. Here the layers are SiLUs, and ``net_arch`` has the keys ``pi`` and ``qf``.
     """
 
     algorithm_name = "MADDPG"
-    policy_delay, _n_critics, _flat_critics = 1, 1, False
-    share_parameters: bool | Sequence[Collection[Agent]]
-    logit_penalty: float
-
-    def __init__(
-        self,
-        policy: str | type[BasePolicy],
-        env: Any,
-        learning_rate: float | Schedule = 5e-3,
-        buffer_size: int = 1_000_000,
-        learning_starts: int = 1000,
-        batch_size: int = 256,
-        tau: float = 0.05,
-        gamma: float = 0.9,
-        train_freq: int | tuple[int, str] = 4,
-        gradient_steps: int = 1,
-        action_noise: ActionNoise | float | None = 0.2,
-        *,
-        n_steps: int = 1,
-        share_parameters: bool | Sequence[Collection[Agent]] = False,
-        fixed_agents: Mapping[Agent, Any] | None = None,
-        max_grad_norm: float = 0.5,
-        logit_penalty: float = 2e-3,
-        bptt_steps: int = 16,
-        burn_in: int = 8,
-        firing_rate_coef: float = 0.0,
-        target_firing_rate: float | Schedule | None = None,
-        cuda_graphs: bool = False,
-        stats_window_size: int = 100,
-        tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
-        verbose: int = 0,
-        seed: int | None = None,
-        device: torch.device | str = "auto",
-        _init_setup_model: bool = True,
-        **unknown: Any,
-    ) -> None:
-        super().__init__(locals())
+    Config: Any = MADDPGConfig
+    _n_critics = 1
 
     def _check_game(self, game: Game, env: VecEnv) -> None:
-        super()._check_game(game, env)
+        refuse_supersuit(env, self.algorithm_name)
         if game.team.takes_turns:
             raise ValueError(
                 f"This game is turn-based (AEC), but {self.algorithm_name}'s agents all act at once. Use MAPPO, or "
                 "make the game with parallel_env() if its agents' moves take effect together."
             )
 
-    def _make_policy(self) -> TeamPolicy:
-        return TeamPolicy(
-            self.observation_space,
-            self.action_space,
-            self.lr_schedule,
-            self._game_description,
-            str(self.policy_class),
-            self.policy_kwargs,
-            self.share_parameters,
-            self._n_critics,
-            flat_critics=self._flat_critics,
-        )
+    def _role(self) -> Role:
+        team = self.game.team
+        return Role("differentiable", "q", n_context=team.n_agents, action_width=team.action_width)
+
+    def _default_networks(self, policy_class: Any) -> dict[str, Any]:
+        net_arch = {"pi": [64, 64] if issubclass(policy_class, FeedForwardPolicy) else [64], "qf": [64, 64]}
+        own = {"activation_fn": "silu", "net_arch": net_arch, "n_critics": self._n_critics}
+        return super()._default_networks(policy_class) | own
 
     def _update(self, batch: Batch, descent: Descent) -> None:
-        ddpg_update(self, batch, descent, self._smoothing(), self.logit_penalty)
-
-    def _smoothing(self) -> Smoothing:
-        return None
+        ddpg_update(self, batch, descent)
 
 
 class MATD3(MADDPG):
@@ -127,24 +99,8 @@ class MATD3(MADDPG):
     :param target_policy_noise: The standard deviation of the noise on continuous target actions. Discrete target
         actions are sampled, where MADDPG takes the best one.
     :param target_noise_clip: The limit of that noise.
-    :param kwargs: MADDPG's arguments.
     """
 
-    algorithm_name, _n_critics = "MATD3", 2
-
-    def __init__(
-        self,
-        policy: str | type[BasePolicy],
-        env: Any,
-        *args: Any,
-        policy_delay: int = 2,
-        target_policy_noise: float = 0.2,
-        target_noise_clip: float = 0.5,
-        **kwargs: Any,
-    ) -> None:
-        self.policy_delay = policy_delay
-        self.target_policy_noise, self.target_noise_clip = target_policy_noise, target_noise_clip
-        super().__init__(policy, env, *args, **kwargs)
-
-    def _smoothing(self) -> Smoothing:
-        return self.target_policy_noise, self.target_noise_clip
+    algorithm_name = "MATD3"
+    Config = MATD3Config
+    _n_critics = 2

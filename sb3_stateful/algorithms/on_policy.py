@@ -1,68 +1,82 @@
-"""What on-policy algorithms share: the options of chunks, the frame of a rollout, and training on several ranks."""
+"""PPO, for one agent or for each group of a game, on one rank or several."""
 
+import functools
 import warnings
-from collections.abc import Iterable
-from typing import Any, Self
+from typing import Annotated, Any
 
 import numpy as np
-import torch
-from stable_baselines3.common.buffers import RolloutBuffer
+from pydantic import Field
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
-from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_stateful._files import PathOrFile
-from sb3_stateful._options import call_options
-from sb3_stateful.algorithms.base import StatefulAlgorithm
-from sb3_stateful.compat.sb3_contrib_policies import FEED_FORWARD
+from sb3_stateful._values import Count, Flag, Limit, Maybe, Number, Scheduled, Share, Weight, Whole
+from sb3_stateful.algorithms.base import StatefulAlgorithm, timed_update
+from sb3_stateful.algorithms.config import Config, GradientLimit, LearningRate, Option
+from sb3_stateful.algorithms.loop import play
+from sb3_stateful.algorithms.ppo_update import PPOUpdate
+from sb3_stateful.compat.buffers import MirroredBuffer
+from sb3_stateful.data.rollout import ChunkBuffer
 from sb3_stateful.envs.normalization import running_statistics
+from sb3_stateful.plans.transfer import to_device
 from sb3_stateful.policies.feed_forward import FeedForwardPolicy
+from sb3_stateful.training.acting import Turn
+from sb3_stateful.training.on_device import OnDevice
+from sb3_stateful.training.outcomes import Outcomes
 from sb3_stateful.training.ranks import ProgressBar, Ranks
+from sb3_stateful.training.rollouts import SoloRollout, TeamRollout
 
 _SAME_ON_ALL_RANKS = ("n_envs", "n_steps", "batch_size", "bptt_steps", "n_epochs", "target_kl", "num_timesteps")
 
 
-def is_feed_forward(policy_class: Any) -> bool:
-    return policy_class in FEED_FORWARD or (
-        isinstance(policy_class, type) and issubclass(policy_class, FeedForwardPolicy)
+class OnPolicyConfig(Config):
+    positional = (
+        *("learning_rate", "n_steps", "batch_size", "n_epochs", "gamma", "gae_lambda", "clip_range", "clip_range_vf"),
+        *("normalize_advantage", "ent_coef", "vf_coef", "max_grad_norm", "use_sde", "sde_sample_freq"),
     )
+    learning_rate: LearningRate = 3e-4
+    n_steps: Count = 128
+    batch_size: Maybe[Count] = 128
+    n_epochs: Count = 10
+    gamma: Share = 0.99
+    gae_lambda: Share = 0.95
+    clip_range: Scheduled[Limit] = 0.2
+    clip_range_vf: Maybe[Scheduled[Annotated[Limit, Field(gt=0)]]] = None
+    normalize_advantage: Flag = True
+    ent_coef: Number = 0.0
+    vf_coef: Weight = 0.5
+    max_grad_norm: GradientLimit = 0.5
+    use_sde: Flag = False
+    sde_sample_freq: Whole = -1
+    target_kl: Maybe[Limit] = None
+    bptt_steps: Maybe[Count] = None
+    refresh_states: Maybe[Flag] = None
 
 
-class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
-    """A subclass extends ``_build``, writes the three stages of a rollout, and trains with :class:`PPOUpdate`."""
+def _bptt_steps(model: "OnPolicy", given: int | None) -> int:
+    derived = model.batch_size if model._has_core else 1  # Stock PPO shuffles single steps.
+    return min(given or derived or model.n_steps, model.n_steps)
 
+
+class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):  # type: ignore[misc]
     rollout_buffer: Any
+    """A :class:`ChunkBuffer`, or one of SB3's that a user has put in its place. In a game, a :class:`TeamRollout`."""
     batch_size: int | None
-    n_epochs: int
-    normalize_advantage: bool
-    target_kl: float | None
-    clip_range: Any
-    clip_range_vf: Any
-
-    # The model's dict holds each of these two as it was given, where None means that it follows the other settings.
+    bptt_steps = Option(_bptt_steps)
+    refresh_states = Option(lambda model, given: model.config.bptt_steps is not None if given is None else given)
+    clip_range = Option(lambda _, given: FloatSchedule(given))
+    clip_range_vf = Option(lambda _, given: None if given is None else FloatSchedule(given))
+    _mirror: MirroredBuffer | None = None
 
     @property
-    def bptt_steps(self) -> int:
-        derived = 1 if is_feed_forward(self.policy_class) else self.batch_size  # Stock PPO shuffles single steps.
-        return min(vars(self)["bptt_steps"] or derived or self.n_steps, self.n_steps)
-
-    @bptt_steps.setter
-    def bptt_steps(self, steps: int | None) -> None:
-        vars(self)["bptt_steps"] = steps
-
-    @property
-    def refresh_states(self) -> bool:
-        given = vars(self)["refresh_states"]
-        return vars(self)["bptt_steps"] is not None if given is None else given
-
-    @refresh_states.setter
-    def refresh_states(self, refresh: bool | None) -> None:
-        vars(self)["refresh_states"] = refresh
+    def _has_core(self) -> bool:
+        return not issubclass(self.policy_class, FeedForwardPolicy)
 
     def _option_changed(self, name: str) -> None:
+        super()._option_changed(name)
         if name in ("gamma", "gae_lambda"):
             setattr(self.rollout_buffer, name, getattr(self, name))
         elif name in ("bptt_steps", "n_steps"):
@@ -70,25 +84,37 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
 
     def _unused_options(self) -> dict[str, str]:
         unused = super()._unused_options() | ({} if self.use_sde else {"sde_sample_freq": "use_sde is off"})
-        return unused | ({"refresh_states": "the policy has no memory"} if is_feed_forward(self.policy_class) else {})
+        return unused | ({} if self._has_core else {"refresh_states": "the policy has no memory"})
 
     def _warn_if_bptt_is_cut(self) -> None:
-        if (vars(self)["bptt_steps"] or 0) > self.n_steps:
+        if (self.config.bptt_steps or 0) > self.n_steps:
             warnings.warn(
-                f"bptt_steps={vars(self)['bptt_steps']} is cut to n_steps={self.n_steps}, since no gradient can leave "
+                f"bptt_steps={self.config.bptt_steps} is cut to n_steps={self.n_steps}, since no gradient can leave "
                 "its rollout. Raise n_steps to let it travel further.",
                 stacklevel=4,
             )
 
-    def _build(self) -> None:
-        self.ranks = Ranks(self.device)
-        self.device = self.ranks.device
+    def _make_ranks(self) -> Ranks:
+        return Ranks(self.device)
+
+    def _setup_model(self) -> None:
+        if self.use_sde and "game" in vars(self) and not self.game.team.continuous.any():
+            raise ValueError("use_sde=True needs Box actions, and no agent has any. Leave it out.")
+        super()._setup_model()
         if self.ranks.rank:
             self.verbose = 0
         self._warn_if_bptt_is_cut()
-        if self.verbose and not is_feed_forward(self.policy_class):
+        if self.verbose and self._has_core:
             print(f"Gradients travel back at most bptt_steps={self.bptt_steps} steps")
-        self.set_random_seed(self.seed)
+        self.rollout_buffer = self._make_buffer()
+
+    def _make_buffer(self) -> Any:
+        if not self.game.is_solo:
+            return TeamRollout(self.acting, self.n_envs, self.n_steps)  # type: ignore[arg-type]
+        settings = {"gae_lambda": self.gae_lambda, "gamma": self.gamma, "n_envs": self.n_envs}
+        chosen = getattr(self.config, "rollout_buffer_class", None)
+        settings |= self.rollout_buffer_kwargs if chosen else {"bptt_steps": self.bptt_steps}
+        return (chosen or ChunkBuffer)(self.n_steps, self.observation_space, self.action_space, self.device, **settings)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed Python, NumPy, torch and the envs. Each rank of a distributed run gets seeds of its own."""
@@ -96,107 +122,145 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):
             seed = int(np.random.randint(2**30))
         super().set_random_seed(None if seed is None else seed + self.ranks.rank * self.n_envs)
 
-    def learn(  # type: ignore[override]
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 1,
-        tb_log_name: str | None = None,
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-        use_masking: bool = True,
-    ) -> Self:
-        """Train, with SB3's arguments.
-
-        :param use_masking: Whether to find and apply the env's action masks.
-        """
-        (self.use_masking,) = call_options(use_masking=use_masking)
-        self.policy.optimize_new_parameters()
+    def _setup_learn(self, total_timesteps: int, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        if self.ranks.size > 1 and not self.game.is_solo:
+            raise ValueError("A game trains in one process. Start it without torchrun, and give it more envs instead.")
+        self.policy.prepare()
         self.ranks.join(self.policy, running_statistics(self._vec_normalize_env))
         settings = {name: getattr(self, name) for name in _SAME_ON_ALL_RANKS}
         self.ranks.require_same(settings | {"total_timesteps": total_timesteps})
         if self.ranks.rank:
             self.set_logger(Logger(None, []))
         rollout = self.n_steps * self.n_envs * self.ranks.size
-        if self._has_falling_rate() and 0 < call_options(total_timesteps=total_timesteps)[0] <= rollout:
+        rate = self.learning_rate
+        if isinstance(rate, LinearSchedule) and rate.end == 0 < rate.start and 0 < total_timesteps <= rollout:
             warnings.warn(
                 f"This call of learn is one rollout of {rollout} steps, after which the learning "
                 "rate has fallen to 0, so nothing is learned. Give it the whole run, or a constant learning_rate.",
-                stacklevel=2,
+                stacklevel=4,
             )
-        name, show_progress = tb_log_name or self.algorithm_name, self.ranks.rank == 0 and progress_bar
-        return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, show_progress)
-
-    def _has_falling_rate(self) -> bool:
-        return isinstance(rate := self.learning_rate, LinearSchedule) and rate.end == 0 < rate.start
+        return super()._setup_learn(total_timesteps, *args, **kwargs)
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         callback = super()._init_callback(callback)
-        return super()._init_callback([callback, ProgressBar()]) if progress_bar else callback
+        return super()._init_callback([callback, ProgressBar()]) if progress_bar and not self.ranks.rank else callback
 
-    def collect_rollouts(
-        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
-    ) -> bool:
+    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         """Fill the buffer. Return ``False`` if a callback, on any rank, asked to stop."""
         self._learn_from(env)
-        buffer = self._begin_rollout(rollout_buffer, n_rollout_steps)
+        rollout = self._begin_rollout(rollout_buffer, n_rollout_steps)
         callback.on_rollout_start()
         callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
-        go_on = self._play_rollout(buffer, callback)
+        self.collector.current()  # Only a reset shows whether the env gives tensors.
+        if type(rollout_buffer) is ChunkBuffer and OnDevice.serves(env, self.device):
+            on_device = OnDevice(self.collector, self.policy, rollout_buffer, self.gamma)
+            go_on = play(self, on_device, _Collection(self, on_device, n_rollout_steps), callback)
+            self._update_info_buffer(on_device.hand_over())
+        else:
+            go_on = play(self, self.collector, _Collection(self, rollout, n_rollout_steps), callback)
         self.ranks.wait_for_all()
         self.ranks.merge_statistics(running_statistics(self._vec_normalize_env))
         go_on, self.num_timesteps = self.ranks.agree(go_on, self.num_timesteps)
         if go_on:
-            self._finish_rollout(buffer, callback)
+            values = rollout.finish(self.collector.current())
+            if not self._has_core:  # Stock PPO shows these, and RecurrentPPO does not.
+                callback.update_locals({"values": values, "n_steps": n_rollout_steps})
             callback.on_rollout_end()
             self.ranks.wait_for_all()
         return go_on
 
-    def _begin_rollout(self, rollout_buffer: Any, n_steps: int) -> Any:
-        """Empty the buffer. Return what the next two methods get."""
-        raise NotImplementedError
+    def _begin_rollout(self, buffer: Any, n_steps: int) -> SoloRollout | TeamRollout:
+        bptt_steps = min(self.bptt_steps, n_steps)
+        if isinstance(buffer, TeamRollout):
+            outcomes = Outcomes(self.game, self.collector.env, self._returns, keeps_raw=False)
+            buffer.begin(n_steps, bptt_steps, self.gamma, self.gae_lambda, outcomes)
+            return buffer
+        buffer = self._chunk_buffer(buffer)
+        buffer.buffer_size = n_steps
+        buffer.bptt_steps = bptt_steps
+        buffer.reset()
+        return SoloRollout(self.policy, buffer, self.collector, self.gamma)
 
-    def _play_rollout(self, buffer: Any, callback: BaseCallback) -> bool:
-        raise NotImplementedError
+    def _chunk_buffer(self, buffer: Any) -> ChunkBuffer:
+        if isinstance(buffer, ChunkBuffer):
+            return buffer
+        if self._mirror is None or self._mirror.theirs is not buffer:
+            self._mirror = MirroredBuffer(buffer, self.policy.lstm_actor.packed, self.bptt_steps)
+        return self._mirror
 
-    def _finish_rollout(self, buffer: Any, callback: BaseCallback) -> None:
-        """Compute the returns and the advantages."""
-        raise NotImplementedError
+    def last_rollouts(self) -> list[ChunkBuffer]:
+        """Each group's last rollout, with any changes that callbacks have made to it."""
+        if isinstance(self.rollout_buffer, TeamRollout):
+            return list(self.rollout_buffer.buffers)
+        buffer = self._chunk_buffer(self.rollout_buffer)
+        return [buffer.updated() if isinstance(buffer, MirroredBuffer) else buffer]
 
-    def _needs_new_noise(self, n_steps: int) -> bool:
-        return self.use_sde and (n_steps == 0 or (self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0))
-
-    def clip_ranges(self) -> tuple[float, float | None]:
-        """Those of the policy and of the values, as their schedules have them now."""
-        progress = self._current_progress_remaining
-        return self.clip_range(progress), None if self.clip_range_vf is None else self.clip_range_vf(progress)
-
-    def _log_update(self, measured: dict[str, float], n_epochs: int) -> None:
-        self._n_updates += n_epochs
+    @timed_update
+    def train(self) -> None:
+        """Update each group on its own agents' moves."""
+        self._update_learning_rate(list(self._optimizers().values()))
+        weights = self._firing_weights()
+        updates = {}
+        measured: dict[str, dict[Any, float]] = {}
+        for index, (policy, rollout) in enumerate(zip(self.policy.groups, self.last_rollouts(), strict=True)):
+            if self.game.is_solo or rollout.played.any():
+                update = updates[index] = PPOUpdate(
+                    self, policy, rollout, None if weights is None else weights[index, None]
+                )
+                agents = self._learners_in(index)
+                for name, value in update.run().items():
+                    measured.setdefault(name, {}).update(dict.fromkeys(agents, value))
+                for agent in agents:
+                    self._log.record_firing(self.logger, agent, update.log.layer_rates())
+        for name, values in measured.items():
+            self._log.record(self.logger, f"train/{name}", values)
+        self._n_updates += max((update.n_epochs for update in updates.values()), default=0)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, value in (
-            measured | dict(zip(("clip_range", "clip_range_vf"), self.clip_ranges(), strict=True))
-        ).items():
-            if value is not None:
-                self.logger.record(f"train/{name}", value)
+        for name in ("clip_range", "clip_range_vf"):
+            if (schedule := getattr(self, name)) is not None:
+                self.logger.record(f"train/{name}", schedule(self._current_progress_remaining))
+        logs = [updates[index].log if index in updates else None for index in range(len(self.policy.groups))]
+        n_steps = max(len(log or ()) for log in logs)
+        self._steer_firing(lambda: [log.mean_firing_rate() if log else 0.0 for log in logs], n_steps)
 
-    def set_parameters(
-        self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
-    ) -> None:
-        """Load weights and the optimiser's state as SB3 does. If they are another network's, nothing is changed."""
-        self.policy.optimize_new_parameters()
-        super().set_parameters(load_path_or_dict, exact_match, device)
+    def _learners_in(self, group: int) -> list[Any]:
+        indices = [0] if self.game.is_solo else self.policy.layout[group].agents
+        return [agent for agent in map(self.agents.__getitem__, indices) if agent not in self._fixed]
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "ranks"]
+        return [*super()._excluded_save_params(), "_mirror"]
 
-    def save(
-        self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
-    ) -> None:
-        """Save as SB3 does, with the state of the episodes in progress and ``VecNormalize``'s observation statistics.
 
-        A failed save leaves the old file whole. In a distributed run, only rank 0 writes.
-        """
-        self.policy.optimize_new_parameters()
-        if self.ranks.rank == 0:
-            super().save(path, exclude, include)
+class _Collection:
+    """One rollout's :class:`Experience`."""
+
+    def __init__(self, model: OnPolicy, rollout: Any, n_steps: int) -> None:
+        self._model = model
+        self._n_steps = n_steps
+        self._use_sde = model.use_sde
+        self.store = rollout.store
+
+    def begin_step(self, n_steps: int) -> bool:
+        if self._use_sde and n_steps < self._n_steps:
+            interval = self._model.sde_sample_freq
+            if n_steps == 0 or (interval > 0 and n_steps % interval == 0):
+                self._model.policy.reset_noise(self._model.n_envs)
+        return n_steps < self._n_steps
+
+    def explore(self, turn: Turn) -> Turn:
+        return turn
+
+    def shown(self, turn: Turn, env_actions: Any) -> dict[str, Any]:
+        model = self._model
+        if not model.game.is_solo:
+            return {"actions": env_actions}
+        decision = turn.decisions
+        arrays = turn.record.observations, turn.record.starts, decision.values[:, None], decision.log_probs
+        obs, starts, values, log_probs = to_device(arrays, model.device)
+        shown = {"obs_tensor": obs, "episode_starts": starts.float(), "values": values, "log_probs": log_probs}
+        shown |= {"actions": turn.actions, "clipped_actions": env_actions}
+        return shown | ({"lstm_states": self._packing.packed(turn.state, values)} if model._has_core else {})
+
+    @functools.cached_property
+    def _packing(self) -> Any:
+        return self._model.policy.lstm_actor

@@ -1,60 +1,75 @@
-"""What the losses of off-policy algorithms are made of.
+"""What the losses of off-policy algorithms are made of. A group's values are ``[L, n_columns]``."""
 
-Each loss has one entry per agent, and entry ``i`` depends on no trained weights but agent ``i``'s. So one backward
-pass through their sum gives every agent exactly its own gradient. Values are ``[N, L, B]``.
-"""
-
-import functools
-from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-from sb3_stateful.cores.spikes import firing_rate
-from sb3_stateful.data.windows import Batch, Steps
-from sb3_stateful.networks.team_critics import Critics
-from sb3_stateful.policies.team import TeamPolicy
-from sb3_stateful.training.firing_penalty import NOT_SPIKING
+from sb3_stateful.algorithms.extra_loss import extra_term
+from sb3_stateful.cores.spikes import spikes_in
+from sb3_stateful.data.windows import Batch
+from sb3_stateful.networks.network import PolicyOutput
+from sb3_stateful.networks.q_critic import lowest_value, q_value
+from sb3_stateful.networks.sequences import SequenceBatch
+from sb3_stateful.training.firing import firing_term
+from sb3_stateful.training.replayed import Learner, Learners
 
 
-def mean(values: Tensor, batch: Batch) -> Tensor:
-    """``[N]``, over the rows in which each agent acted."""
-    return (values * batch.weights).sum((1, 2))
+def mean(group: Learner, batch: Batch, values: Tensor) -> Tensor:
+    """Over the rows in which the group's agents acted."""
+    return (values * group.weights(batch)).sum((0, 1))
 
 
-def bootstrapped(batch: Batch, values_ahead: Tensor) -> Tensor:
+def bootstrapped(group: Learner, batch: Batch, values_ahead: Tensor) -> Tensor:
     """The n-step return, and then the value of the row of ``batch.ahead`` that it reaches."""
     if batch.bootstrap_rows is not None:
-        values_ahead = values_ahead.gather(1, batch.bootstrap_rows.expand(len(values_ahead), -1, -1))
-    return batch.returns + batch.discounts * values_ahead
+        values_ahead = values_ahead.gather(0, group.own(batch.bootstrap_rows[None]))
+    return group.own(batch.returns) + group.own(batch.discounts) * values_ahead
 
 
-def lowest_value(
-    policy: TeamPolicy, twins: Iterable[Critics], steps: Steps, everyone: Tensor, own: Tensor | None = None
-) -> Tensor:
-    """The least that ``twins`` make of the actions of :meth:`CriticInputs.actions`. No gradient enters their memory."""
-    view = policy.critic_inputs.view(steps)
-    actions = policy.critic_inputs.actions(view, everyone, own)
-    return functools.reduce(torch.minimum, (each(view, actions, torch.no_grad()(each.recall)(view)) for each in twins))
+def squared_errors(learners: Learners, batch: Batch, targets: list[Tensor]) -> list[Tensor]:
+    """For each group, its critics' mean squared error, summed over twins."""
+    now = batch.now
+    taken = learners.critic_actions(now, now.encoded[now.burn_in :])
+    losses = []
+    for group, view, actions, target in zip(learners.groups, learners.views(now), taken, targets, strict=True):
+        first, *others = ((q_value(*pair, actions) - target).square() for pair in group.recall(group.policy, now, view))
+        losses.append(mean(group, batch, sum(others, first)))
+    return losses
 
 
-def squared_errors(policy: TeamPolicy, batch: Batch, targets: Tensor) -> Tensor:
-    """``[N]``: the critics' mean squared error, summed over twins."""
-    view = policy.critic_inputs.view(batch.now)
-    actions = policy.critic_inputs.actions(view, batch.now.actions[batch.now.burn_in :])
-    errors = ((critics(view, actions) - targets).square() for critics in policy.critic)
-    return mean(functools.reduce(torch.add, errors), batch)
+def actor_terms(
+    learners: Learners,
+    group: Learner,
+    batch: Batch,
+    output: PolicyOutput,
+    terms: dict[str, Tensor],
+    firing_weights: Tensor | None,
+    extra_loss: Any,
+) -> dict[str, Tensor]:
+    """``terms``, whose one entry is the actor's loss, with its firing rate and the user's term if it has those."""
+    ((name, loss),) = terms.items()
+    if firing_weights is not None:
+        loss = loss + firing_term(firing_weights[group.index], spikes_in(output.actor.stats), group.weights(batch))
+    if extra_loss is None:
+        return {name: loss}
+    if output.values is None:
+        output = output._replace(values=_values_of_taken(learners, group, batch))
+    extra = extra_term(extra_loss, _as_sequences(group, batch), output)
+    return {name: loss + extra, "extra_loss": extra}
 
 
-def penalized(losses: Tensor, spikes: list[dict[str, Tensor]], batch: Batch, firing_weights: Tensor | None) -> Tensor:
-    """``losses`` with each agent's firing rate added, if that has a weight."""
-    if firing_weights is None:
-        return losses
-    return losses + firing_weights.to(losses, non_blocking=True) * firing_rates(spikes, batch)
+@torch.no_grad()
+def _values_of_taken(learners: Learners, group: Learner, batch: Batch) -> Tensor:
+    now = batch.now
+    place = learners.groups.index(group)
+    actions = learners.critic_actions(now, now.encoded[now.burn_in :])[place]
+    return lowest_value(group.recall(group.policy, now, learners.views(now)[place]), actions)
 
 
-def firing_rates(spikes: list[dict[str, Tensor]], batch: Batch) -> Tensor:
-    """``[N]``: each agent's spikes per neuron and tick, over the rows in which it acted."""
-    if not all(spikes):
-        raise ValueError(NOT_SPIKING)
-    return torch.stack([firing_rate(own.values(), rows) for own, rows in zip(spikes, batch.weights, strict=True)])
+def _as_sequences(group: Learner, batch: Batch) -> SequenceBatch:
+    now = batch.now
+    columns = group.columns(now.observations, "features"), group.columns(now.actions, "axes"), group.own(now.starts)
+    learned = tree_map(lambda part: part[now.burn_in :], columns)
+    return SequenceBatch(*learned, group.weights(batch), group.masks(now), group.own(batch.returns), None, group.policy)  # type: ignore[call-arg]

@@ -5,28 +5,30 @@ from typing import Any
 from gymnasium import spaces
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_stateful._options import ALGORITHM_OPTIONS, merged
-from sb3_stateful._values import flag, is_none, positive_int
-from sb3_stateful.algorithms.on_policy import is_feed_forward
-from sb3_stateful.cores import AttentionCore
-from sb3_stateful.networks.named_cores import core_class, small_core
+from sb3_stateful._options import Kwargs, choose, merged
+from sb3_stateful._values import Count, Maybe, flag, is_none, positive_int, rule
+from sb3_stateful.algorithms.policy_classes import our_class
+from sb3_stateful.cores import AttentionCore, Core
+from sb3_stateful.networks.named_cores import CORES, default_core_kwargs
+from sb3_stateful.policies.feed_forward import FeedForwardPolicy
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 from sb3_stateful.policies.spiking import SpikingPolicy
 
 N_ENVS = 16
-_LEAST_STEPS, _FEW_ACTIONS = 32, 8
+_LEAST_STEPS = 32
+_FEW_ACTIONS = 8
 
 Settings = dict[str, Any]
 
 
 def recommended_settings(policy: type, action_space: spaces.Space, n_envs: int, overrides: Settings) -> Settings:
     """The arguments of ``StatefulPPO`` after its policy and its env."""
-    options = ALGORITHM_OPTIONS["policy_kwargs"]("policy_kwargs", overrides.get("policy_kwargs"))
+    options = rule(Kwargs)("policy_kwargs", overrides.get("policy_kwargs"))
     options = {name: value for name, value in options.items() if not is_none(value)}
     is_box = isinstance(action_space, spaces.Box)
     has_many = not is_box and spaces.flatdim(action_space) > _FEW_ACTIONS
     rollout, n_minibatches = (4096, 16) if is_box else (1024, 4)
-    bptt_steps = ALGORITHM_OPTIONS["bptt_steps"]("bptt_steps", overrides.get("bptt_steps"))
+    bptt_steps = rule(Maybe[Count])("bptt_steps", overrides.get("bptt_steps"))
     n_steps = max(rollout // n_envs, _LEAST_STEPS, bptt_steps or 0)
     settings: Settings = {
         "learning_rate": _falling(2e-3),
@@ -53,21 +55,28 @@ def _falling(learning_rate: float) -> LinearSchedule:
 
 
 def _for_network(policy: type, options: Settings, width: int) -> Settings:
-    if is_feed_forward(policy):
+    if issubclass(our_class(policy), FeedForwardPolicy):
         return {"policy_kwargs": {"net_arch": [width, width], "activation_fn": "relu"}}
-    if issubclass(policy, SpikingPolicy):
+    if issubclass(our_class(policy), SpikingPolicy):
         coding = {} if options.keys() & {"encoder", "encoder_kwargs"} else {"encoder": "direct"}
         readout = {} if "decoder" in options else {"decoder": "membrane", "decoder_kwargs": {"beta": 0.35}}
         return {"learning_rate": _falling(3e-3), "policy_kwargs": coding | readout}
-    named = options if issubclass(policy, RecurrentPolicy) else {"core": "lstm"} | options
-    core = small_core(named, 32 if core_class(named) is AttentionCore else 64, window=80, clock=True)
-    return {"policy_kwargs": core | {"net_arch": [width], "activation_fn": "relu", "skip_connection": True}}
+    core = options.get("core", "gru" if RecurrentPolicy in policy.mro() else "lstm")
+    width_of_core = 32 if choose("core", core, CORES, Core) is AttentionCore else 64
+    defaults = default_core_kwargs(core, {"hidden_size": width_of_core, "window": 80, "clock": True})
+    given = [
+        *rule(Kwargs)("lstm_kwargs", options.get("lstm_kwargs")),
+        *["hidden_size"] * ("lstm_hidden_size" in options),
+    ]
+    core_kwargs = {name: value for name, value in defaults.items() if name not in given}
+    layers = {"net_arch": [width], "activation_fn": "relu", "skip_connection": True}
+    return {"policy_kwargs": {"core": core} | ({"core_kwargs": core_kwargs} if core_kwargs else {}) | layers}
 
 
 def _following(settings: Settings, policy: type, longest_chunk: int) -> Settings:
     """The settings that depend on others, which may have been overridden."""
     following: Settings = {"sde_sample_freq": 4} if flag("use_sde", settings.get("use_sde", False)) else {}
-    if "bptt_steps" not in settings and not is_feed_forward(policy):
+    if "bptt_steps" not in settings and not issubclass(our_class(policy), FeedForwardPolicy):
         following |= {"bptt_steps": min(positive_int("n_steps", settings["n_steps"]), longest_chunk)}
         following |= {"refresh_states": False}
     return following

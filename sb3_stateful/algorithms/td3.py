@@ -1,25 +1,29 @@
 """TD3 for policies with state."""
 
-import math
-from typing import Any
+from typing import Any, ClassVar
 
-import torch
 from gymnasium import spaces
-from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_stateful._options import by_policy
-from sb3_stateful.algorithms.ddpg_update import ddpg_update
-from sb3_stateful.algorithms.off_policy_agent import FALLING, OffPolicyAgent
+from sb3_stateful._values import Maybe, Weight
+from sb3_stateful.algorithms.ddpg_update import SmoothingOptions, ddpg_update
+from sb3_stateful.algorithms.off_policy import OffPolicy
+from sb3_stateful.algorithms.off_policy_config import NOISY_POSITIONAL, SB3_SAC_DEFAULTS, OffPolicyConfig
 from sb3_stateful.data.windows import Batch
+from sb3_stateful.networks.options import Role
 from sb3_stateful.training.descent import Descent
 
 
-class StatefulTD3(OffPolicyAgent):
+class TD3Config(SmoothingOptions, OffPolicyConfig):
+    positional = NOISY_POSITIONAL
+    without_memory: ClassVar = SB3_SAC_DEFAULTS | {"learning_rate": 1e-3, "action_noise": None, "logit_penalty": 0.0}
+    action_noise: Maybe[Any] = 0.5
+    logit_penalty: Weight = 2e-3
+
+
+class StatefulTD3(OffPolicy):
     """SB3's ``TD3``, with its arguments, for actors and critics that have memory or spike.
 
-    A default ``by_policy(a, b)`` is SB3's ``a`` for ``"MlpPolicy"``, and ``b`` for the other two.
+    The defaults shown are those for a policy with a core. ``"MlpPolicy"`` has SB3's.
 
     :param policy: ``"MlpPolicy"``, or :class:`RecurrentPolicy` or :class:`SpikingPolicy` as a class or a name.
     :param action_noise: SB3's ``ActionNoise``, or the standard deviation of Gaussian noise on the scale of [-1, 1].
@@ -28,50 +32,16 @@ class StatefulTD3(OffPolicyAgent):
     :param max_grad_norm: Where each network's gradient is clipped.
     :param bptt_steps: As in :class:`MADDPG`, and so are ``burn_in``, ``firing_rate_coef``, ``target_firing_rate`` and
         ``cuda_graphs``.
-    :param policy_kwargs: Those of :class:`MADDPG`, and ``n_critics``.
+    :param policy_kwargs: Those of the policy, with ``net_arch`` under the keys ``pi`` and ``qf``.
     """
 
     algorithm_name = "StatefulTD3"
-    _action_space, _outputs, _sb3_layers = spaces.Box, "actions", ([400, 300], [256, 256])
-    target_policy_noise: float
-    target_noise_clip: float
-    logit_penalty: float
+    Config = TD3Config
+    _solo_actions = spaces.Box
+    _sb3_layers = [400, 300], [256, 256]
 
-    def __init__(
-        self,
-        policy: str | type[BasePolicy],
-        env: GymEnv | str | None,
-        learning_rate: float | Schedule = by_policy(1e-3, FALLING),
-        buffer_size: int = 1_000_000,
-        learning_starts: int = by_policy(100, 1000),
-        batch_size: int = by_policy(256, 128),
-        tau: float = by_policy(0.005, 0.02),
-        gamma: float = by_policy(0.99, 0.98),
-        train_freq: int | tuple[int, str] = 1,
-        gradient_steps: int = 1,
-        action_noise: ActionNoise | float | None = by_policy(None, 0.5),
-        *,
-        n_steps: int = 1,
-        policy_delay: int = 2,
-        target_policy_noise: float = 0.2,
-        target_noise_clip: float = 0.5,
-        logit_penalty: float = by_policy(0.0, 2e-3),
-        max_grad_norm: float = math.inf,
-        bptt_steps: int = 8,
-        burn_in: int = 24,
-        firing_rate_coef: float = 0.0,
-        target_firing_rate: float | Schedule | None = None,
-        cuda_graphs: bool = False,
-        stats_window_size: int = 100,
-        tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
-        verbose: int = 0,
-        seed: int | None = None,
-        device: torch.device | str = "auto",
-        _init_setup_model: bool = True,
-        **unknown: Any,
-    ) -> None:
-        super().__init__(locals())
+    def _role(self) -> Role:
+        return Role("differentiable", "q", action_width=self.game.team.action_width)
 
     def _update(self, batch: Batch, descent: Descent) -> None:
-        ddpg_update(self, batch, descent, (self.target_policy_noise, self.target_noise_clip), self.logit_penalty)
+        ddpg_update(self, batch, descent)

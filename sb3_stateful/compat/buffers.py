@@ -23,7 +23,8 @@ class MirroredBuffer(ChunkBuffer):
     """
 
     def __init__(self, theirs: RolloutBuffer, packed: Callable[..., Any], bptt_steps: int) -> None:
-        self.theirs, self._packed = theirs, packed
+        self.theirs = theirs
+        self._packed = packed
         spaces = theirs.observation_space, theirs.action_space
         super().__init__(theirs.buffer_size, *spaces, theirs.device, n_envs=theirs.n_envs, bptt_steps=bptt_steps)
 
@@ -39,7 +40,8 @@ class MirroredBuffer(ChunkBuffer):
     def add(self, *step: Any) -> None:  # type: ignore[override]
         super().add(*step)
         obs, actions, rewards, starts, values, log_probs, masks, state = step
-        values, extras = torch.from_numpy(values).unsqueeze(1), {}
+        values = torch.from_numpy(values).unsqueeze(1)
+        extras = {}
         if isinstance(self.theirs, RecurrentRolloutBuffer | RecurrentDictRolloutBuffer):
             extras["lstm_states"] = self._packed(state, values.to(self.device))
         elif isinstance(self.theirs, MaskableRolloutBuffer | MaskableDictRolloutBuffer):

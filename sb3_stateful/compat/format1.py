@@ -10,7 +10,7 @@ from gymnasium import spaces
 from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
-from sb3_stateful._options import POLICY_FLAGS
+POLICY_FLAGS = ()
 from sb3_stateful.envs.spaces import parts_of
 
 _CORE_FLAGS = ("bias", "recurrent", "learn_beta", "learn_alpha", "learn_threshold", "reset_delay", "detach_reset")

@@ -1,12 +1,14 @@
 """Causal attention over a sliding window."""
 
 import math
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from sb3_stateful._values import flag, positive_int, whole
+from sb3_stateful._values import Count, flag, positive_int, rule
 from sb3_stateful.cores.base import FusedCore, State, Unrolled, layer_sizes
 from sb3_stateful.cores.plain import is_plain
 
@@ -42,7 +44,8 @@ class AttentionCore(FusedCore):
     ) -> None:
         super().__init__(input_size)
         sizes = layer_sizes(self.input_size, hidden_size, n_layers)
-        self.output_size, self.window = sizes[-1][1], whole(2)("window", window)
+        self.output_size = sizes[-1][1]
+        self.window = rule(Annotated[Count, Field(ge=2)])("window", window)
         if self.output_size % (n_heads := positive_int("n_heads", n_heads)):
             raise ValueError(f"hidden_size must be a multiple of n_heads, but got {hidden_size} and {n_heads}.")
         options = n_heads, self.window, flag("clock", clock)

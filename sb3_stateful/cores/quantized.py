@@ -1,14 +1,15 @@
 """Weights that a chip can hold: whole multiples of one step for each matrix."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from sb3_stateful import kernels
-from sb3_stateful._values import optional, whole
+from sb3_stateful._values import Count, Maybe, rule
 
-bit_count = optional(whole(2, 16))
+bit_count = rule(Maybe[Annotated[Count, Field(ge=2, le=16)]])
 
 
 def quantized(weight: Tensor, bits: int | None) -> Tensor:

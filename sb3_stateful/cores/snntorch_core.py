@@ -11,7 +11,7 @@ import snntorch as snn
 import torch
 from torch import Tensor, nn
 
-from sb3_stateful._values import list_of, positive_int
+from sb3_stateful._values import positive_ints
 from sb3_stateful.cores.base import FusedCore, State, Unrolled
 from sb3_stateful.cores.snntorch_stack import SPATIAL, Stack, chain, use_stable_surrogate
 from sb3_stateful.cores.snntorch_state import Stepper, held_tensors, neurons_in, state_buffers, state_parameters
@@ -49,9 +49,7 @@ class SnnTorchCore(FusedCore):
         self, input_size: int, net: nn.Module | Callable[[int], nn.Module], input_shape: Sequence[int] | None = None
     ) -> None:
         super().__init__(input_size)
-        self.input_shape = tuple(
-            list_of(positive_int)("input_shape", [input_size] if input_shape is None else input_shape)
-        )
+        self.input_shape = tuple(positive_ints("input_shape", [input_size] if input_shape is None else input_shape))
         if math.prod(self.input_shape) != self.input_size:
             raise ValueError(f"input_shape={input_shape!r} must hold the {self.input_size} features of the input.")
         self.net = _own_copy(net, self.input_size)

@@ -36,6 +36,7 @@ class PolicyState(NamedTuple):
 
 class TeamState(NamedTuple):
     groups: tuple[PolicyState, ...]
+    """Each has a row for each env and, within that, for each of the group's agents."""
     has_moved: Tensor
     """``[n_envs, N]``: 1 for each agent that has moved in its episode."""
 

@@ -1,7 +1,6 @@
 """Minibatches: dense ``[bptt_steps, n_chunks]`` blocks of a rollout, all of one shape."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -54,21 +53,26 @@ class Chunks:
         normalize_advantage: bool = False,
         total: Callable[[Tensor], Tensor] = lambda tensor: tensor,
     ) -> None:
-        self._normalize_advantage, self._total = normalize_advantage, total
-        self._length, self._n_envs, self._n_steps = buffer.bptt_steps, buffer.n_envs, buffer.buffer_size
-        self._n_chunks, self._device = len(buffer.states) * buffer.n_envs, buffer.device
-        self._width = (
-            self._n_chunks if batch_size is None else min(self._n_chunks, max(1, round(batch_size / self._length)))
-        )
+        self._normalize_advantage = normalize_advantage
+        self._total = total
+        self._length = buffer.bptt_steps
+        self._n_envs = buffer.n_envs
+        self._n_steps = buffer.buffer_size
+        self._n_chunks = len(buffer.states) * buffer.n_envs
+        self._device = buffer.device
+        wanted = self._n_chunks if batch_size is None else max(1, round(batch_size / self._length))
+        self._width = min(self._n_chunks, wanted)
 
         def to_device(array: Any) -> Tensor:
             return torch.as_tensor(array).flatten(0, 1).to(self._device)
 
-        self._observations = _map(to_device, buffer.observations)
-        self._actions, self._masks = to_device(buffer.actions), _map(to_device, buffer.action_masks)
+        self._observations_at = buffer.observations_at()
+        self._actions = to_device(buffer.actions)
+        self._masks = None if buffer.action_masks is None else to_device(buffer.action_masks)
         scalars = (buffer.values, buffer.log_probs, buffer.returns, buffer.advantages)
         self._scalars = to_device(torch.stack(list(map(torch.as_tensor, scalars)), -1))
-        self._starts, self._played = buffer.episode_starts.astype(bool).ravel(), buffer.played.ravel()
+        self._starts = buffer.episode_starts.astype(bool).ravel()
+        self._played = buffer.played.ravel()
         self._state = PolicyState.joined(buffer.states)
         self._learned = buffer.chunks_to_learn_from()
         self._whole_rollout: list[Minibatch] = []
@@ -123,8 +127,7 @@ class Chunks:
         columns = (self._actions[row_index], masks, *scalars, *self._weigh(advantages, is_counted.float()), starts)
         states = self._state.map(lambda part: part[chunk_index].unbind())
         for i, (index, *block) in enumerate(zip(row_index, *columns, strict=True)):
-            observations = _map(partial(torch.index_select, dim=0, index=index), self._observations)
-            yield Minibatch(observations, *block, state=states.map(itemgetter(i)))  # type: ignore[misc]
+            yield Minibatch(self._observations_at(index), *block, state=states.map(itemgetter(i)))  # type: ignore[misc]
 
     def _weigh(self, advantages: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
         """The advantages and the weights of blocks of rows, ``[n_blocks, T * B]``."""
@@ -134,9 +137,3 @@ class Chunks:
             std = (self._total(centred.square().sum(1, keepdim=True)) / (count - 1)).sqrt()
             advantages = torch.where(count > 1, centred / (std + 1e-8), advantages)  # One row has no spread.
         return advantages, counted / count
-
-
-def _map(function: Callable[[Any], Tensor], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: function(part) for key, part in value.items()}
-    return None if value is None else function(value)

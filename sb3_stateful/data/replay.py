@@ -6,18 +6,23 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map
 
 from sb3_stateful._files import FORMAT_VERSION, PathOrFile, atomic_write, check_format_version, reading
 from sb3_stateful._memory import describe_excess
+from sb3_stateful.data.packing import Packing
 from sb3_stateful.data.windows import Batch, Sampling, Steps, scaled
-from sb3_stateful.envs.team import Team, TeamObservation, width
+from sb3_stateful.envs.games import Game, Observed
+from sb3_stateful.envs.spaces import able_to_hold, n_bytes, storage
+from sb3_stateful.envs.team import Team, width
 
-_COLUMNS = ("features", "pixels", "masks", "actions", "rewards", "acting", "truncated")
+_COLUMNS = ("masks", "actions", "rewards", "acting", "truncated")
+_LEAST_ROWS = 4  # A step that only resets takes two rows, and must leave a transition's two beside them.
 
 Archive = dict[str, Any]
 
 
-class TeamReplayBuffer:
+class ReplayBuffer:
     """Each observation is stored once: a transition's next observation is the next row.
 
     Every run of transitions is closed by a row in which nobody acts. That row holds the episode's final
@@ -27,19 +32,20 @@ class TeamReplayBuffer:
     :param buffer_size: The number of rows, over all envs. An episode takes one more than its length.
     """
 
-    def __init__(self, buffer_size: int, team: Team, n_envs: int) -> None:
-        self.team, self.n_envs, self.n_rows = team, n_envs, max(buffer_size // n_envs, 2)
-        self._is_pixel, rows = team.is_pixel(), (n_envs, self.n_rows)
-        n_pixels = int(self._is_pixel.sum())
-        floats, flags = team.n_features + team.action_width + team.n_agents, team.mask_width + 2 * team.n_agents
-        self.row_bytes = 4 * floats + flags - 3 * n_pixels
+    def __init__(self, buffer_size: int, game: Game, n_envs: int) -> None:
+        team = game.team
+        self.game = game
+        self.n_envs = n_envs
+        self.n_rows = max(buffer_size // n_envs, _LEAST_ROWS)
+        self._packing = Packing(game)
+        self.row_bytes = n_bytes(self._packing.space) + 4 * team.n_axes + 6 * team.n_agents + team.mask_width
         # Memory is taken only as rows are written, so a buffer that is never filled may be larger than the machine.
         excess = describe_excess("a full replay", self.n_rows * n_envs * self.row_bytes, {"buffer_size": buffer_size})
+        rows = n_envs, self.n_rows
         try:
-            self.features = np.zeros((*rows, team.n_features - n_pixels), np.float32)
-            self.pixels = np.zeros((*rows, n_pixels), np.uint8)
+            self.observations = storage(self._packing.space, *rows)
             self.masks = np.zeros((*rows, team.mask_width), bool)
-            self.actions = np.zeros((*rows, team.action_width), np.float32)
+            self.actions = np.zeros((*rows, team.n_axes), np.float32)
             self.rewards = np.zeros((*rows, team.n_agents), np.float32)
             self.acting = np.zeros((*rows, team.n_agents), bool)
             self.truncated = np.zeros((*rows, team.n_agents), bool)
@@ -57,11 +63,11 @@ class TeamReplayBuffer:
 
     def add(
         self,
-        observed: TeamObservation,
+        observed: Observed,
         starts: np.ndarray,
         actions: np.ndarray,
         rewards: np.ndarray,
-        after: TeamObservation,
+        after: Observed,
         goes_on: np.ndarray,
         dones: np.ndarray,
     ) -> None:
@@ -72,38 +78,32 @@ class TeamReplayBuffer:
         :param goes_on: bool ``[n_envs, N]``, set for agents that are still acting, or have just been truncated.
         """
         envs = np.arange(self.n_envs)
-        newest, (features, pixels) = (envs, (self._written - 1) % self.n_rows), self._split(observed.features)
-        has_moved = (self.features[newest] != features).any(1) | (self.pixels[newest] != pixels).any(1)
-        is_new_run = self._ended | starts | has_moved
+        parts = self._packing.packed(observed.observations)
+        if not self._written[0]:
+            self.observations = able_to_hold(self.observations, parts)
+        newest = envs, (self._written - 1) % self.n_rows
+        is_new_run = self._ended | starts
+        for key, stored in self.observations.items():
+            is_new_run |= (stored[newest] != parts[key]).reshape(self.n_envs, -1).any(1)
         written = self._written + 1 + is_new_run
-        row, closing = (envs, (written - 2) % self.n_rows), (envs, (written - 1) % self.n_rows)
+        row = envs, (written - 2) % self.n_rows
+        closing = envs, (written - 1) % self.n_rows
         # A row counts once someone acts in it. That comes last, so Ctrl-C cannot leave half a transition.
         self.acting[closing] = self.acting[row] = self.actions[closing] = self.rewards[closing] = 0
-        self.features[closing], self.pixels[closing] = self._split(after.features)
-        self.masks[closing], self.truncated[closing] = after.masks, goes_on
-        self.features[row], self.pixels[row], self.masks[row] = features, pixels, observed.masks
-        self.actions[row], self.rewards[row] = actions, rewards
-        still_truncated = self.truncated[row] & ~(observed.acting | is_new_run[:, None])
-        self._written, self._ended = written, np.array(dones, bool)
-        self.acting[row], self.truncated[row] = observed.acting, still_truncated
+        self._write(closing, self._packing.packed(after.observations), after.masks)
+        self._write(row, parts, observed.masks)
+        self.truncated[closing] = goes_on
+        self.actions[row] = actions
+        self.rewards[row] = rewards
+        self.truncated[row] &= ~(observed.acting | is_new_run[:, None])
+        self._written = written
+        self._ended = np.array(dones, bool)
+        self.acting[row] = observed.acting
 
-    def _split(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The columns that are kept as floats, and those of images, as bytes."""
-        if not self.pixels.size:
-            return features, np.empty((*features.shape[:-1], 0), np.uint8)
-        pixels = np.rint(features[..., self._is_pixel] * 255).astype(np.uint8)
-        return features[..., ~self._is_pixel], pixels
-
-    def _features_at(self, places: np.ndarray) -> np.ndarray:
-        floats = self._take("features", places)
-        if not self.pixels.size:
-            return floats
-        pixels = self._take("pixels", places) / np.float32(255)
-        if not floats.size:
-            return pixels
-        features = np.empty((*places.shape, self.team.n_features), np.float32)
-        features[..., self._is_pixel], features[..., ~self._is_pixel] = pixels, floats
-        return features
+    def _write(self, place: Any, parts: dict[Any, np.ndarray], masks: np.ndarray | None) -> None:
+        for key, stored in self.observations.items():
+            stored[place] = parts[key]
+        self.masks[place] = True if masks is None else masks
 
     def end_episodes(self) -> None:
         """Treat the episodes in progress as truncated, because the next transitions will not follow on."""
@@ -114,11 +114,15 @@ class TeamReplayBuffer:
         return self.batch_at(*self._draw(plan.n_windows(batch_size)), plan)
 
     def _draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The envs and rows of ``count`` transitions, uniformly. At least a quarter of the filled rows are one."""
-        if not self._written.any():
-            raise ValueError("The replay buffer is empty. Call learn(), or load_replay_buffer(), before train().")
-        found, filled = np.empty((2, 0), int), min(self._written.max(), self.n_rows)
+        """The envs and rows of ``count`` transitions, uniformly."""
+        found = np.empty((2, 0), int)
+        filled = min(self._written.max(), self.n_rows)
         while found.shape[1] < count:
+            if not found.size and not (self.acting[:, :_LEAST_ROWS].any() or self.size()):
+                raise ValueError(
+                    "The replay buffer is empty. Call learn(), or load_replay_buffer(), before train(), and make "
+                    "buffer_size several times the number of envs."
+                )
             places = np.array(np.divmod(np.random.randint(self.n_envs * filled, size=2 * count), filled))
             found = np.concatenate([found, places[:, self.acting[places[0], places[1]].any(-1)]], 1)
         return found[0, :count], found[1, :count]
@@ -132,84 +136,77 @@ class TeamReplayBuffer:
 
         learned = np.arange(length)[:, None]
         reach = places(learned + np.arange(plan.n_steps)[:, None, None])  # [n_steps, L, B]
-        acting, rewards = self._take("acting", reach), self._take("rewards", reach)
+        acting = self._take(self.acting, reach)
         # A return stops for everyone when anyone leaves, so that one row serves all the targets.
         taken = np.logical_and.accumulate((acting >= acting[0]).all(-1))
-        rewards = scaled(rewards, plan.reward_scale)
+        rewards = scaled(self._take(self.rewards, reach), plan.reward_scale)
         returns = np.einsum("klb,klbn->nlb", taken * plan.gamma ** np.arange(plan.n_steps)[:, None, None], rewards)
         horizon = taken.sum(0)
         last = places(learned + horizon)
-        discounts = (self._take("acting", last) | self._take("truncated", last)).transpose(
-            2, 0, 1
-        ) * plan.gamma**horizon
+        has_value = self._take(self.acting, last) | self._take(self.truncated, last)
+        discounts = has_value.transpose(2, 0, 1) * plan.gamma**horizon
         weights = (acting[0] / np.maximum(acting[0].sum((0, 1)), 1)).transpose(2, 0, 1)
+        floats = plan.tensor(np.array([returns, discounts, weights], np.float32))
 
         if plan.window is None:
-            now, ahead, bootstrap_rows = self._steps(reach[0], 0, plan), self._steps(last, 0, plan), None
-        else:
-            ahead = self._steps(places(np.arange(-burn_in, length + plan.n_steps)[:, None]), burn_in, plan)
-            features, masks, actions = (part[: burn_in + length] for part in ahead[:3])
-            present, starts = (part[:, : burn_in + length] for part in (ahead.present, ahead.starts))
-            now = Steps(features, masks, actions, present, starts, burn_in)
-            bootstrap_rows = plan.tensor(learned + horizon)
-        floats = plan.tensor(np.array([returns, discounts, weights], np.float32))
-        return Batch(now, ahead, bootstrap_rows, *floats)
+            return Batch(self._steps(reach[0], 0, plan), self._steps(last, 0, plan), None, *floats)
+        ahead = self._steps(places(np.arange(-burn_in, length + plan.n_steps)[:, None]), burn_in, plan)
+        by_step = tree_map(lambda part: part[: burn_in + length], ahead[:4])
+        by_agent = (part[:, : burn_in + length] for part in (ahead.present, ahead.starts))
+        return Batch(Steps(*by_step, *by_agent, burn_in), ahead, plan.tensor(learned + horizon), *floats)  # type: ignore[call-arg]
 
-    def _take(self, column: str, places: np.ndarray) -> np.ndarray:
-        array = getattr(self, column)
-        return array.reshape(self.n_envs * self.n_rows, array.shape[-1]).take(places, 0)
+    def _take(self, column: np.ndarray, places: np.ndarray) -> np.ndarray:
+        return column.reshape(self.n_envs * self.n_rows, *column.shape[2:]).take(places, 0)
 
     def _steps(self, places: np.ndarray, burn_in: int, plan: Sampling) -> Steps:
-        masks, actions, acting, truncated = (
-            self._take(column, places) for column in ("masks", "actions", "acting", "truncated")
-        )
-        features, present = self._features_at(places), (acting | truncated)[None]
+        columns = self.masks, self.actions, self.acting, self.truncated
+        masks, actions, acting, truncated = (self._take(column, places) for column in columns)
+        present = (acting | truncated)[None]
         starts = present[0].copy()
         starts[1:] &= ~acting[:-1]
         if truncated.any() and (truncated.any(-1) & acting.any(-1)).any():
             # An agent that was truncated alone is valued as if it had stayed, while the others know that it left.
             present = acting | (truncated & truncated.transpose(2, 0, 1)[..., None])
-        masks |= ~present.any((0, -1))[..., None]  # A row that was never written would allow nothing.
-        features = features if plan.normalizer is None else plan.normalizer(features)
-        return Steps(
-            plan.tensor(features),
-            plan.tensor(masks),
-            plan.tensor(actions),
-            plan.tensor(present.astype(np.float32)),
-            torch.from_numpy(starts.transpose(2, 0, 1).copy()),
-            burn_in,
-        )
+        is_written = present.any((0, -1))
+        masks |= ~is_written[..., None]  # A row that was never written would allow nothing.
+        parts = {key: self._take(stored, places) for key, stored in self.observations.items()}
+        observations = self._packing.unpacked(parts, plan.statistics)
+        arrays = observations, masks, actions, self._packing.encoded(actions, acting), present.astype(np.float32)
+        return Steps(*map(plan.tensor, arrays), torch.from_numpy(starts.transpose(2, 0, 1).copy()), burn_in)  # type: ignore[call-arg]
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        observed = {f"observations_{index}": part for index, part in enumerate(self.observations.values())}
+        return observed | {name: getattr(self, name) for name in _COLUMNS}
 
     def save(self, path: PathOrFile) -> None:
         """Write the filled rows as a NumPy archive. A failed save leaves the old file whole."""
-        filled = {column: getattr(self, column)[:, : self._written.max()] for column in _COLUMNS}
-        header: dict[str, Any] = {"format_version": FORMAT_VERSION, "n_rows": self.n_rows, "game": _describe(self.team)}
+        filled: Any = {name: column[:, : self._written.max()] for name, column in self._columns().items()}
+        filled |= {"format_version": FORMAT_VERSION, "n_rows": self.n_rows, "game": _describe(self.game.team)}
         with atomic_write(path, "pkl") as file:  # SB3's scripts look for this suffix.
-            np.savez(file, **header, **filled, written=self._written, ended=self._ended)
+            np.savez(file, **filled, written=self._written, ended=self._ended)
 
     @classmethod
-    def load(cls, path: PathOrFile, team: Team, n_envs: int, upgrade: Callable[[Archive], Archive]) -> Self:
-        """:param upgrade: Brings the archive of an earlier format up to this one, but for its images."""
+    def load(cls, path: PathOrFile, game: Game, n_envs: int, upgrade: Callable[[Archive, Game], Archive]) -> Self:
+        """:param upgrade: Brings the archive of an earlier format up to this one."""
         with reading(path, "pkl", "save_replay_buffer") as file:
-            archive = np.lib.npyio.NpzFile(file)
-            check_format_version(int(archive["format_version"]))
-            upgraded: Archive = {"pixels": None} | upgrade(dict(archive))
-            saved = {name: upgraded[name] for name in (*_COLUMNS, "n_rows", "game", "written", "ended")}
-        if str(saved["game"]) != _describe(team):
+            saved = dict(np.lib.npyio.NpzFile(file))
+            check_format_version(int(saved["format_version"]))
+            description, written = saved["game"], saved["written"]
+        if str(description) != _describe(game.team):
             raise ValueError(
-                f"{path} holds another game: {saved['game']}. This model plays: {_describe(team)}. Load it into a "
+                f"{path} holds another game: {description}. This model plays: {_describe(game.team)}. Load it into a "
                 "model of the game that it came from."
             )
-        if len(saved["written"]) != n_envs:
-            raise ValueError(
-                f"{path} was filled by {len(saved['written'])} envs, but this model has {n_envs}. Give it as many."
-            )
-        buffer = cls(int(saved["n_rows"]) * n_envs, team, n_envs)
-        buffer._written, buffer._ended = saved["written"], saved["ended"]
-        if saved["pixels"] is None:
-            saved["features"], saved["pixels"] = buffer._split(saved["features"])
-        for column in _COLUMNS:
-            getattr(buffer, column)[:, : saved[column].shape[1]] = saved[column]
+        if len(written) != n_envs:
+            raise ValueError(f"{path} was filled by {len(written)} envs, but this model has {n_envs}. Give it as many.")
+        saved = upgrade(saved, game)
+        buffer = cls(int(saved["n_rows"]) * n_envs, game, n_envs)
+        buffer._written = saved["written"]
+        buffer._ended = saved["ended"]
+        parts = {key: saved[f"observations_{index}"] for index, key in enumerate(buffer.observations)}
+        buffer.observations = able_to_hold(buffer.observations, parts)
+        for name, column in buffer._columns().items():
+            column[:, : saved[name].shape[1]] = saved[name]
         return buffer
 
 

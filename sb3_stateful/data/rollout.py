@@ -1,20 +1,20 @@
 """The rollout, with state stored only where a chunk starts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.preprocessing import get_obs_shape
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from sb3_stateful import kernels
 from sb3_stateful._memory import require_memory
 from sb3_stateful.cores.states import PolicyState
 from sb3_stateful.data.chunks import Chunks, Minibatch
-from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.envs.spaces import able_to_hold, n_bytes, storage
 
 
 class ChunkBuffer(RolloutBuffer):
@@ -29,10 +29,8 @@ class ChunkBuffer(RolloutBuffer):
 
     def reset(self) -> None:
         size = (self.buffer_size, self.n_envs)
-        observed = sum(_storage(part, (1, 1)).nbytes for part in parts_of(self.observation_space).values())
-        n_bytes = self.buffer_size * self.n_envs * (observed + 4 * (self.action_dim + 6))
-        require_memory("a rollout", n_bytes, {"n_steps": self.buffer_size, "n_envs": self.n_envs})
-        self.observations = _storage(self.observation_space, size)
+        self.require_memory(0)
+        self.observations: Any = storage(self.observation_space, *size)
         is_box = isinstance(self.action_space, spaces.Box)
         self.actions = np.zeros((*size, self.action_dim), np.float32 if is_box else np.int64)
         self.rewards, self.returns, self.advantages = np.zeros((3, *size), np.float32)
@@ -41,7 +39,20 @@ class ChunkBuffer(RolloutBuffer):
         """Unset in a row in which the env only reset, which nothing is learned from."""
         self.action_masks: np.ndarray | None = None
         self.states: list[PolicyState] = []
-        self.pos, self.full = 0, False
+        self.pos = 0
+        self.full = False
+
+    def require_memory(self, mask_width: int) -> None:
+        row_bytes = n_bytes(self.observation_space) + 4 * (self.action_dim + 6) + mask_width
+        sizes = {"n_steps": self.buffer_size, "n_envs": self.n_envs}
+        require_memory("a rollout", self.buffer_size * self.n_envs * row_bytes, sizes)
+
+    def _mask_storage(self, width: int) -> np.ndarray:
+        """Only the first step shows whether there are masks."""
+        if self.action_masks is None:
+            self.require_memory(width)
+            self.action_masks = np.ones((self.buffer_size, self.n_envs, width), bool)
+        return self.action_masks
 
     def add(  # type: ignore[override]
         self,
@@ -58,28 +69,32 @@ class ChunkBuffer(RolloutBuffer):
         t = self.pos
         if t % self.bptt_steps == 0:
             self.states.append(state)
+        if t == 0:
+            self.observations = able_to_hold(self.observations, obs)
         if isinstance(self.observations, dict):
-            for key, storage in self.observations.items():
-                storage[t] = obs[key].reshape(storage.shape[1:])
+            for key, stored in self.observations.items():
+                stored[t] = obs[key].reshape(stored.shape[1:])
         else:
             self.observations[t] = obs.reshape(self.observations.shape[1:])
         if masks is not None:
-            if self.action_masks is None:
-                self.action_masks = np.ones((self.buffer_size, *masks.shape), bool)
-            self.action_masks[t] = masks
+            self._mask_storage(masks.shape[1])[t] = masks
         self.actions[t] = action.reshape(self.n_envs, -1)
-        self.rewards[t], self.episode_starts[t] = reward, episode_start
-        self.values[t], self.log_probs[t] = value, log_prob
+        self.rewards[t] = reward
+        self.episode_starts[t] = episode_start
+        self.values[t] = value
+        self.log_probs[t] = log_prob
         self.pos += 1
         self.full = self.pos == self.buffer_size
 
     def compute_returns_and_advantage(self, last_values: Tensor, dones: np.ndarray) -> None:
         """SB3's generalised advantage estimate, computed where the rollout is."""
-        values, rewards = torch.as_tensor(self.values), torch.as_tensor(self.rewards)
+        values = torch.as_tensor(self.values)
+        rewards = torch.as_tensor(self.rewards)
         goes_on = 1 - np.concatenate([self.episode_starts[1:], np.array([dones], np.float32)])
         discounts = self.gamma * torch.from_numpy(goes_on).to(values.device, non_blocking=True)
         errors = rewards + discounts * torch.cat([values[1:], last_values.reshape(1, -1).to(values)]) - values
-        never, decays = torch.zeros(len(values), 1, dtype=torch.bool), self.gae_lambda * discounts
+        never = torch.zeros(len(values), 1, dtype=torch.bool)
+        decays = self.gae_lambda * discounts
         # Read backwards in time, the estimate is an affine scan with a unit for each env.
         backwards = kernels.affine(
             errors.flip(0)[:, None], never, torch.zeros_like(values[:1]), decays.flip(0)[:, None], None
@@ -92,6 +107,17 @@ class ChunkBuffer(RolloutBuffer):
         """Their numbers, as :class:`Chunks` counts them."""
         return np.arange(len(self.states) * self.n_envs)
 
+    def observations_at(self) -> Callable[[Tensor], Any]:
+        """A function from the numbers of some rows, counted time first, to their observations on the device."""
+        rows = tree_map(lambda part: torch.as_tensor(part).flatten(0, 1).to(self.device), self.observations)
+        if isinstance(rows, dict):
+            return lambda index: {key: part.index_select(0, index) for key, part in rows.items()}
+        return lambda index: rows.index_select(0, index)
+
+    def played_observations(self) -> Iterator[Any]:
+        """Those that are learned from, in batches that are each no larger than this buffer."""
+        yield self.observations_at()(torch.from_numpy(np.flatnonzero(self.played)).to(self.device))
+
     def get(self, batch_size: int | None = None) -> Iterator[Minibatch]:  # type: ignore[override]
         return Chunks(self, batch_size).epoch()
 
@@ -103,11 +129,3 @@ class ChunkBuffer(RolloutBuffer):
         )
 
     hidden_states_vf = cell_states_pi = cell_states_vf = hidden_states_pi
-
-
-def _storage(space: spaces.Space, size: tuple[int, int]) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _storage(part, size) for key, part in space.spaces.items()}
-    is_float = np.issubdtype(space.dtype, np.floating)
-    shape = () if isinstance(space, spaces.Discrete) else get_obs_shape(space)
-    return np.zeros((*size, *shape), np.float32 if is_float else space.dtype)

@@ -1,12 +1,12 @@
 """What an update asks of replay, and what it gets."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sb3_stateful.envs.normalization import Normalizer
+from sb3_stateful.envs.normalization import Statistics
 
 
 class Window(NamedTuple):
@@ -24,7 +24,7 @@ class Sampling(NamedTuple):
     device: torch.device
     window: Window | None = None
     """``None`` for networks without memory."""
-    normalizer: Normalizer | None = None
+    statistics: Statistics | None = None
     reward_scale: tuple[np.ndarray, float] | None = None
     """What to divide each agent's rewards by, and where to clip them."""
 
@@ -36,7 +36,9 @@ class Sampling(NamedTuple):
         burn_in, length = self.window or (0, 1)
         return self.n_windows(batch_size) * (burn_in + length * self.n_steps)
 
-    def tensor(self, array: np.ndarray) -> Tensor:
+    def tensor(self, array: Any) -> Any:
+        if isinstance(array, dict):
+            return {key: self.tensor(part) for key, part in array.items()}
         return torch.from_numpy(array).to(self.device, non_blocking=True)
 
 
@@ -48,12 +50,14 @@ def scaled(rewards: np.ndarray, scale: tuple[np.ndarray, float] | None) -> np.nd
 class Steps(NamedTuple):
     """Consecutive rows of the buffer."""
 
-    features: Tensor
-    """``[T, B, n_features]``"""
+    observations: Any
+    """``[T, B, ...]``: a plain env's own, or a team's features."""
     masks: Tensor
     """bool ``[T, B, mask_width]``"""
     actions: Tensor
-    """``[T, B, action_width]``, encoded."""
+    """``[T, B, n_axes]``, as networks give them."""
+    encoded: Tensor
+    """``[T, B, action_width]``: the same as critics read them, with zeros where nobody acted."""
     present: Tensor
     """``[N or 1, T, B, N]``: 1 for each agent that each critic, or every critic, takes to be in the game."""
     starts: Tensor

@@ -19,7 +19,9 @@ class EpisodeInfos:
     """Keeps each env's return and length, as ``Monitor`` does."""
 
     def __init__(self, n_envs: int) -> None:
-        self._returns, self._lengths, self._began = np.zeros(n_envs), np.zeros(n_envs, int), time.time()
+        self._returns = np.zeros(n_envs)
+        self._lengths = np.zeros(n_envs, int)
+        self._began = time.time()
 
     def restart(self, envs: Any = slice(None)) -> None:
         self._returns[envs] = self._lengths[envs] = 0

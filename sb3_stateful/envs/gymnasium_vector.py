@@ -39,8 +39,12 @@ class GymnasiumVecEnv(VecEnv):
             )
         self.device: torch.device | None = None
         """Where the env keeps its observations, once a reset has shown that they are tensors."""
-        self.vector_env, self.mode = env, _autoreset_mode(env)
-        self._episodes, self.resets_next = EpisodeInfos(env.num_envs), np.zeros(env.num_envs, bool)
+        self.vector_env = env
+        self.mode = _autoreset_mode(env)
+        self.resets_next = np.zeros(env.num_envs, bool)
+        self.keeps_final_masks = False
+        """Whether to ask ``action_masks()`` about an env that a time limit has ended, if it is not yet reset."""
+        self._episodes = EpisodeInfos(env.num_envs)
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
 
     @classmethod
@@ -68,15 +72,22 @@ class GymnasiumVecEnv(VecEnv):
     def step_wait(self) -> Any:
         actions = self._actions if self.device is None else torch.tensor(self._actions, device=self.device)
         observations, rewards, terminated, truncated, info = self._on_host(self.vector_env.step(actions))
-        observations, infos = tree_map(np.array, observations), self._by_env(info)
-        rewards, ended = np.array(rewards, np.float32), np.logical_or(terminated, truncated)
+        observations = tree_map(np.array, observations)
+        infos = self._by_env(info)
+        rewards = np.array(rewards, np.float32)
+        ended = np.logical_or(terminated, truncated)
+        if self.keeps_final_masks and self.mode is not AutoresetMode.SAME_STEP and np.any(truncated):
+            masks = self.env_method("action_masks")
+            for env in np.flatnonzero(truncated).tolist():
+                infos[env][MASK_KEY] = copy.deepcopy(masks[env])
         for env in np.flatnonzero(ended).tolist():
             self._end_episode(env, observations, infos)
         dones = self._episodes.add(rewards, terminated, truncated, infos)
         if self.mode is AutoresetMode.DISABLED and ended.any():
             observations = self._reset_some(ended, observations)
         elif self.mode is AutoresetMode.NEXT_STEP:
-            idle, self.resets_next = self.resets_next, ended
+            idle = self.resets_next
+            self.resets_next = ended
             self._episodes.restart(idle)
             for env in np.flatnonzero(idle).tolist():
                 self.reset_infos[env] = infos[env]
@@ -210,8 +221,11 @@ def _row(batch: Any, env: int) -> Any:
 
 
 def _copy_rows(source: Any, target: Any, envs: Any) -> None:
-    for key in target if isinstance(target, dict) else [...]:
-        target[key][envs] = source[key][envs]
+    if isinstance(target, np.ndarray):
+        target[envs] = source[envs]
+        return
+    for key in target if isinstance(target, dict) else range(len(target)):
+        _copy_rows(source[key], target[key], envs)
 
 
 def _require_all_envs(indices: VecEnvIndices) -> None:

@@ -1,8 +1,9 @@
 """Finding the masks of a vectorised env, on any of its layers."""
 
+import contextlib
+import copy
 import inspect
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, unwrap_vec_normalize
 
-from sb3_stateful.envs.batched import envs_have, inner_envs, layers
+from sb3_stateful.envs.batched import envs_have, inner_envs, innermost, layers
+from sb3_stateful.envs.gymnasium_vector import GymnasiumVecEnv
 from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, has_mask_key
 
@@ -27,20 +29,19 @@ class MaskReader:
     """
 
     def __init__(self, env: VecEnv) -> None:
-        self._env, self._method = env, _find_method(env)
+        self._env = env
+        self._method = _find_method(env)
         self._is_maskable = not isinstance(env.action_space, spaces.Box)
         self.source = self._find_source()
         if self.source is None:
-            self._warn_of_near_miss()
+            self._refuse_near_miss()
         elif self._is_maskable:
             self._layout = MaskLayout(env.action_space)
         else:
-            warnings.warn(
-                f"The env gives an action mask in its {self.source}, but Box actions cannot be masked, so it "
-                "is not applied. Pass use_masking=False to accept that.",
-                stacklevel=2,
+            raise ValueError(
+                f"The env gives an action mask in its {self.source}, but Box actions cannot be masked. To go on "
+                "without it, pass use_masking=False."
             )
-            self.source = None
 
     def read(self, observations: Any, info_masks: np.ndarray | None) -> np.ndarray | None:
         """The masks for the action that is chosen now, bool ``[n_envs, width]``, or ``None`` if the env has none.
@@ -65,13 +66,40 @@ class MaskReader:
         for env in range(self._env.num_envs):
             # After an automatic reset, the step's info still belongs to the episode that ended.
             if infos is None or dones is None or dones[env]:
-                call, info = "reset", self._reset_info(env)
+                call = "reset"
+                info = self._reset_info(env)
             else:
-                call, info = "step", infos[env]
+                call = "step"
+                info = infos[env]
             if MASK_KEY not in info:
                 raise _only_some_of_the_time(env, call)
             masks.append(info[MASK_KEY])
         return self._layout.validate(masks, len(masks))
+
+    def final(self, info: dict[str, Any]) -> np.ndarray | None:
+        """The mask of an episode's final observation, ``[1, width]``, if that is known."""
+        if self.source == "observation":
+            mask = self._layout.newest(np.asarray(info["terminal_observation"][MASK_KEY])[None])[0]
+        else:
+            mask = info.get(MASK_KEY)
+        if mask is None:
+            return None
+        masks = self._layout.validate([mask], 1, "an env", may_be_empty=True)
+        return masks | (not self._layout.allows_an_action(masks))  # An env need not say what an ended episode allows.
+
+    @contextlib.contextmanager
+    def keeping_final_masks(self) -> Iterator[None]:
+        """Inside ``with``, an env that a time limit ends is asked for its mask before its VecEnv resets it.
+
+        That is only possible if the masks are the envs' own, and the envs are in this process or are reset later.
+        """
+        with contextlib.ExitStack() as undo:
+            if _layer_with(self._env, _METHOD) is None:
+                if isinstance(bare := innermost(self._env), GymnasiumVecEnv):
+                    undo.enter_context(_patched(bare, "keeps_final_masks", True))
+                for env in inner_envs(self._env):
+                    undo.enter_context(_patched(env, "step", partial(_step_and_ask, env, env.step)))
+            yield
 
     def _find_source(self) -> str | None:
         if has_mask_key(self._env.observation_space):
@@ -87,10 +115,11 @@ class MaskReader:
         by_layer = [infos[env] for layer in layers(self._env) if (infos := vars(layer).get("reset_infos"))] or [{}]
         return next((info for info in by_layer if MASK_KEY in info), by_layer[-1])
 
-    def _warn_of_near_miss(self) -> None:
+    def _refuse_near_miss(self) -> None:
         if not self._is_maskable:
             return
-        env, found = self._env, []
+        env = self._env
+        found = []
         for name in _NEAR_MISSES:
             if name != _METHOD and (_layer_with(env, name) is not None or envs_have(env, name)):
                 found.append(f"{name}()")
@@ -99,11 +128,28 @@ class MaskReader:
             if name in self._reset_info(0):
                 found.append(f"info[{name!r}]")
         if found:
-            warnings.warn(
-                f"The env has {found[0]}, which is not read, so its actions are not masked. Give the mask as "
-                f"{_METHOD}(), obs[{MASK_KEY!r}] or info[{MASK_KEY!r}], or pass use_masking=False.",
-                stacklevel=2,
+            raise ValueError(
+                f"The env has {found[0]}, which is not read, so its actions would not be masked. Give the mask as "
+                f"{_METHOD}(), obs[{MASK_KEY!r}] or info[{MASK_KEY!r}], or pass use_masking=False."
             )
+
+
+@contextlib.contextmanager
+def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(before)
+
+
+def _step_and_ask(env: Any, step: Callable[..., Any], action: Any) -> Any:
+    *results, terminated, truncated, info = step(action)
+    if truncated and not terminated:
+        info = info | {MASK_KEY: copy.deepcopy(env.get_wrapper_attr(_METHOD)())}
+    return *results, terminated, truncated, info
 
 
 def _find_method(env: VecEnv) -> Callable[[], Any] | None:

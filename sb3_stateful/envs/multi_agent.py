@@ -35,7 +35,8 @@ class MultiAgentEnv(gym.Env):
     any of the last ones was. In a turn-based game, a step is one move.
 
     ``info["rewards"]``, ``info["terminations"]`` and ``info["truncations"]`` are arrays in the order of
-    :attr:`agents`. ``info["infos"]`` holds those of the agents' own infos that are not empty.
+    :attr:`agents`. ``info["mean_reward"]`` is the reward as no wrapper has changed it. ``info["infos"]`` holds those of
+    the agents' own infos that are not empty.
 
     :param env: A ``ParallelEnv`` or an ``AECEnv``. It must list every agent that can ever play in ``possible_agents``.
     :param use_state: Whether critics read the env's ``state()``, if it has one, in place of all observations.
@@ -54,8 +55,8 @@ class MultiAgentEnv(gym.Env):
         state_space = _state_space(env) if flag("use_state", use_state) else None
         self.team_layout = team = Team(agent_spaces, state_space, takes_turns)
         self.agents = team.agents
-        self.observation_space = spaces.Box(-np.inf, np.inf, (team.row_width,), np.float32)
-        self.action_space = spaces.Box(*team.bounds())
+        self.observation_space = spaces.Box(-np.inf, np.inf, (team.row_width,), team.dtype)  # type: ignore[arg-type]
+        self.action_space = team.action_space()
         self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
         self.render_mode = getattr(env, "render_mode", None)
         self._acting: set[Agent] = set()
@@ -73,7 +74,8 @@ class MultiAgentEnv(gym.Env):
         action = np.asarray(action)
         if action.shape != self.action_space.shape:
             raise ValueError(f"The joint action must have shape {self.action_space.shape}, but got {action.shape}.")
-        present, actions = self._acting, self.team_layout.actions_of(action, self._movers())
+        present = self._acting
+        actions = self.team_layout.actions_of(action, self._movers())
         observations, rewards, terminations, truncations, infos = self.parallel_env.step(actions)
 
         reward = self._by_agent(rewards, np.float32)
@@ -90,15 +92,17 @@ class MultiAgentEnv(gym.Env):
                 "terminated. Return its observation from that step too.",
                 stacklevel=2,
             )
-        info = {
+        info: dict[str, Any] = {
             "rewards": reward,
+            "mean_reward": float(reward.sum()) / len(reward),
             "terminations": self._by_agent({a: a not in self._acting and not truncated[a] for a in present}, bool),
             "truncations": self._by_agent(truncated, bool),
             **_own_infos(infos),
         }
-        over, any_truncated = not self._acting, any(truncated.values())
+        over = not self._acting
+        any_truncated = any(truncated.values())
         observation = self._observe(observations, infos, with_state=any_truncated or not over)
-        return observation, float(reward.sum()) / len(reward), over and not any_truncated, over and any_truncated, info
+        return observation, info["mean_reward"], over and not any_truncated, over and any_truncated, info
 
     def render(self) -> Any:
         return self.parallel_env.render()

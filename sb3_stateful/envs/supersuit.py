@@ -20,7 +20,9 @@ def complete_supersuit(env: VecEnv) -> None:
 
 class _Completed:
     def __init__(self, inner: Any, outer: VecEnv) -> None:
-        self._inner, self._outer, self._episodes = inner, outer, EpisodeInfos(outer.num_envs)
+        self._inner = inner
+        self._outer = outer
+        self._episodes = EpisodeInfos(outer.num_envs)
         self._seed: int | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -37,7 +39,8 @@ class _Completed:
         return [seed] * self.num_envs
 
     def reset(self) -> Any:
-        seed, self._seed = self._seed, None
+        seed = self._seed
+        self._seed = None
         self._episodes.restart()
         return self._inner.reset(seed=seed)
 

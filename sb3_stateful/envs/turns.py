@@ -24,13 +24,23 @@ class Turns:
         env = self.aec_env
         (action,) = actions.values()
         env.step(action)
-        result = self._observations(), dict(env.rewards), dict(env.terminations), dict(env.truncations), dict(env.infos)
-        _, _, terminations, truncations, _ = result
-        has_ended = {agent: terminations[agent] or truncations[agent] for agent in env.agents}
+        observations = self._observations()
+        rewards = dict(env.rewards)
+        terminations = dict(env.terminations)
+        truncations = dict(env.truncations)
+        infos = dict(env.infos)
         # PettingZoo gives an agent that has ended one more turn, in which it leaves. Once all have, none is needed.
-        while not all(has_ended.values()) and has_ended[env.agent_selection]:
+        while self._has_ended(env.agent_selection) and not all(map(self._has_ended, env.agents)):
             env.step(None)
-        return result
+            # What the others see, and may do, can depend on whose turn it now is.
+            staying = [agent for agent in env.agents if not (terminations.get(agent) or truncations.get(agent))]
+            observations |= {agent: env.observe(agent) for agent in staying}
+            for results, latest in (terminations, env.terminations), (truncations, env.truncations), (infos, env.infos):
+                results |= {agent: latest[agent] for agent in staying}
+        return observations, rewards, terminations, truncations, infos
+
+    def _has_ended(self, agent: Agent) -> bool:
+        return self.aec_env.terminations[agent] or self.aec_env.truncations[agent]
 
     def _observations(self) -> ByAgent:
         return {agent: self.aec_env.observe(agent) for agent in self.aec_env.agents}

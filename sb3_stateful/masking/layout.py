@@ -31,7 +31,7 @@ class MaskLayout:
                 "Give no mask, or pass use_masking=False."
             )
         self.width = sum(self.sizes)
-        self._offsets = np.cumsum([0, *self.sizes[:-1]])
+        self.offsets = np.cumsum([0, *self.sizes[:-1]])
 
     def validate(self, masks: Any, n_envs: int, owner: str = "env {}", may_be_empty: bool = False) -> np.ndarray:
         """Return ``masks`` as a new bool ``[n_envs, width]`` array, or raise an error that names the cause.
@@ -48,7 +48,7 @@ class MaskLayout:
                 f"{describe_non_binary(subject, rows[odd][0].item())} If VecNormalize has scaled it, leave "
                 f"{MASK_KEY!r} out of norm_obs_keys."
             )
-        has_choice = np.logical_or.reduceat(legal, self._offsets, axis=1)
+        has_choice = np.logical_or.reduceat(legal, self.offsets, axis=1)
         if not (may_be_empty or has_choice.all()):
             env, axis = np.argwhere(~has_choice)[0]
             where = f" on axis {axis}" if len(self.sizes) > 1 else ""
@@ -57,6 +57,13 @@ class MaskLayout:
                 "Allow at least one action, or end the episode."
             )
         return legal
+
+    def allows_an_action(self, mask: np.ndarray) -> bool:
+        return bool(np.logical_or.reduceat(mask, self.offsets, axis=-1).all())
+
+    def axes(self, rows: np.ndarray) -> list[np.ndarray]:
+        """From ``[..., width]`` to the columns of each axis."""
+        return np.split(rows, self.offsets[1:], -1)
 
     def newest(self, observed: Any) -> Any:
         """``[N, width]`` from a batch of the masks in observations, an array or a tensor, whose frames may be stacked.
@@ -75,13 +82,15 @@ class MaskLayout:
             return array
         if n_envs == 1 and (row := self._as_row(masks)) is not None:
             return row[None]
-        culprit, received = "The action masks", masks
+        culprit = "The action masks"
+        received = masks
         if _length(masks) == n_envs:
             rows = [self._as_row(mask) for mask in masks]
             if not (bad := [env for env, row in enumerate(rows) if row is None]):
                 return np.array(rows)
             if not np.isscalar(masks[bad[0]]):
-                culprit, received = f"The action mask of {owner.format(bad[0])}", masks[bad[0]]
+                culprit = f"The action mask of {owner.format(bad[0])}"
+                received = masks[bad[0]]
         shape = getattr(_numeric(received), "shape", None)
         hint = " It looks transposed." if array is not None and array.shape == (self.width, n_envs) else ""
         per_axis = f", or one array per axis with sizes {self.sizes}" if len(self.sizes) > 1 else ""

@@ -106,3 +106,7 @@ def not_spiking(model: Model, user: str) -> ValueError:
         "SpikingPolicy, PopSANPolicy, PopSANTD3Policy, PopSANSACPolicy or SpikingDQNPolicy, or a core with "
         "spiking_layers."
     )
+
+
+def actor_core_of(model: Model, agent: Any) -> Core:
+    raise NotImplementedError

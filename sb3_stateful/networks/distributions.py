@@ -1,116 +1,53 @@
-"""SB3's action distributions, made pure and quick.
+"""The distributions that heads give. Each is made for one batch, so none keeps a graph on the policy.
 
-SB3's own keep their last parameters, and so the last graph, on the policy, which then cannot be copied.
-Here ``proba_distribution`` returns a new object. Arguments are not validated, since that waits for a GPU.
+Arguments are not validated, since that waits for a GPU.
 """
 
-from typing import Any, Self, TypeVar
+import math
+from typing import Any
 
-import numpy as np
 import torch
-from gymnasium import spaces
 from stable_baselines3.common import distributions as sb3
-from stable_baselines3.common.preprocessing import get_action_dim
 from torch import Tensor, nn
-from torch.distributions import Normal
 
 from sb3_stateful.masking.categorical import MaskedCategorical
-from sb3_stateful.masking.layout import MaskLayout
-
-D = TypeVar("D", bound=sb3.Distribution)
 
 _MOST_PADDING = 4
 
 
-def _twin(distribution: D) -> D:
-    """``copy.copy``, in a fifth of the time."""
-    twin = object.__new__(type(distribution))
-    vars(twin).update(vars(distribution))
-    return twin
+@sb3.Distribution.register
+class Distribution:
+    """Those of SB3's methods that a batch's distribution needs. Its actions are a network's, one row for each input."""
+
+    sample: Any
+    mode: Any
+
+    def log_prob(self, actions: Tensor) -> Tensor | None:
+        return None
+
+    def entropy(self) -> Tensor | None:
+        return None
+
+    def get_actions(self, deterministic: bool = False) -> Tensor:
+        return self.mode() if deterministic else self.sample()
 
 
-def make_distribution(space: spaces.Space, sde_kwargs: dict[str, Any] | None) -> sb3.Distribution:
-    if not isinstance(space, spaces.Box):
-        return DiscreteDistribution(space)
-    n = get_action_dim(space)
-    return GaussianDistribution(n) if sde_kwargs is None else SDEDistribution(n, **sde_kwargs)
-
-
-def n_parameters(distribution: Any) -> int:
-    """How many logits or means the actor must give."""
-    return distribution.n_logits if isinstance(distribution, DiscreteDistribution) else distribution.action_dim
-
-
-def with_parameters(policy: Any, parameters: Tensor, latent: Tensor, masks: Tensor | None) -> sb3.Distribution:
-    """The policy's distribution for these logits or means. Only gSDE reads ``latent``."""
-    distribution = policy.action_dist
-    if isinstance(distribution, DiscreteDistribution):
-        return distribution.proba_distribution(parameters, masks)
-    if isinstance(distribution, SDEDistribution):
-        return distribution.proba_distribution(parameters, policy.log_std, latent)
-    return distribution.proba_distribution(parameters, policy.log_std)
-
-
-class GaussianDistribution(sb3.DiagGaussianDistribution):
-    def proba_distribution(self, mean_actions: Tensor, log_std: Tensor) -> Self:
-        new = _twin(self)
-        new.distribution = Normal(mean_actions, log_std.exp(), validate_args=False)
-        return new
-
-
-class SDEDistribution(sb3.StateDependentNoiseDistribution):
-    @torch.no_grad()
-    def sample_weights(self, log_std: Tensor, batch_size: int = 1) -> None:
-        std = self.get_std(log_std)
-        noise = std * torch.randn(1 + batch_size, *std.shape, device=std.device)
-        last: Any = vars(self).get("_noise")
-        is_alike = last is not None and (last.shape, last.device, last.dtype) == (
-            noise.shape,
-            noise.device,
-            noise.dtype,
-        )
-        if is_alike:  # A plan reads the noise where it is.
-            last.copy_(noise)
-        else:
-            self._noise, self.exploration_mat, self.exploration_matrices = noise, noise[0], noise[1:]
-
-    def proba_distribution(self, mean_actions: Tensor, log_std: Tensor, latent_sde: Tensor) -> Self:
-        new = _twin(self)
-        new._latent_sde = latent_sde.detach()
-        variance = new._latent_sde.square() @ self.get_std(log_std).square()
-        new.distribution = Normal(mean_actions, (variance + self.epsilon).sqrt(), validate_args=False)
-        return new
-
-
-class DiscreteDistribution(sb3.Distribution):
+class Choices(Distribution):
     """Masked choices for Discrete, MultiDiscrete and MultiBinary actions, each axis counted from 0.
 
-    Neighbouring axes form a group, which is padded to its largest axis so that one distribution serves them all.
+    :param masks: bool ``[N, width]``, with a legal choice on every axis.
+    :param group_sizes: From :func:`grouped`. A group is padded to its largest axis, so that one distribution serves it.
+    :param has_axes: False for a Discrete space, whose actions are ``[N]``.
     """
 
-    distribution: Any
-    groups: list[MaskedCategorical]
-    """Each is ``[N, n_axes, largest size]``, or ``[N, n]`` for a Discrete space."""
-
-    def __init__(self, space: spaces.Space) -> None:
-        super().__init__()
-        self.layout = MaskLayout(space)
-        self._is_binary, self._has_axes = isinstance(space, spaces.MultiBinary), space.shape != ()
-        self.n_logits = len(self.layout.sizes) if self._is_binary else self.layout.width
-        self._group_sizes = _grouped(self.layout.sizes)
-
-    def proba_distribution_net(self, latent_dim: int) -> nn.Module:
-        return nn.Linear(latent_dim, self.n_logits)
-
-    def proba_distribution(self, action_logits: Tensor, masks: Tensor | None = None) -> Self:
-        """:param masks: bool ``[N, width]``, with a legal choice on every axis."""
-        if self._is_binary:  # As in SB3, a bit has one logit: the odds of on against off.
-            action_logits = torch.stack([torch.zeros_like(action_logits), action_logits], -1).flatten(1)
-        new, logits = _twin(self), self._by_group(action_logits, -np.inf)
-        legal = [None] * len(logits) if masks is None else self._by_group(masks, False)
-        new.groups = [MaskedCategorical(*pair, validate_args=False) for pair in zip(logits, legal, strict=True)]
-        new.distribution = new.groups[0] if len(logits) == 1 else new.groups
-        return new
+    def __init__(self, logits: Tensor, masks: Tensor | None, group_sizes: list[list[int]], has_axes: bool) -> None:
+        self._group_sizes = group_sizes
+        self._has_axes = has_axes
+        by_group = self._by_group(logits, -math.inf)
+        legal = [None] * len(by_group) if masks is None else self._by_group(masks, False)
+        self.groups = [MaskedCategorical(*pair, validate_args=False) for pair in zip(by_group, legal, strict=True)]
+        """Each is ``[N, n_axes, largest size]``, or ``[N, n]`` for a Discrete space."""
+        self.distribution = self.groups[0] if len(by_group) == 1 else self.groups
 
     def _by_group(self, flat: Tensor, filler: float) -> list[Tensor]:
         if not self._has_axes:
@@ -121,10 +58,13 @@ class DiscreteDistribution(sb3.Distribution):
     @property
     def probs(self) -> Tensor:
         """``[N, width]``, laid out as a mask is."""
+        return self._unpadded([group.probs for group in self.groups])
+
+    def _unpadded(self, by_group: list[Tensor]) -> Tensor:
         if not self._has_axes:
-            return self.groups[0].probs
-        pairs = zip(self.groups, self._group_sizes, strict=True)
-        return torch.cat([group.probs[:, axis, :size] for group, sizes in pairs for axis, size in enumerate(sizes)], 1)
+            return by_group[0]
+        pairs = zip(by_group, self._group_sizes, strict=True)
+        return torch.cat([group[:, axis, :size] for group, sizes in pairs for axis, size in enumerate(sizes)], 1)
 
     def _summed(self, by_group: list[Tensor]) -> Tensor:
         return torch.cat(by_group, 1).sum(1) if self._has_axes else by_group[0]
@@ -133,7 +73,7 @@ class DiscreteDistribution(sb3.Distribution):
         return by_group[0] if len(by_group) == 1 else torch.cat(by_group, 1)
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        choices = actions.long().reshape(-1, len(self.layout.sizes))
+        choices = actions.long().reshape(-1, sum(map(len, self._group_sizes)))
         if not self._has_axes:
             return self.groups[0].logits.gather(1, choices).squeeze(1)
         pairs = zip(self.groups, choices.split([len(sizes) for sizes in self._group_sizes], 1), strict=True)
@@ -151,20 +91,109 @@ class DiscreteDistribution(sb3.Distribution):
     def mode(self) -> Tensor:
         return self._joined([group.logits.argmax(-1) for group in self.groups])
 
-    def actions_from_params(self, action_logits: Tensor, deterministic: bool = False) -> Tensor:
-        return self.proba_distribution(action_logits).get_actions(deterministic)
+    def relaxed(self, sample: bool = True) -> Tensor:
+        """``[N, width]``, one-hot: a straight-through Gumbel-softmax sample, or else the mode."""
+        scores = (group.logits + _gumbel_like(group.logits) if sample else group.logits for group in self.groups)
+        return self._unpadded(list(map(_one_hot_of_best, scores)))
 
-    def log_prob_from_params(self, action_logits: Tensor) -> tuple[Tensor, Tensor]:
-        distribution = self.proba_distribution(action_logits)
-        actions = distribution.sample()
-        return actions, distribution.log_prob(actions)
+    def smoothed(self, std: float, limit: float) -> Tensor:
+        """Choices have no neighbours to smooth over, so this is a sample."""
+        return self.relaxed()
 
 
-def _grouped(sizes: list[int]) -> list[list[int]]:
+class Deterministic(Distribution):
+    """TD3's actions, which are the tanh of ``means``."""
+
+    def __init__(self, means: Tensor) -> None:
+        self._means = means
+
+    def mode(self) -> Tensor:
+        return self._means.tanh()
+
+    def sample(self) -> Tensor:
+        return self.mode()
+
+    def relaxed(self, sample: bool = True) -> Tensor:
+        return self.mode()
+
+    def smoothed(self, std: float, limit: float) -> Tensor:
+        return (self.mode() + (torch.randn_like(self._means) * std).clamp(-limit, limit)).clamp(-1, 1)
+
+
+class SquashedGaussian(Deterministic):
+    """SAC's actions. The limits of the deviation and the constant in the logarithm are SB3's."""
+
+    def __init__(self, means: Tensor, log_std: Tensor) -> None:
+        super().__init__(means)
+        self._log_std = log_std.clamp(-20, 2)
+
+    @property
+    def stddev(self) -> Tensor:
+        return self._log_std.exp()
+
+    def sample(self) -> Tensor:
+        return (self._means + self.stddev * torch.randn_like(self._means)).tanh()
+
+    def sample_with_log_prob(self) -> tuple[Tensor, Tensor]:
+        """The gradient passes through both."""
+        noise = torch.randn_like(self._means)
+        actions = (self._means + self.stddev * noise).tanh()
+        return actions, self._log_prob(actions, noise)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        return self._log_prob(actions, (sb3.TanhBijector.inverse(actions) - self._means) / self.stddev)
+
+    def _log_prob(self, actions: Tensor, noise: Tensor) -> Tensor:
+        surprise = 0.5 * noise.square() + self._log_std + (1 - actions.square() + 1e-6).log()
+        return -0.5 * math.log(2 * math.pi) * actions.shape[1] - surprise.sum(1)
+
+
+class EpsilonGreedy(Distribution):
+    """DQN's actions: the legal one of the highest value, or with the chance ``epsilon`` any legal one."""
+
+    def __init__(self, q_values: Tensor, masks: Tensor | None, epsilon: Tensor) -> None:
+        self.q_values = q_values
+        self._masks = masks
+        self._epsilon = epsilon
+
+    def _best(self, scores: Tensor) -> Tensor:
+        return (scores if self._masks is None else torch.where(self._masks, scores, -math.inf)).argmax(1)
+
+    def mode(self) -> Tensor:
+        return self._best(self.q_values)
+
+    def sample(self) -> Tensor:
+        explores = torch.rand_like(self.q_values[:, :1]) < self._epsilon
+        return self._best(torch.where(explores, torch.rand_like(self.q_values), self.q_values))
+
+    @property
+    def probs(self) -> Tensor:
+        legal = torch.ones_like(self.q_values) if self._masks is None else self._masks.float()
+        greedy = nn.functional.one_hot(self.mode(), legal.shape[1]).float()
+        return greedy.lerp(legal / legal.sum(1, keepdim=True), self._epsilon)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        return self.probs.gather(1, actions.long().reshape(-1, 1)).squeeze(1).log()
+
+
+def _gumbel_like(x: Tensor) -> Tensor:
+    return -(-torch.rand_like(x).clamp_(min=1e-20).log_()).log_()
+
+
+def _one_hot_of_best(scores: Tensor) -> Tensor:
+    """Its gradient is that of the softmax."""
+    hard = torch.zeros_like(scores).scatter_(-1, scores.argmax(-1, keepdim=True), 1.0)
+    if not scores.requires_grad:
+        return hard
+    soft = scores.softmax(-1)
+    return hard + (soft - soft.detach())
+
+
+def grouped(sizes: list[int]) -> list[list[int]]:
     """Halve a run of axes until padding it costs no more than a few times its own size."""
     if len(sizes) * max(sizes) <= _MOST_PADDING * sum(sizes):
         return [sizes]
-    return _grouped(sizes[: len(sizes) // 2]) + _grouped(sizes[len(sizes) // 2 :])
+    return grouped(sizes[: len(sizes) // 2]) + grouped(sizes[len(sizes) // 2 :])
 
 
 def _padded(flat: Tensor, sizes: list[int], filler: float) -> Tensor:

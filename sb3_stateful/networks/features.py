@@ -1,15 +1,16 @@
 """From observations to features, for every space that SB3 takes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_image_space, preprocess_obs
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_image_space, is_image_space_channels_first
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import Tensor, nn
 
-from sb3_stateful._options import as_declared
-from sb3_stateful.envs.spaces import check_observation_space
+from sb3_stateful._options import as_declared, warn_of_no_effect
+from sb3_stateful.envs.spaces import parts_of
 
 Observation = Tensor | dict[str, Tensor]
 
@@ -24,15 +25,62 @@ def default_extractor(space: spaces.Space, normalize_images: bool = True) -> typ
     return NatureCNN if is_image and min((space.shape or ())[1:]) >= SMALLEST_CNN_SIDE else FlattenExtractor
 
 
-def extractor_options(space: spaces.Space, options: dict[str, Any]) -> dict[str, Any]:
-    """A policy's ``options``, with the features extractor filled in from the space if it is not given."""
-    check_observation_space(space)
-    normalize_images = options.get("normalize_images", True)
-    extractor = options.get("features_extractor_class") or default_extractor(space, normalize_images)
-    kwargs = as_declared(extractor, options.get("features_extractor_kwargs") or {})
-    if extractor is DictExtractor and not normalize_images:
-        kwargs["normalized_image"] = True
-    return options | {"features_extractor_class": extractor, "features_extractor_kwargs": kwargs}
+def has_only_small_images(observed: list[spaces.Space]) -> bool:
+    images = [channels_first(part) for space in observed for part in parts_of(space).values() if is_image_space(part)]
+    return bool(images) and NatureCNN not in map(default_extractor, images)
+
+
+class Extraction(NamedTuple):
+    """How observations of one space become features."""
+
+    space: spaces.Space
+    extractor_class: Any
+    kwargs: dict[str, Any]
+    normalize_images: bool
+    only_flattens: bool
+
+    @classmethod
+    def of(cls, space: spaces.Space, chosen: Any, kwargs: dict[str, Any], normalize_images: bool) -> "Extraction":
+        """:param chosen: The user's class of extractor, or ``None`` for the one that suits the space."""
+        extractor = chosen or default_extractor(channels_first(space), normalize_images)
+        kwargs = as_declared(extractor, kwargs)
+        if not normalize_images and issubclass(extractor, NatureCNN | CombinedExtractor | DictExtractor):
+            kwargs["normalized_image"] = True
+        kinds = {default_extractor(part, normalize_images) for part in parts_of(channels_first(space)).values()}
+        only_flattens = extractor is FlattenExtractor or (chosen is None and NatureCNN not in kinds)
+        if only_flattens and kwargs.keys() - {"normalized_image"}:
+            warn_of_no_effect("features_extractor_kwargs", f"an observation of {space} is only flattened")
+        return cls(space, extractor, kwargs, normalize_images, only_flattens)
+
+    @property
+    def shown(self) -> spaces.Space:
+        """The space as the extractor gets it. Any that does more than flatten gets images with their channels first."""
+        return self.space if self.only_flattens else channels_first(self.space)
+
+    def build(self) -> BaseFeaturesExtractor:
+        if self.only_flattens:
+            return (DictExtractor if isinstance(self.space, spaces.Dict) else FlattenExtractor)(self.space)
+        return self.extractor_class(self.shown, **self.kwargs)
+
+    def arranged(self, obs: Any) -> Any:
+        """Preprocessed observations as the extractor takes them: floats, of its own keys alone."""
+
+        def arrange(part: Any, space: spaces.Space) -> Any:
+            if isinstance(space, spaces.Dict):
+                return {key: arrange(part[key], each) for key, each in space.items()}
+            return part.float().movedim(3, 1) if not self.only_flattens and _is_channels_last(space) else part.float()
+
+        return arrange(obs, self.space)
+
+
+def _is_channels_last(space: Any) -> bool:
+    return is_image_space(space) and not is_image_space_channels_first(space)
+
+
+def channels_first(space: spaces.Space) -> spaces.Space:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, channels_first(part)) for key, part in space.items()])
+    return spaces.Box(0, 255, np.roll(space.shape or (), 1).tolist(), np.uint8) if _is_channels_last(space) else space
 
 
 class Pixels(FlattenExtractor):
@@ -67,7 +115,7 @@ class DictExtractor(BaseFeaturesExtractor):
 def preprocess(obs: Any, space: spaces.Space, normalize_images: bool) -> Any:
     """SB3's preprocessing, which here also takes discrete spaces that do not start at 0.
 
-    Of a dict, only the keys in ``space`` are kept.
+    Of a dict, only the keys in ``space`` are kept. A Box keeps its dtype, so that a normaliser sees every bit.
     """
     if isinstance(space, spaces.Dict):
         return {key: preprocess(obs[key], part, normalize_images) for key, part in space.spaces.items()}
@@ -78,7 +126,7 @@ def preprocess(obs: Any, space: spaces.Space, normalize_images: bool) -> Any:
     if isinstance(space, spaces.MultiDiscrete):
         axes = zip(obs.unbind(1), space.start.tolist(), space.nvec.tolist(), strict=True)
         return torch.cat([_one_hot(*axis) for axis in axes], 1)
-    return preprocess_obs(obs, space, normalize_images)
+    return obs.float() / 255 if normalize_images and is_image_space(space) else obs
 
 
 def _one_hot(choices: Tensor, start: int, size: int) -> Tensor:

@@ -1,70 +1,162 @@
-"""The layers after an actor's and a critic's core, under the names and with the initial weights that SB3 gives them."""
+"""Heads: what an actor's outputs mean. A head owns the distribution, the mask and the way to the env's action."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
+import copy
+import math
+from typing import Any
 
-from stable_baselines3.common.distributions import Distribution
-from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.torch_layers import MlpExtractor
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import distributions as sb3
 from torch import Tensor, nn
+from torch.distributions import Normal
 
-from sb3_stateful.cores import MLPCore, State
-from sb3_stateful.cores.chain import NoCore
-from sb3_stateful.cores.states import PolicyState
-from sb3_stateful.networks.distributions import DiscreteDistribution
-
-
-class ActorOutput(NamedTuple):
-    """Rows are ``[T, B]`` flattened, time first."""
-
-    parameters: Tensor
-    """The logits or the means."""
-    latent: Tensor
-    """What gSDE's noise multiplies."""
-    memory: Tensor
-    """What the layers after the core read, and so does a critic that shares the core."""
-    state: State
-    stats: dict[str, Tensor]
-    features: Tensor
-    """``[T, B, F]``: what the core itself gave."""
+from sb3_stateful.envs.actions import ActionMap, check_squashable
+from sb3_stateful.masking.layout import MaskLayout
+from sb3_stateful.networks.distributions import Choices, Deterministic, EpsilonGreedy, SquashedGaussian, grouped
+from sb3_stateful.networks.options import PolicyOptions
 
 
-class PolicyOutput(NamedTuple):
-    """Rows are ``[T, B]`` flattened, time first."""
+class Head(nn.Module):
+    gains = (1.0, 1.0)
+    """What torch's initial weights are scaled by, without ``ortho_init``: in the hidden layers, and in the last."""
 
-    distribution: Distribution
-    values: Tensor
-    state: PolicyState
-    actor: ActorOutput
+    def __init__(self, space: spaces.Space, options: PolicyOptions, squashed: bool = False) -> None:
+        super().__init__()
+        if squashed:
+            check_squashable(space)
+        self.squashed = squashed
+        self.actions = ActionMap(space, squashed)
+        self.n_outputs = self.actions.width
 
+    def initial_log_std(self, latent_size: int) -> nn.Parameter | None:
+        """The policy holds this weight, under SB3's name for it."""
+        return None
 
-def hidden_layers(
-    actor_size: int, actor: Sequence[int], critic_size: int, critic: Sequence[int], activation: type[nn.Module]
-) -> MlpExtractor:
-    """SB3's ``MlpExtractor``, except that the two networks may differ in the size of their input."""
-    both = MlpExtractor(actor_size, {"pi": list(actor)}, activation, "cpu")
-    of_critic = MlpExtractor(critic_size, {"vf": list(critic)}, activation, "cpu")
-    both.value_net, both.latent_dim_vf = of_critic.value_net, of_critic.latent_dim_vf
-    return both
-
-
-def action_head(policy: ActorCriticPolicy, input_size: int) -> nn.Module:
-    """The layer that gives the logits or means. For Box actions, ``policy`` also gets its ``log_std``."""
-    if isinstance(policy.action_dist, DiscreteDistribution):
-        return policy.action_dist.proba_distribution_net(input_size)
-    head = policy.action_dist.proba_distribution_net(input_size, log_std_init=policy.log_std_init)
-    layer, policy.log_std = head  # type: ignore[misc]
-    return layer
+    def forward(self, outputs: Tensor, masks: Tensor | None, latent: Tensor, log_std: Any) -> Any:
+        """The distribution for ``outputs``, ``[N, n_outputs]``. Only gSDE reads ``latent``, the last hidden layer."""
+        raise NotImplementedError
 
 
-def init_orthogonally(policy: ActorCriticPolicy, action_net: nn.Module | None) -> None:
-    """With SB3's gains. Cores with memory are left out, since each has an initialisation of its own."""
-    hidden = [policy.pi_features_extractor, policy.vf_features_extractor, policy.mlp_extractor]
-    hidden += [core for core in policy.children() if isinstance(core, MLPCore)]
-    gains = dict.fromkeys(hidden, 2**0.5) | {action_net: 0.01, policy.value_net: 1.0}
-    if isinstance(policy.actor_core, NoCore) and not policy.share_features_extractor:  # Stock PPO draws these last.
-        gains = dict(sorted(gains.items(), key=lambda pair: pair[0] in hidden[:2]))
-    for module, gain in gains.items():
-        if module is not None:
-            module.apply(partial(policy.init_weights, gain=gain))
+class CategoricalHead(Head):
+    """As in SB3, a bit has one logit: the odds of on against off."""
+
+    def __init__(self, space: spaces.Space, options: PolicyOptions) -> None:
+        super().__init__(space, options)
+        self._group_sizes = grouped(MaskLayout(space).sizes)
+        self.n_outputs = self.actions.size if isinstance(space, spaces.MultiBinary) else self.actions.width
+
+    def forward(self, outputs: Tensor, masks: Tensor | None, latent: Tensor, log_std: Any) -> Choices:
+        if self.n_outputs < self.actions.width:
+            outputs = torch.stack([torch.zeros_like(outputs), outputs], -1).flatten(1)
+        return Choices(outputs, masks, self._group_sizes, self.actions.space.shape != ())
+
+
+class GumbelHead(CategoricalHead):
+    """Choices that a critic's gradient passes through. Each has a logit, also a bit's off and on."""
+
+    # He's initialisation, so that choices depend on the observation from the start. If a message means nothing,
+    # nobody learns to listen to it, and then nobody gains by giving it a meaning.
+    gains = (math.sqrt(6), math.sqrt(6))
+
+    def __init__(self, space: spaces.Space, options: PolicyOptions) -> None:
+        super().__init__(space, options)
+        self.n_outputs = self.actions.width
+
+
+class GaussianHead(Head):
+    def __init__(self, space: spaces.Space, options: PolicyOptions) -> None:
+        super().__init__(space, options, options.squash_output)
+        self._log_std_init = options.log_std_init
+
+    def initial_log_std(self, latent_size: int) -> nn.Parameter:
+        return nn.Parameter(torch.full((self.n_outputs,), self._log_std_init))
+
+    def forward(self, outputs: Tensor, masks: Tensor | None, latent: Tensor, log_std: Tensor) -> Any:
+        distribution = sb3.DiagGaussianDistribution(self.n_outputs)
+        distribution.distribution = Normal(outputs, log_std.exp(), validate_args=False)
+        return distribution
+
+
+class SDEHead(GaussianHead):
+    """gSDE (Raffin et al., arXiv 2005.05719), by SB3's formulas."""
+
+    def __init__(self, space: spaces.Space, options: PolicyOptions) -> None:
+        super().__init__(space, options)
+        settings = options.full_std, options.use_expln, options.squash_output
+        self._formulas = sb3.StateDependentNoiseDistribution(self.n_outputs, *settings)
+        self.noise = nn.Buffer(torch.empty(0), persistent=False)
+        """One matrix for a batch of any size, and then one for each env."""
+
+    def initial_log_std(self, latent_size: int) -> nn.Parameter:
+        self._formulas.latent_sde_dim = latent_size
+        shape = latent_size, self.n_outputs if self._formulas.full_std else 1
+        log_std = nn.Parameter(torch.full(shape, self._log_std_init))
+        self.reset_noise(log_std, 1)
+        return log_std
+
+    def reset_noise(self, log_std: Tensor, n_envs: int) -> None:
+        with torch.inference_mode(False), torch.no_grad():  # The noise outlives the call.
+            std = self._formulas.get_std(log_std)
+            noise = std * torch.randn(1 + n_envs, *std.shape, device=std.device)
+            if noise.shape == self.noise.shape:
+                self.noise.copy_(noise)  # A plan reads the noise where it is.
+            else:
+                self.noise = noise
+
+    def forward(self, outputs: Tensor, masks: Tensor | None, latent: Tensor, log_std: Tensor) -> Any:
+        distribution = copy.copy(self._formulas)
+        distribution.exploration_mat = self.noise[0]
+        distribution.exploration_matrices = self.noise[1:]
+        distribution._latent_sde = latent.detach()
+        variance = latent.detach().square() @ distribution.get_std(log_std).square()
+        distribution.distribution = Normal(outputs, (variance + distribution.epsilon).sqrt(), validate_args=False)
+        return distribution
+
+
+class TanhHead(Head):
+    gains = (1.0, 0.1)  # An actor starts near the middle of the range, where tanh has its gradient.
+
+    def __init__(self, space: spaces.Space, options: PolicyOptions) -> None:
+        super().__init__(space, options, squashed=True)
+
+    def forward(self, outputs: Tensor, masks: Tensor | None, latent: Tensor, log_std: Any) -> Deterministic:
+        return Deterministic(outputs)
+
+
+class SquashedGaussianHead(Head):
+    """The outputs are the means before tanh, and then the logarithms of the deviations, less ``log_std_init``."""
+
+    def __init__(self, space: spaces.Space, options: PolicyOptions) -> None:
+        super().__init__(space, options, squashed=True)
+        self.n_outputs *= 2
+        self.log_ent_coef = nn.Parameter(torch.zeros(1))
+        self._log_std_init = options.log_std_init
+
+    def forward(self, outputs: Tensor, masks: Tensor | None, latent: Tensor, log_std: Any) -> SquashedGaussian:
+        means, log_std = outputs.chunk(2, 1)
+        return SquashedGaussian(means, log_std + self._log_std_init if self._log_std_init else log_std)
+
+
+class ActionValueHead(Head):
+    def __init__(self, space: spaces.Space, options: PolicyOptions) -> None:
+        super().__init__(space, options)
+        self.exploration_rate = nn.Buffer(torch.zeros(()))
+
+    def forward(self, outputs: Tensor, masks: Tensor | None, latent: Tensor, log_std: Any) -> EpsilonGreedy:
+        return EpsilonGreedy(outputs, masks, self.exploration_rate)
+
+
+# By what an algorithm asks for: the head for Box actions, and that for discrete ones.
+_HEADS: dict[str, Any] = {
+    "stochastic": (GaussianHead, CategoricalHead),
+    "differentiable": (TanhHead, GumbelHead),
+    "squashed_gaussian": (SquashedGaussianHead, None),
+    "action_values": (None, ActionValueHead),
+}
+
+
+def make_head(kind: str, space: spaces.Space, options: PolicyOptions) -> Head:
+    for_box, for_choices = _HEADS[kind]
+    if not isinstance(space, spaces.Box):
+        return for_choices(space, options)
+    return (SDEHead if options.use_sde else for_box)(space, options)

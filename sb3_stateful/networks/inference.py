@@ -1,4 +1,4 @@
-"""Running an actor-critic policy on arrays and without gradients, through a plan wherever there can be one."""
+"""Running a policy on arrays and without gradients, through a plan wherever there can be one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,17 +13,17 @@ from sb3_stateful.plans.planner import Inference, Results
 
 
 class Decision(NamedTuple):
-    """One sampled step of every env."""
+    """One sampled step of every row. Off policy, there are no values and no log-probabilities."""
 
     actions: Any
-    """The distribution's, before they are clipped, rescaled or shifted."""
+    """The network's, before they are clipped, rescaled or shifted."""
     values: Any
     log_probs: Any
     state: PolicyState
 
 
 def decider(policy: Any, obs: Any, state: PolicyState, starts: Any, masks: Any) -> Callable[..., Decision]:
-    """A function that samples a step of a rollout from arguments such as these. It answers tensors with tensors.
+    """A function that samples a step of training from arguments such as these. It answers tensors with tensors.
 
     It serves until code of a user's may have changed the policy.
     """
@@ -31,15 +31,19 @@ def decider(policy: Any, obs: Any, state: PolicyState, starts: Any, masks: Any) 
     def step(obs: Observation, starts: Tensor, masks: Tensor | None, *parts: Tensor) -> Results:
         output = policy.unroll(obs, state.holding(parts), starts[None], masks)
         actions = output.distribution.sample()
-        results = actions, output.values, output.distribution.log_prob(actions)
-        return ((), (*results, *output.state.parts)) if stays else (results, output.state.parts)
+        results = (output.values, output.distribution.log_prob(actions)) if has_values else (output.actor.parameters,)
+        return ((), (actions, *results, *output.state.parts)) if stays else ((actions, *results), output.state.parts)
 
     def decide(obs: Any, state: PolicyState, starts: np.ndarray, masks: Any) -> Decision:
-        hosted, kept = infer(_flat(obs, starts, masks, state.parts))
-        results: list[Any] = [*hosted, *kept]
-        return Decision(results[0], results[1], results[2], state.holding(results[3:]))
+        results, parts = infer(_flat(obs, starts, masks, state.parts))
+        if stays:
+            return Decision(parts[0], parts[1], parts[2], state.holding(parts[3:]))
+        _refuse_nan(results[-1])
+        values, log_probs = results[1:] if has_values else (None, None)
+        return Decision(results[0], values, log_probs, state.holding(parts))
 
     stays = isinstance(starts, Tensor)
+    has_values = policy.role.critic == "v"
     infer = _inference(policy, "acting", step, obs, masks, _flat(obs, starts, masks, state.parts), stays)
     return decide
 
@@ -64,11 +68,23 @@ def act(
     def step(obs: Observation, starts: Tensor, masks: Tensor | None, *parts: Tensor) -> Results:
         initial = start_state(policy.actor_core, starts.shape[1], policy.device)
         last = env_on_axis_0(None if state is None else parts, initial)
-        output = policy.unroll_actor(policy.actor_features(obs).unsqueeze(0), last, starts)
-        return (policy.distribution(output, masks).get_actions(deterministic), *env_on_axis_1(output.state)), ()
+        output = policy.unroll_without_critic(obs, last, starts, masks)
+        actions = output.distribution.get_actions(deterministic)
+        return (actions, *env_on_axis_1(output.state.actor), output.actor.parameters), ()
 
     flat = _flat(obs, starts, masks, state or ())
-    return _inference(policy, "predict", step, obs, masks, flat, (deterministic, state is None))(flat)[0]
+    results = _inference(policy, "predict", step, obs, masks, flat, (deterministic, state is None))(flat)[0]
+    _refuse_nan(results.pop())
+    return results
+
+
+def _refuse_nan(outputs: np.ndarray) -> None:
+    """The best of some NaNs is the first, whether or not that action is legal."""
+    if np.count_nonzero(np.isnan(outputs)):
+        raise FloatingPointError(
+            "The actor's outputs hold NaN, so it cannot act. Its weights are not finite, or an observation is huge. "
+            "Load an earlier model, or normalise the observations."
+        )
 
 
 def _flat(obs: Any, starts: Any, masks: np.ndarray | None, state: Sequence[Any]) -> list[Any]:
@@ -80,7 +96,8 @@ def _inference(
     policy: Any, job: str, step: Callable[..., Results], obs: Any, masks: Any, flat: list[Any], key: Any = None
 ) -> Inference:
     """``step(obs, starts, masks, *state)`` on tensors, as a function of what :func:`_flat` gives."""
-    keys, has_masks = tuple(sorted(obs)) if isinstance(obs, dict) else None, masks is not None
+    keys = tuple(sorted(obs)) if isinstance(obs, dict) else None
+    has_masks = masks is not None
 
     def flat_step(starts: Tensor, *tensors: Tensor) -> Results:
         n_inputs = (1 if keys is None else len(keys)) + has_masks

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sb3_stateful._options import choose, construct
+from sb3_stateful._options import choose, construct, option_names
 from sb3_stateful.cores import AttentionCore, Core, GRUCore, LRUCore, LSTMCore, MinGRUCore, MLPCore, SpikingCore
 
 CORES: dict[str, type[Core]] = {
@@ -17,20 +17,10 @@ CORES: dict[str, type[Core]] = {
 }
 
 
-def core_class(options: Mapping[str, Any]) -> type[Core]:
-    """The one that a policy's ``options`` name, or else the GRU."""
-    return choose("core", options.get("core") or "gru", CORES, Core)
-
-
-def small_core(options: Mapping[str, Any], width: int = 64, **for_attention: Any) -> dict[str, Any]:
-    """Defaults under a policy's ``options``: a GRU unless they name a core, and its options that they do not give."""
-    kind, given = core_class(options), {"hidden_size"} if options.get("lstm_hidden_size") is not None else set()
-    given = given.union(
-        *(each for each in map(options.get, ("core_kwargs", "lstm_kwargs")) if isinstance(each, Mapping))
-    )
-    defaults = {"hidden_size": width} | (for_attention if kind is AttentionCore else {})
-    defaults = {name: value for name, value in defaults.items() if name not in given and kind in CORES.values()}
-    return {"core": options.get("core") or "gru"} | ({"core_kwargs": defaults} if defaults else {})
+def default_core_kwargs(core: str | type[Core], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of ``defaults`` that ``core`` takes, if it is a built-in one."""
+    cls = choose("core", core, CORES, Core)
+    return {name: value for name, value in defaults.items() if cls in CORES.values() and name in option_names(cls)}
 
 
 def build_core(core: str | type[Core], input_size: int, core_kwargs: dict[str, Any]) -> Core:

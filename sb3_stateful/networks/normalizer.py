@@ -1,31 +1,31 @@
-"""Running statistics of the observations and of the returns, as layers of the policy."""
+"""Running statistics of the observations and of the returns, as layers of the policy.
 
-from collections.abc import Callable
+They are float64, in which a mean still moves after billions of samples, and a small change of a large value shows.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor, nn
 
-from sb3_stateful.envs.spaces import parts_of
-from sb3_stateful.masking.layout import MASK_KEY
+Total = Callable[[Tensor], Tensor]
+"""Sums a tensor over all ranks."""
 
-_LEAST_VARIANCE = 1e-16
-
-
-def is_normalized(key: Any, space: spaces.Space) -> bool:
-    return isinstance(space, spaces.Box) and key != MASK_KEY and not is_image_space(space)
+_LEAST_DEVIATION = 1e-15
 
 
 class ObservationNormalizer(nn.Module):
-    """Gives mean 0 and deviation 1 to each Box that is neither a mask nor an image. Only :meth:`update` changes it."""
+    """Gives mean 0 and deviation 1 to parts of preprocessed observations. Only :meth:`update` changes it.
 
-    def __init__(self, space: spaces.Space) -> None:
+    :param tracked: For each key, which is ``None`` outside a Dict, a bool array that is set for the entries to scale.
+    """
+
+    def __init__(self, tracked: Mapping[Any, np.ndarray]) -> None:
         super().__init__()
-        boxes: dict[Any, Any] = {key: part for key, part in parts_of(space).items() if is_normalized(key, part)}
-        self.keys, self.parts = list(boxes), nn.ModuleList(RunningScale(box.shape) for box in boxes.values())
+        self.keys = list(tracked)
+        self.parts: Any = nn.ModuleList(map(RunningScale, tracked.values()))
 
     @property
     def is_used(self) -> bool:
@@ -34,44 +34,44 @@ class ObservationNormalizer(nn.Module):
     def forward(self, obs: Any) -> Any:
         """``obs`` may lack some keys."""
         if not isinstance(obs, dict):
-            return self.parts[0](obs) if self.keys else obs
+            return self.parts[0](obs)
         return obs | {key: part(obs[key]) for key, part in zip(self.keys, self.parts, strict=True) if key in obs}
 
-    def update(self, observations: Any, counted: np.ndarray, total: Callable[[Tensor], Tensor]) -> None:
-        """Take in the rows of ``observations``, arrays of shape ``[T, B, ...]``, where ``counted`` is set.
-
-        :param total: Sums a tensor over all ranks.
-        """
+    def update(self, obs: Any, total: Total = lambda sums: sums) -> None:
         for key, part in zip(self.keys, self.parts, strict=True):
-            part.update((observations if key is None else observations[key])[counted], total)  # type: ignore[operator]
+            part.update(obs if key is None else obs[key], total)
 
 
 class RunningScale(nn.Module):
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, tracked: np.ndarray) -> None:
         super().__init__()
-        self.count, self.mean = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(shape))
-        self.variance, self.scale = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(tracked.shape, dtype=torch.float64))
+        self.variance = nn.Buffer(torch.zeros(tracked.shape, dtype=torch.float64))
+        self.scale = nn.Buffer(torch.ones(tracked.shape))
+        self.tracked = nn.Buffer(torch.tensor(tracked), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x.float() - self.mean) * self.scale
+        """A flat ``x`` may lack the last columns."""
+        columns = slice(x.shape[1]) if self.mean.ndim == 1 else ...
+        mean = self.mean[columns]
+        offsets = (x - mean).float() if x.element_size() == 8 else x.float() - mean.float()
+        return offsets * self.scale[columns]
 
-    def of(self, columns: slice) -> "RunningScale":
-        """A copy, for some columns of a flat input."""
-        part = RunningScale(self.mean[columns].shape)
-        part.load_state_dict({name: each[columns] if each.ndim else each for name, each in self.named_buffers()})
-        return part
-
-    def update(self, rows: np.ndarray | Tensor, total: Callable[[Tensor], Tensor] = lambda sums: sums) -> None:
-        offsets = torch.as_tensor(rows, device=self.mean.device).double() - self.mean
+    def update(self, rows: Tensor, total: Total) -> None:
+        offsets = (rows.double().reshape(-1, *self.mean.shape) - self.mean) * self.tracked
         count = self.count + total(offsets.new_full((), len(rows)))
-        shift = total(offsets.sum(0)) / count.clamp(min=1)
+        shift = total(offsets.sum(0)) / count
         squares = self.count * (self.variance + shift.square()) + total((offsets - shift).square().sum(0))
-        variance = squares / count.clamp(min=1)
         self.count.copy_(count)
         self.mean.add_(shift)
-        self.variance.copy_(variance)
-        # A feature that has never varied keeps its scale. Nothing is clipped, so its first change would be huge.
-        self.scale.copy_(torch.where(variance > _LEAST_VARIANCE, variance.rsqrt(), 1))
+        self.variance.copy_(squares / count)
+        # A change of the last bit is only rounding. Nothing is clipped, so scaling that up would give huge inputs.
+        size = self.mean.abs()
+        rounding = size * torch.finfo(rows.dtype if rows.is_floating_point() else torch.float64).eps
+        deviation = self.variance.sqrt()
+        scale = torch.where(deviation > rounding + _LEAST_DEVIATION, deviation, size.clamp(min=1)).reciprocal()
+        self.scale.copy_(torch.where(self.tracked, scale, self.scale))
 
 
 class ValueScale(nn.Module):
@@ -83,13 +83,14 @@ class ValueScale(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.count, self.size = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(()))
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.size = nn.Buffer(torch.zeros((), dtype=torch.float64))
 
     def forward(self, outputs: Tensor) -> Tensor:
-        return outputs * self.size
+        return outputs * self.size.float()
 
-    def update(self, returns: np.ndarray, total: Callable[[Tensor], Tensor]) -> None:
+    def update(self, returns: np.ndarray, total: Total) -> None:
         squares = torch.as_tensor(returns, device=self.size.device).double().square()
         count = self.count + total(squares.new_tensor(len(squares)))
-        self.size.copy_(((self.count * self.size.double().square() + total(squares.sum())) / count.clamp(min=1)).sqrt())
+        self.size.copy_(((self.count * self.size.square() + total(squares.sum())) / count.clamp(min=1)).sqrt())
         self.count.copy_(count)

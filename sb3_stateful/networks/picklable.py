@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import cloudpickle
 import torch
-from stable_baselines3.common.policies import BaseModel
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import get_device
 from torch import nn
 
@@ -13,11 +13,12 @@ from sb3_stateful._files import PathOrFile, atomic_write
 from sb3_stateful.networks.reparametrized import picklable, reparametrizations_of, reparametrize
 
 
-class Picklable(BaseModel):
+class Picklable(BasePolicy):
     """SB3's ``save`` and ``load`` for a policy, which here cope with snntorch's closures and with parametrisations."""
 
     def save(self, path: PathOrFile) -> None:
         """Save the policy alone, for ``load``. A failed save leaves the old file whole."""
+        self.prepare()
         contents = {
             "state_dict": self.state_dict(),
             "data": picklable(self._get_constructor_parameters()),
@@ -31,13 +32,18 @@ class Picklable(BaseModel):
         """Load a policy that ``save`` wrote."""
         contents = torch.load(path, map_location="cpu", weights_only=False)
         policy = cls(**contents["data"])
+        policy.prepare()
         reparametrize(policy, contents.get("reparametrizations", {}))
+        policy.prepare()
         policy.load_state_dict(contents["state_dict"])
         return policy.to(get_device(device))
 
+    def prepare(self) -> None:
+        """Take in whatever a subclass or a user has added or replaced since the last call."""
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # A network among the options is only a template, and may hold the graph of its owner's last call.
-        core_kwargs = getattr(vars(self).get("spec"), "options", {}).get("core_kwargs") or {}
+        core_kwargs = getattr(vars(self).get("spec"), "given", {}).get("core_kwargs") or {}
         memo.update({id(value): value for value in core_kwargs.values() if isinstance(value, nn.Module)})
         # Pruning leaves the last weight that it computed on its module, and torch copies no part of a graph.
         held = (value for module in self.modules() for value in vars(module).values())

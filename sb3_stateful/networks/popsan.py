@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as dqn
@@ -26,7 +25,7 @@ def run_from_rest(core: SpikingActor, features: Tensor) -> tuple[Tensor, Tensor]
     return unrolled.output.squeeze(0), activity.squeeze(0)
 
 
-class _SpikingNetwork(Picklable, BasePolicy):
+class _SpikingNetwork(Picklable):
     """Goes before one of SB3's networks among the bases, and takes that network's arguments.
 
     :param spiking: The policy's spiking options.
@@ -39,8 +38,11 @@ class _SpikingNetwork(Picklable, BasePolicy):
         core = POPSAN.with_options(spiking).build(features_dim, n_outputs, options["observation_space"], net_arch)
         # What SB3 builds on top of no hidden layers then fits the last spiking layer.
         super().__init__(net_arch=[], features_dim=core.core.output_size, **options)
-        self.core, self.range_watch = core, RangeWatch()
-        self._spiking, self.net_arch, self.features_dim = spiking, list(net_arch), features_dim
+        self.core = core
+        self.range_watch = RangeWatch()
+        self.net_arch = list(net_arch)
+        self.features_dim = features_dim
+        self._spiking = spiking
 
     def _run(self, obs: PyTorchObs) -> tuple[Tensor, Tensor]:
         features = self.extract_features(obs, self.features_extractor)

@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import maybe_transpose
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import is_vectorized_observation
 
 from sb3_stateful._finite import check_finite
-from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.envs.spaces import by_path, parts_of
 from sb3_stateful.masking.layout import MASK_KEY
 
 
-def refuse_reset_pair(observation: Any) -> None:
-    if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+def refuse_reset_pair(observation: Any, space: spaces.Space) -> None:
+    is_pair = isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict)
+    if is_pair and not any(str(key).startswith("1/") for key in parts_of(space)):
         raise ValueError("predict got the (obs, info) pair that a Gymnasium reset() returns. Pass obs alone.")
 
 
@@ -31,16 +32,16 @@ def start_flags(episode_start: Any, n_envs: int) -> np.ndarray:
 
 def checked_batch(observation: Any, needed: spaces.Space, whole: spaces.Space) -> tuple[Any, int, bool]:
     """A batch of new arrays, its size, and whether it came as one. A Dict keeps its mask and the ``needed`` keys."""
-    refuse_reset_pair(observation)
+    refuse_reset_pair(observation, whole)
     if not isinstance(needed, spaces.Dict):
         array, is_batch = _as_batch(observation, needed)
         check_finite("observation", array)
         return array, len(array), is_batch
-    given = list(observation) if isinstance(observation, dict) else []
-    if not needed.keys() <= set(given):
-        raise ValueError(f"The observation must be a dict with the keys {list(needed)}, but its keys are {given}.")
-    kept = {key: part for key, part in parts_of(whole).items() if key in given and key in (*needed, MASK_KEY)}
-    read = {key: _as_batch(observation[key], part) for key, part in kept.items()}
+    given = by_path(observation, whole)
+    if not needed.keys() <= given.keys():
+        keys = list(observation) if isinstance(observation, dict) else list(given)
+        raise ValueError(f"The observation must be a dict with the keys {list(needed)}, but its keys are {keys}.")
+    read = {key: _as_batch(part, parts_of(whole)[key]) for key, part in given.items() if key in (*needed, MASK_KEY)}
     check_finite("observation", batch := {key: array for key, (array, _) in read.items()})
     if len(sizes := set(map(len, batch.values()))) > 1:
         raise ValueError(f"Each key of the observation must hold as many envs, but they hold {sorted(sizes)}.")
@@ -49,11 +50,14 @@ def checked_batch(observation: Any, needed: spaces.Space, whole: spaces.Space) -
 
 def _as_batch(observation: Any, space: spaces.Space) -> tuple[np.ndarray, bool]:
     """What SB3's ``obs_to_tensor`` does short of making a tensor. Return a new array, and whether it was a batch."""
-    array, shape = np.array(observation), space.shape or ()
+    array = np.array(observation)
+    shape = space.shape or ()
     if array.shape == shape:
         return array[None], False
     if array.shape[1:] != shape:
-        array = maybe_transpose(array, space)
+        if is_image_space(space) and array.ndim >= 3:  # As in SB3, its channels may be first or last.
+            orders = np.moveaxis(array, -1, -3), np.moveaxis(array, -3, -1)
+            array = next((each for each in orders if each.shape[-3:] == shape), array)
         is_batch = is_vectorized_observation(array, space)  # It raises for any other shape.
         return array.reshape(-1, *shape), is_batch
     return array, True
@@ -65,7 +69,8 @@ class DroppedStateWatch:
     _PATIENCE = 5
 
     def __init__(self) -> None:
-        self._calls, self._warned = 0, False
+        self._calls = 0
+        self._warned = False
 
     def observe(self, dropped: bool) -> None:
         self._calls = self._calls + 1 if dropped else 0

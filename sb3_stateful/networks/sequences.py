@@ -1,63 +1,66 @@
 """What researchers are handed: whole sequences, time first, with actions as the env takes them."""
 
-from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor
 
 from sb3_stateful.cores.states import PolicyState
+from sb3_stateful.envs.actions import ActionMap
+from sb3_stateful.envs.spaces import by_path, n_choices
 
 
 class SequenceDistribution:
     """The action distribution at each step. Every result starts with the axes ``[T, B]``.
 
     :param rows: The same distributions, with those two axes flattened.
-    :param to_env: Turns the actions of ``rows`` into the env's, and ``from_env`` turns them back.
     """
 
-    def __init__(
-        self,
-        rows: Distribution,
-        shape: torch.Size,
-        to_env: Callable[[Tensor], Tensor],
-        from_env: Callable[[Tensor], Tensor],
-    ) -> None:
-        self._rows: Any = rows
-        self._shape, self._to_env, self._from_env = shape, to_env, from_env
+    def __init__(self, rows: Any, shape: torch.Size, actions: ActionMap) -> None:
+        self._rows = rows
+        self._shape = shape
+        self._actions = actions
+
+    def _by_step(self, rows: Tensor | None) -> Any:
+        return None if rows is None else rows.unflatten(0, self._shape)
 
     @property
     def probs(self) -> Tensor:
         """For discrete actions, the probability of each choice, laid out as a mask is."""
-        return self._rows.probs.unflatten(0, self._shape)
+        return self._by_step(self._rows.probs)
 
     @property
     def stddev(self) -> Tensor:
         """For Box actions, the Gaussian's, before any squashing."""
-        return self._rows.distribution.stddev.unflatten(0, self._shape)
+        return self._by_step(getattr(self._rows, "distribution", self._rows).stddev)
 
-    def log_prob(self, actions: Tensor) -> Tensor:
-        return self._rows.log_prob(self._from_env(actions.flatten(0, 1))).view(self._shape)
+    @property
+    def q_values(self) -> Tensor:
+        """Under DQN, the value of each action."""
+        return self._by_step(self._rows.q_values)
+
+    def log_prob(self, actions: Tensor) -> Tensor | None:
+        """It is ``None`` for an actor that is deterministic."""
+        return self._by_step(self._rows.log_prob(self._actions.from_env(actions).float()))
 
     def entropy(self) -> Tensor | None:
-        """It is ``None`` for squashed gSDE actions, which have no formula for it."""
-        return None if (entropy := self._rows.entropy()) is None else entropy.view(self._shape)
+        """It is ``None`` where there is no formula for it, as for squashed actions."""
+        return self._by_step(self._rows.entropy())
 
     def sample(self) -> Tensor:
-        return self._to_env(self._rows.sample()).unflatten(0, self._shape)
+        return self._by_step(self._actions.to_env(self._rows.sample(), clip=False))
 
     def mode(self) -> Tensor:
-        return self._to_env(self._rows.mode()).unflatten(0, self._shape)
+        return self._by_step(self._actions.to_env(self._rows.mode(), clip=False))
 
 
 class SequenceOutput(NamedTuple):
     distribution: SequenceDistribution
-    values: Tensor
-    """``[T, B]``"""
+    values: Tensor | None
+    """``[T, B]``: V, or off policy the lowest Q of the actions."""
     log_prob: Tensor | None
     """``[T, B]``, if actions were given."""
     features: Tensor
@@ -78,7 +81,10 @@ class SequenceBatch(NamedTuple):
     """Each row's share of a mean. It is 0 in a row that must not be learned from."""
     action_masks: Tensor | None
     returns: Tensor
-    advantages: Tensor
+    """Off policy, these are only the discounted rewards of ``n_steps``."""
+    advantages: Tensor | None
+    policy: Any
+    """The policy that this batch trains, which in a game is one group's."""
 
 
 def sequence_rows(observations: Any, space: spaces.Space, device: torch.device) -> tuple[Any, torch.Size]:
@@ -86,7 +92,7 @@ def sequence_rows(observations: Any, space: spaces.Space, device: torch.device) 
     if not isinstance(space, spaces.Dict):
         tensor = as_sequence("observations", observations, space, device)
         return tensor.flatten(0, 1), tensor.shape[:2]
-    if not isinstance(observations, Mapping) or not space.keys() <= observations.keys():
+    if len(observations := by_path(observations, space)) < len(space):
         raise ValueError(f"observations must be one dict with the keys {list(space)}, each of shape [T, B, ...].")
     shape = torch.Size(np.shape(observations[next(iter(space))])[:2])
     parts = {key: as_sequence(f"observations[{key!r}]", observations[key], space[key], device, shape) for key in space}
@@ -115,7 +121,8 @@ def as_sequence(
     name: str, value: Any, space: spaces.Space, device: torch.device, steps_and_envs: torch.Size | None = None
 ) -> Tensor:
     """Check that ``value`` is ``[T, B]`` members of ``space``. An image may have its channels last, as in its env."""
-    tensor, shape = _tensor(value), space.shape or ()
+    tensor = _tensor(value)
+    shape = space.shape or ()
     if is_image_space(space) and tensor.ndim == 5 and tensor.shape[2:] != shape:
         tensor = tensor.movedim(4, 2)
     if tensor.ndim < 2 or tensor.shape != (*(steps_and_envs or tensor.shape[:2]), *shape) or not tensor.numel():
@@ -128,7 +135,7 @@ def as_sequence(
             f"{name} holds NaN or infinity, at step {int(tensor.isfinite().logical_not().nonzero()[0, 0])}."
         )
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        choices, sizes = tensor.numpy(force=True) - space.start, getattr(space, "nvec", getattr(space, "n", None))
-        if (is_outside := (choices < 0) | (choices >= sizes) | (choices % 1 != 0)).any():
+        choices = tensor.numpy(force=True) - space.start
+        if (is_outside := (choices < 0) | (choices >= n_choices(space)) | (choices % 1 != 0)).any():
             raise ValueError(f"{name} holds a value outside {space}, at step {np.argwhere(is_outside)[0, 0]}.")
     return tensor.to(device)

@@ -1,22 +1,26 @@
 """What ``policy_kwargs`` mean, for every policy under every algorithm."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import NatureCNN
 from torch import nn
 
-from sb3_stateful._options import POLICY_OPTIONS, as_declared, converted, reject_unknown, warn_of_no_effect
-from sb3_stateful._values import plain_number
+from sb3_stateful._options import as_declared, merged, reject_unknown, warn_of_no_effect
+from sb3_stateful._values import is_none, plain_number
 from sb3_stateful.cores import Core
-from sb3_stateful.networks.features import Pixels, extractor_options
-from sb3_stateful.networks.named_cores import build_core
+from sb3_stateful.masking.layout import MASK_KEY
+from sb3_stateful.networks.features import Extraction, Pixels, channels_first
+from sb3_stateful.networks.named_cores import build_core, default_core_kwargs
+from sb3_stateful.networks.options import PolicyOptions, Role
 from sb3_stateful.networks.spiking import SpikingRecipe
 
 
 class NetworkSpec:
-    """A policy's options, converted and checked, and the parts of networks that they describe.
+    """A policy's options, checked and over its role's defaults, and the parts of networks that they describe.
 
     :param known: The options that the policy takes. ``owner`` names it in the error for any other.
     :param spiking: The defaults of a spiking actor, if the policy has one. ``core`` and ``core_kwargs`` then describe
@@ -24,76 +28,100 @@ class NetworkSpec:
     """
 
     def __init__(
-        self, owner: str, options: Mapping[str, Any], known: Collection[str], spiking: SpikingRecipe | None = None
+        self, owner: str, given: Mapping[str, Any], known: Collection[str], role: Role, spiking: SpikingRecipe | None
     ) -> None:
-        reject_unknown(owner, options, known)
-        self.options = options = converted(options, POLICY_OPTIONS)
-        self.spiking = None if spiking is None else spiking.with_options(options)
-        self._core = "lstm" if spiking else options.get("core", "lstm")
-        self._core_kwargs = _core_kwargs(options, {} if spiking else options.get("core_kwargs") or {})
-        if spiking and options.get("skip_connection"):
+        reject_unknown(owner, given, known)
+        self.given = PolicyOptions.read(owner, {name: x for name, x in given.items() if not is_none(x)}).given
+        self._critic = "qf" if role.critic == "q" else "vf"
+        defaults = dict(role.defaults)
+        core_defaults = defaults.pop("core_kwargs", {})
+        self._default_layers = self._by_network(defaults.pop("net_arch", {}))
+        self.options = options = PolicyOptions.read(owner, merged(defaults, self.given))
+        self._refuse_what_cannot_work(role, spiking)
+        self._layers = None if options.net_arch is None else self._by_network(options.net_arch)
+        self.spiking = None if spiking is None else spiking.with_options(options.given)
+        self._core = "lstm" if spiking else options.core
+        self._core_kwargs = default_core_kwargs(self._core, core_defaults) | _core_kwargs(options, bool(spiking))
+
+    def _refuse_what_cannot_work(self, role: Role, spiking: SpikingRecipe | None) -> None:
+        options = self.options
+        for name, reason in role.refused().items():
+            if self.given.get(name):
+                raise ValueError(f"This algorithm does not take {name}={self.given[name]!r}, because {reason}.")
+        if isinstance(options.net_arch, dict):
+            reject_unknown("net_arch", options.net_arch, ("pi", "vf", "qf") if role.critic else ("pi",))
+        if spiking and options.skip_connection:
             raise ValueError("A spiking actor has no layers after its core for skip_connection to feed. Leave it out.")
-        if "lr" in (options.get("optimizer_kwargs") or {}):
+        if options.shared_lstm and options.enable_critic_lstm:
+            raise ValueError("shared_lstm=True needs enable_critic_lstm=False: the critic can use only one core.")
+        if options.squash_output and not options.use_sde:
+            raise ValueError("squash_output=True needs gSDE. Pass use_sde=True to the algorithm.")
+        if "lr" in (options.optimizer_kwargs or {}):
             warn_of_no_effect("optimizer_kwargs['lr']", "the algorithm's learning_rate replaces it")
 
-    def layers(self, *names: str, default: Sequence[int] = ()) -> list[int]:
-        """The widths that ``net_arch`` gives the first of these networks that it names."""
-        net_arch = self.options.get("net_arch")
-        if isinstance(net_arch, dict):
-            return next((net_arch[name] for name in names if name in net_arch), list(default))
-        return list(default if net_arch is None else net_arch)
+    def _by_network(self, net_arch: Any) -> dict[str, list[int]]:
+        """A critic's layers may go under either of SB3's names."""
+        if not isinstance(net_arch, dict):
+            return {"actor": net_arch, "critic": net_arch}
+        other = "vf" if self._critic == "qf" else "qf"
+        if {"vf", "qf"} <= net_arch.keys():
+            warn_of_no_effect(f"net_arch[{other!r}]", f"net_arch[{self._critic!r}] gives the critic's layers")
+        names = [("pi", "actor"), (other, "critic"), (self._critic, "critic")]
+        return {network: net_arch[name] for name, network in names if name in net_arch}
 
-    def check_networks(self, *names: str) -> None:
-        """Raise if ``net_arch`` names a network that is not one of these."""
-        if isinstance(net_arch := self.options.get("net_arch"), dict):
-            reject_unknown("net_arch", net_arch, names)
+    def layers(self, network: str, extraction: Extraction) -> list[int]:
+        """The hidden widths of the ``"actor"`` or the ``"critic"``. With no word of them at all, they are SB3's."""
+        if self._layers is None and not self._default_layers:
+            return [] if extraction.extractor_class is NatureCNN else [64, 64]
+        return (self._default_layers | (self._layers or {})).get(network, [])
 
-    def for_sb3(self, space: spaces.Space, names: Collection[str]) -> dict[str, Any]:
-        """The options that one of SB3's policies takes, by ``names``, with the features extractor for ``space``."""
-        options = {name: value for name, value in self.options.items() if name in names}
-        if options.get("optimizer_kwargs"):
-            options["optimizer_kwargs"] = self._optimizer()[1]
-        return extractor_options(space, options)
+    def extraction(self, space: spaces.Space, for_actor: bool = False, is_state: bool = False) -> Extraction:
+        """How features come from ``space``. A spiking actor that convolves an image itself gets the pixels."""
+        options = self.options
+        if is_state:
+            return Extraction.of(space, None, {}, options.normalize_images)
+        is_free = for_actor and options.features_extractor_class is None
+        if is_free and self.spiking is not None and self.spiking.reads_images(channels_first(space)):
+            return Extraction.of(space, Pixels, {}, options.normalize_images)
+        chosen = options.features_extractor_class, options.features_extractor_kwargs
+        return Extraction.of(space, *chosen, options.normalize_images)
 
-    def actor_extractor(self, space: spaces.Space) -> dict[str, Any]:
-        """The options that hand the pixels to a spiking network that convolves them itself, if the actor has one."""
-        is_chosen = self.options.get("features_extractor_class") is not None
-        if is_chosen or self.spiking is None or not self.spiking.reads_images(space):
-            return {}
-        return {"features_extractor_class": Pixels, "features_extractor_kwargs": {}}
+    def normalizes(self, key: Any, space: spaces.Space) -> bool:
+        """Whether that part of an observation gets running statistics."""
+        if isinstance(chosen := self.options.normalize_observations, list):
+            return key in chosen
+        is_scaled = self.options.normalize_images and is_image_space(space)
+        return chosen and isinstance(space, spaces.Box) and key != MASK_KEY and not is_scaled
 
     def core(self, input_size: int) -> Core:
         """A critic's core, or that of an actor that does not spike."""
         return build_core(self._core, input_size, self._core_kwargs)
 
-    def actor_core(self, input_size: int, n_outputs: int, space: spaces.Space) -> Core:
-        """A spiking actor gives the ``n_outputs`` itself. Any other core needs a head."""
+    def actor_core(self, input_size: int, n_outputs: int, extraction: Extraction) -> Core:
+        """A spiking actor gives the ``n_outputs`` itself. Any other core needs layers after it."""
         if self.spiking is None:
             return self.core(input_size)
-        return self.spiking.build(input_size, n_outputs, space, self.layers("pi"))
+        return self.spiking.build(input_size, n_outputs, extraction.shown, (self._layers or {}).get("actor", ()))
 
     def optimizer(
-        self, parameters: Iterable[nn.Parameter], learning_rate: float, defaults: Mapping[str, Any] | None = None
+        self, parameters: Iterable[nn.Parameter], learning_rate: float, adam_defaults: Mapping[str, Any]
     ) -> torch.optim.Optimizer:
         """Adam is fused unless its options rule that out: one call then replaces a dozen per parameter."""
-        optimizer_class, options = self._optimizer()
-        is_adam = optimizer_class in (torch.optim.Adam, torch.optim.AdamW)
-        fused = {"fused": True} if is_adam and not {"foreach", "differentiable"} & options.keys() else {}
-        return optimizer_class(parameters, **{"lr": learning_rate, **fused, **(defaults or {}), **options})
-
-    def _optimizer(self) -> tuple[Any, dict[str, Any]]:
-        optimizer_class = self.options.get("optimizer_class", torch.optim.Adam)
-        return optimizer_class, as_declared(optimizer_class, self.options.get("optimizer_kwargs") or {})
+        cls = self.options.optimizer_class
+        given = self.options.optimizer_kwargs
+        options = adam_defaults if given is None and cls is torch.optim.Adam else as_declared(cls, given or {})
+        is_fused = cls in (torch.optim.Adam, torch.optim.AdamW) and not {"foreach", "differentiable"} & options.keys()
+        return cls(parameters, **{"lr": learning_rate, **({"fused": True} if is_fused else {}), **options})
 
 
-def _core_kwargs(options: Mapping[str, Any], core_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """``core_kwargs`` with the options that have a second name, from when the core was always an LSTM."""
-    merged = dict(core_kwargs)
-    sizes = {"hidden_size": options.get("lstm_hidden_size"), "n_layers": options.get("n_lstm_layers")}
-    for name, value in ((options.get("lstm_kwargs") or {}) | sizes).items():
-        if value is not None and plain_number(merged.setdefault(name, value)) != plain_number(value):
+def _core_kwargs(options: PolicyOptions, is_spiking: bool) -> dict[str, Any]:
+    """``core_kwargs`` with the options that sb3-contrib has for its LSTM."""
+    kwargs = {} if is_spiking else dict(options.core_kwargs)
+    sizes = {"hidden_size": options.lstm_hidden_size, "n_layers": options.n_lstm_layers}
+    for name, value in (options.lstm_kwargs | sizes).items():
+        if value is not None and plain_number(kwargs.setdefault(name, value)) != plain_number(value):
             raise ValueError(
-                f"The core's {name} is given twice: {merged[name]!r} in core_kwargs, and {value!r} under "
+                f"The core's {name} is given twice: {kwargs[name]!r} in core_kwargs, and {value!r} under "
                 "sb3-contrib's name for it. Keep one."
             )
-    return merged
+    return kwargs

@@ -50,7 +50,8 @@ class SpikingRecipe:
 
     def reads_images(self, space: spaces.Space) -> bool:
         """Whether the core is an snntorch network that takes the observation in its own shape, and not flat."""
-        kwargs, shape = self.core_kwargs or {}, space.shape or ()
+        kwargs = self.core_kwargs or {}
+        shape = space.shape or ()
         if (
             len(shape) < 2
             or not issubclass(choose("core", self.core, _CORES, Core), SnnTorchCore)
@@ -71,7 +72,8 @@ class SpikingRecipe:
                 "features_extractor_class, or start net with nn.Unflatten."
             )
         encoder = self._build_encoder(int(input_size), space, reads_images)
-        core_class, core_kwargs = choose("core", self.core, _CORES, Core), dict(self.core_kwargs or {})
+        core_class = choose("core", self.core, _CORES, Core)
+        core_kwargs = dict(self.core_kwargs or {})
         neuron = self.layer_defaults
         if reads_images:
             core_kwargs["input_shape"] = core_kwargs.get("input_shape") or space.shape
@@ -84,7 +86,8 @@ class SpikingRecipe:
             neuron = core_kwargs = neuron | {"hidden_size": widths[0] if repeated else widths} | core_kwargs
         core = build_core(core_class, encoder.output_size, core_kwargs)
 
-        decoder_class, decoder_kwargs = choose("decoder", self.decoder, DECODERS, Decoder), self.decoder_kwargs or {}
+        decoder_class = choose("decoder", self.decoder, DECODERS, Decoder)
+        decoder_kwargs = self.decoder_kwargs or {}
         if decoder_class is PopulationDecoder:  # Its neurons are of the same kind as those of the layers.
             inherited = {k: v for k, v in neuron.items() if k not in _LAYER_OPTIONS}
             inherited = {k: _for_any_width(k, v) for k, v in inherited.items()}

@@ -1,20 +1,40 @@
 """Target networks, which follow the trained ones slowly."""
 
+import copy
+from collections.abc import Iterable
+
 import torch
 from torch import nn
 
 
-class Targets:
-    """Finds the source of each target weight by name, so that a source may be pruned or parametrised.
+class Target(nn.Module):
+    """A frozen copy of a whole policy, so that whatever its class overrides holds for targets too.
 
-    :param pairs: Each is a network and its target.
+    It finds the source of each weight by name, so that a source may be pruned or parametrised.
+
+    :param shared: Modules that are not copied.
     """
 
-    def __init__(self, *pairs: tuple[nn.Module, nn.Module]) -> None:
-        modules = [each for pair in pairs for each in zip(*(network.modules() for network in pair), strict=True)]
-        self._weights = [(*pair, name) for pair in modules for name, _ in pair[1].named_parameters(recurse=False)]
-        buffers = ((*pair, name) for pair in modules for name, _ in pair[1].named_buffers(recurse=False))
+    def __init__(self, policy: nn.Module, shared: Iterable[object]) -> None:
+        super().__init__()
+        self.policy = copy.deepcopy(policy, {id(part): part for part in shared})
+        self._sources = list(policy.modules())
+        pairs = [pair for pair in zip(self._sources, self.policy.modules(), strict=True) if pair[0] is not pair[1]]
+        self._weights = [(*pair, name) for pair in pairs for name, _ in pair[1].named_parameters(recurse=False)]
+        buffers = ((*pair, name) for pair in pairs for name, _ in pair[1].named_buffers(recurse=False))
         self._statistics = [(source, target, name) for source, target, name in buffers if "running_" in name]
+        for _, target, name in self._weights:
+            getattr(target, name).requires_grad_(False)
+        for _, target in pairs:
+            target.training = False
+
+    def follows(self, policy: nn.Module) -> bool:
+        """Whether ``policy``, which holds this target, still has the modules that were copied."""
+        return set(self._sources) == {each for name, each in policy.named_modules() if name.split(".")[0] != "target"}
+
+    def train(self, mode: bool = True) -> "Target":
+        """It stays in evaluation mode."""
+        return self
 
     @torch.no_grad()
     def move(self, tau: float) -> None:

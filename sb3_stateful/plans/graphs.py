@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-_WARM_UP = 2  # These first calls build the kernels, check them, and give the optimisers their state.
+_WARM_UP = 2  # A function's first calls build the kernels, check them, and give the optimisers their state.
 _TOLERANCE = 1e-4
-_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 is_capturing: ContextVar[bool] = ContextVar("is_capturing", default=False)
@@ -27,7 +27,8 @@ def serves(device: torch.device) -> bool:
 def capture(run: Callable[[], Any], device: torch.device) -> tuple[Callable[[], None], Any]:
     """A function that repeats ``run``, and the result that it overwrites. This may also make the changes of a run."""
     with torch.cuda.device(device):
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
+        graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):  # cuBLAS and autograd set things up for each stream, which a graph cannot hold.
             run()
@@ -46,7 +47,9 @@ class Graph:
     def __init__(self, job: str, policy: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self.obstacle: str | None = None
         """Why the function cannot be captured, once that is known."""
-        self._job, self._policy, self._optimizers = job, policy, optimizers
+        self._job = job
+        self._policy = policy
+        self._optimizers = optimizers
         self._device = next(policy.parameters()).device
         self._signature: Any = None
         self._replay: Callable[[], None] | None = None
@@ -56,28 +59,28 @@ class Graph:
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         settings = [{name: value for name, value in group.items() if name not in ("params", "lr")} for group in groups]
         if (signature := (settings, list(map(Tensor.data_ptr, self._optimizer_state())))) != self._signature:
-            self._signature, self._n_calls, self._replay = signature, 0, None
+            self._signature = signature
+            self._n_calls = 0
+            self._replay = None
         self._n_calls += 1
         if self.obstacle is not None or self._n_calls <= _WARM_UP:
             return function(*args)
         if self._replay is None:
             return self._first_replay(torch.set_grad_enabled(torch.is_grad_enabled())(function), args, groups)
-        for target, source in zip(self._inputs, _tensors(args), strict=True):
-            target.copy_(source, non_blocking=True)
+        torch._foreach_copy_(self._inputs, tensors_in(args), non_blocking=True)
         for rate, group in zip(self._rates, groups, strict=True):
             rate.fill_(group["lr"])
         self._replay()
         return self._result
 
     def _optimizer_state(self) -> list[Tensor]:
-        states = (state for optimizer in self._optimizers for state in optimizer.state.values())
-        return [value for state in states for value in state.values() if isinstance(value, Tensor)]
+        return tensors_in([optimizer.state for optimizer in self._optimizers])
 
-    @torch.inference_mode(False)  # Its tensors outlive the call.
+    @torch.inference_mode(False)  # A graph outlives any inference mode.
     def _first_replay(self, function: Callable[..., Any], args: tuple[Any, ...], groups: list[dict[str, Any]]) -> Any:
         """Capture, and compare with an ordinary run from the same weights, optimiser state and random numbers."""
         inputs = tree_map_only(Tensor, lambda each: each.detach().to(self._device, copy=True), args)
-        self._inputs = _tensors(inputs)
+        self._inputs = tensors_in(inputs)
         self._rates = [torch.tensor(float(group["lr"]), device=self._device) for group in groups]
         state = [
             each.detach() for each in (*self._policy.parameters(), *self._policy.buffers(), *self._optimizer_state())
@@ -90,12 +93,12 @@ class Graph:
         changed = [*state, *self._inputs]
         try:
             with _undone(changed, self._device), _NoHost():
-                expected = list(map(Tensor.clone, [*_tensors(run()), *state]))
+                expected = list(map(Tensor.clone, tensors_in(run(), state)))
             with _undone(changed, self._device):
                 replay, self._result = capture(run, self._device)
             with _undone(changed, self._device):
                 replay()
-                _require_equal([*_tensors(self._result), *state], expected)
+                _require_equal(tensors_in(self._result, state), expected)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:  # CUDA and torch report whatever a capture cannot hold in this way.
@@ -109,8 +112,15 @@ class Graph:
         return self._result
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+def tensors_in(*values: Any) -> list[Tensor]:
+    """The tensors among ``tree_leaves``, in a tenth of the time."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list | dict):
+            found += tensors_in(*value.values() if isinstance(value, dict) else value)
+    return found
 
 
 def _require_equal(actual: list[Tensor], expected: list[Tensor]) -> None:
@@ -122,7 +132,8 @@ def _require_equal(actual: list[Tensor], expected: list[Tensor]) -> None:
 @contextlib.contextmanager
 def _capturable(groups: list[dict[str, Any]], rates: list[Tensor]) -> Iterator[None]:
     """Only inside this do the optimisers hold tensors for rates, so schedules and saved files see nothing new."""
-    before, token = [dict(group) for group in groups], is_capturing.set(True)
+    before = [dict(group) for group in groups]
+    token = is_capturing.set(True)
     try:
         for group, rate in zip(groups, rates, strict=True):
             if not group.get("fused"):
@@ -138,10 +149,12 @@ def _capturable(groups: list[dict[str, Any]], rates: list[Tensor]) -> Iterator[N
 @contextlib.contextmanager
 def _undone(tensors: list[Tensor], device: torch.device) -> Iterator[None]:
     before = list(map(Tensor.clone, tensors))
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    state = generator.get_state()
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
+        yield
     finally:
+        generator.set_state(state)
         for tensor, value in zip(tensors, before, strict=True):
             tensor.copy_(value)
 
@@ -150,8 +163,9 @@ class _NoHost(TorchDispatchMode):
     """Finds what would break a capture before one is begun, since a broken one can leave CUDA unusable."""
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = operation.overloadpacket.__name__, kwargs or {}
-        if _READS_VALUES.intersection(operation.tags):
+        name = operation.overloadpacket.__name__
+        kwargs = kwargs or {}
+        if READS_VALUES.intersection(operation.tags):
             raise RuntimeError(f"it reads a value on the host, with {name}")
         if name in ("_to_copy", "copy_"):
             target = args[1].device if name == "copy_" else kwargs.get("device") or args[0].device

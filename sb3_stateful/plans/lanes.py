@@ -4,6 +4,8 @@ Each call computes the same thing in whichever thread it runs, so the results do
 """
 
 import functools
+import graphlib
+import heapq
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +17,7 @@ from numpy.lib.array_utils import byte_bounds
 from sb3_stateful.kernels.tape import Call
 
 Step = Callable[[], Any]
+Work = list[tuple[int, Step, list[int]]]  # Each call's index, its step, and the calls that it awaits in other lanes
 
 _WAKING = 1e-4  # It takes a thread about this many seconds to hear from another.
 _LEAST_GAIN = 1e-3  # Starting threads, and taking turns with the interpreter, costs less than this many seconds.
@@ -25,45 +28,67 @@ def in_lanes(calls: list[Call], steps: list[Step], seconds: list[float], n_threa
     if sum(seconds) < 2 * _LEAST_GAIN:
         return steps
     needs = _needs(calls)
-    lanes: list[list[int]] = [[] for _ in range(n_threads)]
-    lane_of: dict[int, int] = {}
-    ends: dict[int, float] = {}
-
-    def start(index: int, number: int) -> float:
-        free = ends[lanes[number][-1]] if lanes[number] else _WAKING * (number > 0)
-        return max([free, *(ends[each] + _WAKING * (lane_of[each] != number) for each in needs[index])])
-
-    while len(ends) < len(calls):  # Of the calls that are ready, the one that can start first goes next.
-        ready = (index for index in range(len(calls)) if index not in ends and needs[index] <= ends.keys())
-        began, index, number = min(
-            (start(index, number), index, number) for index in ready for number in range(n_threads)
-        )
-        lanes[number].append(index)
-        lane_of[index], ends[index] = number, began + seconds[index]
-    if max(ends.values()) > sum(seconds) - _LEAST_GAIN:
+    order = graphlib.TopologicalSorter(dict(enumerate(needs)))
+    order.prepare()
+    lanes = [_Lane(_WAKING * (number > 0)) for number in range(n_threads)]
+    placed: dict[int, tuple[float, int, _Lane]] = {}  # When each call ends, its turn, and its lane
+    for turn in range(len(calls)):  # Of the calls that are ready, the one that can start first goes next.
+        for index in order.get_ready():
+            for lane in lanes:
+                heard = (end + _WAKING * (other is not lane) for end, _, other in map(placed.__getitem__, needs[index]))
+                heapq.heappush(lane.coming, (max(heard, default=0), index))
+        began, index, number = min((*lane.first(placed), number) for number, lane in enumerate(lanes))
+        lane = lanes[number]
+        last_needed = {placed[each][2]: each for each in sorted(needs[index], key=placed.__getitem__)}
+        last_needed.pop(lane, None)
+        lane.work.append((index, steps[index], list(last_needed.values())))
+        lane.free = began + seconds[index]
+        placed[index] = lane.free, turn, lane
+        order.done(index)
+    if max(lane.free for lane in lanes) > sum(seconds) - _LEAST_GAIN:
         return steps
+    return [functools.partial(_run, [lane.work for lane in lanes if lane.work])]
 
-    def awaited(index: int) -> list[int]:
-        """The last call that it needs in each other lane."""
-        others = (lane for lane in lanes if index not in lane)
-        return [last for lane in others for last in [each for each in lane if each in needs[index]][-1:]]
 
-    return [functools.partial(_run, [[(i, steps[i], awaited(i)) for i in lane] for lane in lanes if lane])]
+class _Lane:
+    """A thread's work so far, when it is free, and heaps of the calls that could start by then or only later."""
+
+    def __init__(self, free: float) -> None:
+        self.work: Work = []
+        self.free = free
+        self.due: list[int] = []
+        self.coming: list[tuple[float, int]] = []
+
+    def first(self, placed: dict[int, Any]) -> tuple[float, int]:
+        """The earliest start of any call in this lane, and that call."""
+        while self.coming and (self.coming[0][0] <= self.free or self.coming[0][1] in placed):
+            heapq.heappush(self.due, heapq.heappop(self.coming)[1])
+        while self.due and self.due[0] in placed:
+            heapq.heappop(self.due)
+        return (self.free, self.due[0]) if self.due else self.coming[0]
 
 
 def _needs(calls: list[Call]) -> list[set[int]]:
-    """For each call, the earlier ones that it shares memory with, where either writes to it."""
-    rows = [(i, *byte_bounds(array), array.flags.writeable) for i, call in enumerate(calls) for array in call.arrays()]
-    index, low, high, writes = np.array(rows, np.int64).T
-    clashes = (low[:, None] < high) & (low < high[:, None]) & (writes[:, None] | writes > 0) & (index < index[:, None])
-    return [set(index[clashes[index == i].any(0)].tolist()) for i in range(len(calls))]
+    """For each call, the last writers of its memory, and the readers since then of the memory that it writes."""
+    rows = [(i, array.flags.writeable, byte_bounds(array)) for i, call in enumerate(calls) for array in call.arrays()]
+    # Memory is cut into pieces at the ends of every array.
+    piece_at = {edge: piece for piece, edge in enumerate(sorted({edge for *_, bounds in rows for edge in bounds}))}
+    users = [[-1] for _ in piece_at]  # Each piece's last writer, and then its readers
+    needs: list[set[int]] = [set() for _ in calls]
+    for index, writes, (low, high) in rows:
+        for piece in users[piece_at[low] : piece_at[high]]:
+            needs[index].update(piece if writes else piece[:1])
+            if writes:
+                piece.clear()
+            piece.append(index)
+    return [each - {-1, index} for index, each in enumerate(needs)]
 
 
-def _run(lanes: list[list[tuple[int, Step, list[int]]]]) -> None:
+def _run(lanes: list[Work]) -> None:
     done = {index: threading.Event() for lane in lanes for *_, awaited in lane for index in awaited}
 
     @np.errstate(all="ignore")
-    def run_lane(lane: list[tuple[int, Step, list[int]]]) -> None:
+    def run_lane(lane: Work) -> None:
         try:
             for index, step, awaited in lane:
                 for other in awaited:

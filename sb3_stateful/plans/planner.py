@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sb3_stateful.kernels.backend import backend_for
-from sb3_stateful.plans import graphs
+from sb3_stateful.plans.graphs import Graph, tensors_in
 from sb3_stateful.plans.guard import Guard, hooks_in, obstacle_in
 from sb3_stateful.plans.transfer import to_device, to_host
 
@@ -23,13 +23,13 @@ if TYPE_CHECKING:
 Results = tuple[Sequence[Tensor], Sequence[Tensor]]
 Inference = Callable[[Sequence[Any]], tuple[list[np.ndarray], list[Tensor]]]
 
-_MOST_PLANS = 16  # This is for each job.
+_MOST_PLANS = 16  # Each job may have this many plans, or this many graphs for each optimiser.
 _TOO_MANY = f"it has already been compiled for {_MOST_PLANS} other shapes of input"
 _MOST_WASTED = 8  # Recording takes as long as some dozens of calls, so a policy that keeps changing stays in torch.
 
 
 class Planner:
-    """A policy's plans. A copy of the policy, or its file, gets none.
+    """A policy's plans. A deep copy of the policy, or its file, gets none.
 
     The functions that it gives out serve arguments of the same shapes, until code of a user's may have changed the
     policy. Each takes a ``key``, which stands for all that the work depends on apart from its arguments and the policy.
@@ -41,7 +41,7 @@ class Planner:
         self._recorded: dict[Hashable, tuple[Guard, Plan | None, str | None]] = {}
         self._n_wasted: collections.Counter[str] = collections.Counter()
         self.uses_graphs = False
-        self._graphs: dict[Hashable, tuple[Guard, graphs.Graph]] = {}
+        self._graphs: dict[Hashable, tuple[Guard, Graph]] = {}
         self._culprits: dict[str, str] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,18 +77,18 @@ class Planner:
     ) -> Callable[..., Any] | None:
         """``function`` as a CUDA graph, or ``None`` if the policy has hooks. Any class of module may be in a graph."""
         shapes = [(leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else leaf for leaf in tree_leaves(example)]
-        key = job, key, policy.training, *map(id, optimizers), *shapes
+        key = job, tuple(map(id, optimizers)), key, id(policy), policy.training, *shapes
         if key in self._graphs and not self._graphs[key][0].holds():
             self._graphs = {}
         if key not in self._graphs:
             parts = dict(_parts(job, policy))
             obstacles = [f"{name} {hooks}" for name, part in parts.items() if (hooks := hooks_in(part))]
-            if sum(other[0] == job for other in self._graphs) >= _MOST_PLANS:  # type: ignore[index]
+            if sum(other[:2] == key[:2] for other in self._graphs) >= _MOST_PLANS:  # type: ignore[index]
                 obstacles.append(_TOO_MANY)
             if obstacles:
                 self.obstacles[job] = obstacles[0]
                 return None
-            self._graphs[key] = Guard(list(parts.values())), graphs.Graph(job, policy, optimizers)
+            self._graphs[key] = Guard(list(parts.values())), Graph(job, policy, optimizers)
         graph = self._graphs[key][1]
 
         def call(*args: Any) -> Any:
@@ -120,25 +120,28 @@ class Planner:
             gradients = torch.autograd.grad(result[0], weights, allow_unused=True) if result[0].requires_grad else ()
             return tree_map_only(Tensor, Tensor.detach, result), _apart(gradients, weights) or [None] * len(weights)
 
-        self.obstacles["update"], key = obstacle, (key, *map(id, weights))
+        self.obstacles["update"] = obstacle
+        key = key, *map(id, weights)
         prepare: Any = self.graphed if self.uses_graphs else self._plan
-        if obstacle is not None or (plan := prepare("update", policy, recorded, _tensors_in(example), key)) is None:
+        if obstacle is not None or (plan := prepare("update", policy, recorded, tensors_in(example), key)) is None:
             return lambda *args: (loss_of(*args), None)
         if self.uses_graphs:
-            return lambda *args: plan(*_tensors_in(args))
+            return lambda *args: plan(*tensors_in(*args))
         targets = list(map(torch.from_numpy, plan.inputs))
 
         def replayed(*args: Any) -> Any:
-            torch._foreach_copy_(targets, _tensors_in(args))
+            torch._foreach_copy_(targets, tensors_in(*args))
             plan.replay()
             return plan.result
 
         return replayed
 
     def _plan(self, job: str, policy: nn.Module, function: Any, example: Sequence[Any], key: Any) -> "Plan | None":
-        key = job, key, *[(each.shape, each.dtype) for each in example]
+        # copy.copy gives two policies one planner, but each its own attributes.
+        key = job, key, id(policy), *[(each.shape, each.dtype) for each in example]
         if (found := self._recorded.get(key)) is not None and not found[0].holds():
-            self._recorded, found = {}, None  # The other plans are as stale, and hold the old weights.
+            self._recorded = {}  # The other plans are as stale, and hold the old weights.
+            found = None
             self._n_wasted[job] += 1
         elif found is not None and self._n_wasted:
             del self._n_wasted[job]
@@ -182,8 +185,6 @@ def _parts(job: str, policy: nn.Module) -> Iterator[tuple[str, Any]]:
     """A policy may name, in ``unused_in``, the children that a job does not run."""
     unused = tuple(f"policy.{name}." for name in getattr(policy, "unused_in", {}).get(job, ()))
     yield from (pair for pair in policy.named_modules(prefix="policy") if not f"{pair[0]}.".startswith(unused))
-    if "action_dist" in vars(policy):
-        yield "policy.action_dist", policy.action_dist
 
 
 def _record(
@@ -192,10 +193,10 @@ def _record(
     from sb3_stateful.plans.recorder import Plan, UnrecordableError  # Importing the package must load no compiler.
 
     try:
-        plan, obstacle = Plan(function, [torch.as_tensor(each).numpy(force=True) for each in example]), None
+        outcome = Plan(function, example), None
     except UnrecordableError as error:
-        plan, obstacle = None, str(error)
-    return Guard([part for _, part in _parts(job, policy)]), plan, obstacle
+        outcome = None, str(error)  # type: ignore[assignment]
+    return Guard([part for _, part in _parts(job, policy)]), *outcome
 
 
 def _infer(plan: "Plan", args: Sequence[Any]) -> tuple[list[np.ndarray], list[Tensor]]:
@@ -213,17 +214,6 @@ def _infer_in_torch(
 ) -> tuple[list[np.ndarray], list[Tensor]]:
     hosted, kept = function(*to_device(args, device))
     return to_host(hosted), [each.clone() if copies else each for each in kept]
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    """``tree_leaves``, in a tenth of the time."""
-    found = []
-    for part in value.values() if isinstance(value, dict) else value:
-        if isinstance(part, Tensor):
-            found.append(part)
-        elif isinstance(part, tuple | list | dict):
-            found += _tensors_in(part)
-    return found
 
 
 def _apart(gradients: Sequence[Tensor | None], weights: list[Tensor]) -> list[Tensor | None]:

@@ -20,7 +20,9 @@ from sb3_stateful.kernels.tape import Call, read_only
 Array = np.ndarray
 Calls = list[Call] | None
 
-_MOST_BATCHED_WORK = 4_000_000  # Past this many multiply-adds, padding a team's layers costs more than calling BLAS.
+_LARGEST = torch.finfo(torch.float32).max
+_NARROW = 15  # torch's softmax is the quicker one on longer rows, which fill its vectors.
+_MOST_BATCHED_WORK = 4_000_000  # Past this many multiply-adds, padding the matrices costs more than calling BLAS.
 
 
 def _are_floats(*values: Any) -> bool:
@@ -47,18 +49,24 @@ def _ufunc(ufunc: np.ufunc, is_reversed: bool = False) -> Callable[..., Calls]:
     return stage
 
 
-def _elementwise(kernel: Callable[..., None]) -> Callable[..., Calls]:
-    def stage(*arrays: Array) -> Calls:
+def _elementwise(kernel: Callable[..., None], *defaults: float) -> Callable[..., Calls]:
+    """:param defaults: Those of the numbers that follow the arrays."""
+
+    def stage(*args: Any) -> Calls:
+        arrays = [each for each in args if isinstance(each, np.ndarray)]
+        pairs = zip([*args[len(arrays) :], *[None] * len(defaults)], defaults, strict=False)
+        numbers = [np.float32(default if given is None else given) for given, default in pairs]
         is_alike = _are_floats(*arrays) and _are_dense(*arrays) and len({array.shape for array in arrays}) == 1
-        return [Call(kernel, tuple(array.reshape(-1) for array in arrays))] if is_alike else None
+        return [Call(kernel, (*(array.reshape(-1) for array in arrays), *numbers))] if is_alike else None
 
     return stage
 
 
-def _on_last_axis(kernel: Callable[..., None], axis: int, *arrays: Array) -> Calls:
+def _on_last_axis(kernel: Callable[..., None], axis: int, *arrays: Array, widest: float = math.inf) -> Calls:
     if axis not in (-1, arrays[0].ndim - 1) or not (_are_floats(*arrays) and _are_dense(*arrays)):
         return None
-    return [Call(kernel, tuple(array.reshape(-1, array.shape[-1]) for array in arrays))]
+    width = math.prod(arrays[0].shape[-1:])
+    return [Call(kernel, tuple(array.reshape(-1, width) for array in arrays))] if 0 < width <= widest else None
 
 
 def _copy(out: Array, source: Array, *_: Any, **__: Any) -> Calls:
@@ -106,13 +114,15 @@ def _batched_product(out: Array, left: Array, right: Array, bias: Array | None =
     return None if None in stages else [call for calls in stages for call in calls or ()]
 
 
-def _sum(out: Array, x: Array, axes: list[int], _keepdim: bool = False) -> Calls:
-    if not (axes and x.size and _are_floats(out, x) and _are_dense(out, x)):
+def _sum(out: Array, x: Array, axes: Any = None, _keepdim: bool = False) -> Calls:
+    axes = list(axes or range(x.ndim))
+    if not (x.ndim and x.size and _are_floats(out, x) and _are_dense(out, x)):
         return None
     first, *_, last = sorted([axis % x.ndim for axis in axes] * 2)
     if last - first >= len(axes):
         return None
-    before, after = math.prod(x.shape[:first]), math.prod(x.shape[last + 1 :])
+    before = math.prod(x.shape[:first])
+    after = math.prod(x.shape[last + 1 :])
     if after == 1 and x.size > 2048 * before:  # A long run of neighbours is what NumPy sums best.
         return [Call(np.add.reduce, (x.reshape(before, -1), 1, None, out.reshape(before)))]
     return [Call(pointwise.total, (out.reshape(before, after), x.reshape(before, -1, after)))]
@@ -126,7 +136,7 @@ def _gather(out: Array, x: Array, axis: int, index: Array) -> Calls:
 
 
 def _mean(out: Array, x: Array, *options: Any) -> Calls:
-    calls = _sum(out, x, *options) if options else None
+    calls = _sum(out, x, *options)
     return calls and [*calls, Call(np.divide, (read_only(out), _operand(x.size // out.size), out))]
 
 
@@ -135,7 +145,7 @@ def _scatter(out: Array, x: Array, axis: int, index: Array, values: Any, adds: b
     if not (is_one_per_row and out.dtype == np.float32 and _are_dense(out, index, values := _operand(values))):
         return None
     values = np.broadcast_to(values.reshape(-1), index.size) if values.size in (1, index.size) else None
-    call = Call(pointwise.scatter, (out.reshape(index.size, -1), index.reshape(-1), values, np.float32(adds)))
+    call = Call(pointwise.scatter, (out.reshape(index.size, -1), index.reshape(-1), values, adds))
     return None if values is None else [call] if np.may_share_memory(out, x) else [Call(np.copyto, (out, x)), call]
 
 
@@ -143,15 +153,6 @@ def _power(out: Array, x: Array, power: Any) -> Calls:
     if isinstance(power, np.ndarray) or power not in (1, 2):
         return None
     return _copy(out, x) if power == 1 else _ufunc(np.square)(out, x)
-
-
-def _nan_to_num(out: Array, x: Array, nan: Any = None, _: Any = None, neginf: Any = None) -> Calls:
-    """Only for log-probabilities, which are never plus infinity."""
-    return (
-        _elementwise(pointwise.without_infinity)(out, x)
-        if nan is not None and math.isnan(nan) and neginf == 0
-        else None
-    )
 
 
 def _stack(out: Array, parts: list[Array], axis: int = 0) -> Calls:
@@ -173,34 +174,39 @@ def _argmax(out: Array, x: Array, axis: int | None = None, _keepdim: bool = Fals
 _UFUNCS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative}
 _UFUNCS |= {"exp": np.exp, "log": np.log, "sqrt": np.sqrt, "floor": np.floor, "reciprocal": np.reciprocal}
 _UFUNCS |= {"ge": np.greater_equal, "le": np.less_equal, "gt": np.greater, "eq": np.equal, "cos": np.cos, "sin": np.sin}
-_UFUNCS |= {"logical_and": np.logical_and, "isfinite": np.isfinite}
+_UFUNCS |= {"logical_and": np.logical_and, "isfinite": np.isfinite, "abs": np.abs, "lt": np.less, "ne": np.not_equal}
+_ACTIVATIONS = ("relu", "tanh", "tanh_backward", "sigmoid", "sigmoid_backward", "silu", "silu_backward")
 _STAGES: dict[str, Callable[..., Calls]] = {
     **{name + suffix: _ufunc(ufunc) for name, ufunc in _UFUNCS.items() for suffix in ("", "_")},
+    **{name: _elementwise(getattr(pointwise, name)) for name in _ACTIVATIONS},
     "rsub": _ufunc(np.subtract, is_reversed=True),
     "pow": _power,
-    "nan_to_num": _nan_to_num,
-    "sigmoid": _elementwise(pointwise.sigmoid),
-    "sigmoid_backward": _elementwise(pointwise.sigmoid_backward),
+    "nan_to_num": _elementwise(pointwise.nan_to_num, 0, _LARGEST, -_LARGEST),
+    "minimum": lambda out, x, limit: _clamp(out, x, None, limit),
+    "maximum": _clamp,
+    "leaky_relu": _elementwise(pointwise.leaky_relu, 0.01),
+    "leaky_relu_backward": _elementwise(pointwise.leaky_relu_backward, 0.01),
+    "_softmax": lambda out, x, axis, _: _on_last_axis(pointwise.softmax, axis, out, x, widest=_NARROW),
+    "_softmax_backward_data": lambda *args: _on_last_axis(
+        pointwise.softmax_backward, args[3], *args[:3], widest=_NARROW
+    ),
     "mean": _mean,
     "stack": _stack,
     "bmm": _batched_product,
     "scatter_": functools.partial(_scatter, adds=False),
     "scatter_add": functools.partial(_scatter, adds=True),
-    "masked_fill_": lambda out, _, mask, value: [Call(np.copyto, (out, np.array(value, out.dtype), "no", mask))],
+    "masked_fill_": lambda out, _, mask, value: [Call(np.copyto, (out, read_only(np.asarray(value)), "unsafe", mask))],
     "select_backward": lambda out, gradient, _, axis, index: _placed(out, gradient, axis, index),
     "slice_backward": lambda out, gradient, _, axis, *ends: _placed(out, gradient, axis, slice(*ends)),
     "clamp": _clamp,
     "clamp_": _clamp,
-    "tanh": _elementwise(pointwise.tanh),
-    "tanh_backward": _elementwise(pointwise.tanh_backward),
-    "relu": _elementwise(pointwise.relu),
-    "threshold_backward": lambda *args: None if args[3] else _elementwise(pointwise.relu_backward)(*args[:3]),
+    "threshold_backward": _elementwise(pointwise.threshold_backward, 0),
     "_log_softmax": lambda out, x, axis, _: _on_last_axis(pointwise.log_softmax, axis, out, x),
     "_log_softmax_backward_data": lambda *args: _on_last_axis(pointwise.log_softmax_backward, args[3], *args[:3]),
     "mm": _product,
     "addmm": lambda out, bias, left, right: _product(out, left, right, bias),
     "baddbmm": lambda out, bias, left, right: _batched_product(out, left, right, bias),
-    "sum": lambda out, x, *options: _sum(out, x, *options) if options else None,
+    "sum": _sum,
     "gather": _gather,
     "argmax": _argmax,
     "where": _where,

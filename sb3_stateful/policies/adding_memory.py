@@ -34,7 +34,7 @@ def options_with_memory(policy: RecurrentPolicy, core: Any, core_kwargs: dict[st
         name: [each.out_features for each in layers[:-1] if type(each) is nn.Linear]
         for name, layers in networks.items()
     }
-    options = {name: value for name, value in policy.spec.options.items() if name not in _OF_THE_CORE}
+    options = {name: value for name, value in policy.spec.given.items() if name not in _OF_THE_CORE}
     options |= {"activation_fn": kinds.pop()} if kinds and type(policy.actor_core) is MLPCore else {}
     options.pop("use_sde", None)
     return options | {"core": core, "core_kwargs": core_kwargs, "net_arch": widths, "skip_connection": True}
@@ -43,7 +43,8 @@ def options_with_memory(policy: RecurrentPolicy, core: Any, core_kwargs: dict[st
 @torch.no_grad()
 def carry_over(source: RecurrentPolicy, target: RecurrentPolicy) -> None:
     """The weights on the core's output start at 0, so ``target`` acts as ``source`` does until it learns."""
-    weights, wanted = source.state_dict(), target.state_dict()
+    weights = source.state_dict()
+    wanted = target.state_dict()
     layers = ("actor_core.", "critic_core.", "mlp_extractor.", "action_net.", "value_net.")
     for name, weight in weights.items():
         if name in wanted and not name.startswith(layers):  # gSDE's log_std has a row for each input of the head.

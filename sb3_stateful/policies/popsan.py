@@ -4,9 +4,8 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel, BasePolicy
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, MlpExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.sac.policies import SACPolicy
@@ -14,14 +13,15 @@ from stable_baselines3.td3.policies import TD3Policy
 from torch import Tensor, nn
 
 from sb3_stateful._memory import WeightBudget
-from sb3_stateful._options import option_names
+from sb3_stateful._options import as_declared, option_names
 from sb3_stateful.compat.versions import stamp_format_version
 from sb3_stateful.cores import State
 from sb3_stateful.cores.spiking_actor import SpikingActor
-from sb3_stateful.envs.spaces import check_action_space, parts_of
+from sb3_stateful.envs.spaces import check_observation_space, parts_of
 from sb3_stateful.networks.actor import Actor
-from sb3_stateful.networks.distributions import make_distribution, n_parameters, with_parameters
-from sb3_stateful.networks.heads import action_head, hidden_layers, init_orthogonally
+from sb3_stateful.networks.heads import SDEHead, make_head
+from sb3_stateful.networks.network import init_orthogonally
+from sb3_stateful.networks.options import Role
 from sb3_stateful.networks.picklable import Picklable
 from sb3_stateful.networks.popsan import QNetwork, SACActor, TD3Actor, run_from_rest
 from sb3_stateful.networks.range_watch import RangeWatch
@@ -29,7 +29,13 @@ from sb3_stateful.networks.spec import NetworkSpec
 from sb3_stateful.networks.spiking import POPSAN, SPIKING_OPTIONS
 
 
-class _StatelessSpikingPolicy(Picklable, BasePolicy):
+class _AnyRole(Role):
+    def refused(self) -> dict[str, str]:
+        """SB3's policy says which options it takes."""
+        return {}
+
+
+class _StatelessSpikingPolicy(Picklable):
     """Goes before one of SB3's policies among the bases, and adds the spiking options to that policy's."""
 
     _stock: ClassVar[type[BasePolicy]]
@@ -52,15 +58,21 @@ class _StatelessSpikingPolicy(Picklable, BasePolicy):
                 )
         options = self._defaults | {key: value for key, value in options.items() if value is not None}
         sb3_options = option_names(self._stock)[3:]
-        self.spec = NetworkSpec(name, options, [*SPIKING_OPTIONS, *sb3_options], POPSAN)
+        self.spec = spec = NetworkSpec(name, options, [*SPIKING_OPTIONS, *sb3_options], _AnyRole(), POPSAN)
         self._range_watch = RangeWatch()
+        check_observation_space(observation_space)
+        self._extraction = extraction = spec.extraction(observation_space, for_actor=True)
+        for_sb3 = {option: value for option, value in spec.given.items() if option in sb3_options}
+        for_sb3 |= {"features_extractor_class": extraction.extractor_class}
+        for_sb3 |= {"features_extractor_kwargs": extraction.kwargs}
+        if spec.options.optimizer_kwargs:
+            for_sb3["optimizer_kwargs"] = as_declared(spec.options.optimizer_class, spec.options.optimizer_kwargs)
         with WeightBudget(options):
-            for_sb3 = self.spec.for_sb3(observation_space, sb3_options) | self.spec.actor_extractor(observation_space)
             super().__init__(observation_space, action_space, lr_schedule, **for_sb3)
         stamp_format_version(self)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return BaseModel._get_constructor_parameters(self) | {"lr_schedule": self._dummy_schedule} | self.spec.options
+        return BaseModel._get_constructor_parameters(self) | {"lr_schedule": self._dummy_schedule} | self.spec.given
 
     def as_actor(self) -> Actor:
         return _Actor(self)
@@ -96,7 +108,8 @@ class PopSANPolicy(_StatelessSpikingPolicy, ActorCriticPolicy):
         The features extractor follows from the observation space, unless one is given.
     """
 
-    _stock, _defaults = ActorCriticPolicy, {"net_arch": {"vf": [64, 64]}}
+    _stock = ActorCriticPolicy
+    _defaults: ClassVar = {"net_arch": {"vf": [64, 64]}}
     actor_core: SpikingActor
 
     def actor_features(self, obs: PyTorchObs) -> Tensor:
@@ -104,27 +117,29 @@ class PopSANPolicy(_StatelessSpikingPolicy, ActorCriticPolicy):
         return BaseModel.extract_features(self, obs, self.pi_features_extractor)
 
     def _build(self, lr_schedule: Schedule) -> None:
-        check_action_space(self.action_space)
-        self.spec.check_networks("pi", "vf")
-        self.action_dist = make_distribution(self.action_space, self.dist_kwargs)
-        core = self.spec.actor_core(self.features_dim, n_parameters(self.action_dist), self.observation_space)
-        self.actor_core = cast(SpikingActor, core)
-        if isinstance(self.action_space, spaces.Box):  # Only log_std is kept, since the decoder gives the mean.
-            action_head(self, self.actor_core.core.output_size)
-
+        spec = self.spec
+        self.head = make_head("stochastic", self.action_space, spec.options)
+        self.actor_core = cast(SpikingActor, spec.actor_core(self.features_dim, self.head.n_outputs, self._extraction))
+        self.log_std: Any = self.head.initial_log_std(self.actor_core.core.output_size)
+        if self.log_std is None:  # SB3 logs the spread of any policy that has this attribute.
+            del self.log_std
         # With no actor layers here, SB3's "latent" for the actor is the features themselves.
-        size = self.features_dim
-        self.mlp_extractor = hidden_layers(size, [], size, self.spec.layers("vf"), self.activation_fn)
+        widths = {"vf": spec.layers("critic", self._extraction)}
+        self.mlp_extractor = MlpExtractor(self.features_dim, widths, self.activation_fn, "cpu")
         self.value_net = nn.Linear(self.mlp_extractor.latent_dim_vf, 1)
         if self.ortho_init:
-            init_orthogonally(self, None)
-        self.optimizer = self.spec.optimizer(self.parameters(), lr_schedule(1), self.optimizer_kwargs)
+            hidden = self.pi_features_extractor, self.vf_features_extractor, self.mlp_extractor
+            init_orthogonally([*((part, 2**0.5) for part in hidden), (self.value_net, 1.0)])
+        self.optimizer = spec.optimizer(self.parameters(), lr_schedule(1), {"eps": 1e-5})
 
-    def _get_action_dist_from_latent(self, latent_pi: Tensor) -> Distribution:
+    def reset_noise(self, n_envs: int = 1) -> None:
+        cast(SDEHead, self.head).reset_noise(self.log_std, n_envs)
+
+    def _get_action_dist_from_latent(self, latent_pi: Tensor) -> Any:
         if not self.training:
             self._range_watch.observe(self.actor_core.encoder, latent_pi)
         output, spikes = run_from_rest(self.actor_core, latent_pi)
-        return with_parameters(self, output, spikes.mean(1) if self.use_sde else output, None)
+        return self.head(output, None, spikes.mean(1) if self.use_sde else output, getattr(self, "log_std", None))
 
 
 class _OffPolicy(_StatelessSpikingPolicy):
@@ -142,7 +157,7 @@ class _OffPolicy(_StatelessSpikingPolicy):
         return self.extract_features(obs, getattr(self, self._acting_network).features_extractor)
 
     def _make(self, network_class: Any, options: dict[str, Any], extractor: BaseFeaturesExtractor | None) -> Any:
-        spiking = {name: value for name, value in self.spec.options.items() if name in SPIKING_OPTIONS}
+        spiking = {name: value for name, value in self.spec.given.items() if name in SPIKING_OPTIONS}
         network = network_class(spiking=spiking, **self._update_features_extractor(options, extractor))
         network.range_watch = self._range_watch  # It is shared, so that a target network does not repeat the warning.
         return network.to(self.device)
@@ -156,7 +171,8 @@ class PopSANTD3Policy(_OffPolicy, TD3Policy):
     :param options: The spiking options of :class:`PopSANPolicy`, and those of SB3's ``TD3Policy``.
     """
 
-    _stock, _defaults = TD3Policy, {"net_arch": {"pi": [], "qf": [256, 256]}}
+    _stock = TD3Policy
+    _defaults: ClassVar = {"net_arch": {"pi": [], "qf": [256, 256]}}
 
     def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> TD3Actor:
         return self._make(TD3Actor, self.actor_kwargs, features_extractor)
@@ -171,7 +187,8 @@ class PopSANSACPolicy(_OffPolicy, SACPolicy):
     :param options: The spiking options of :class:`PopSANPolicy`, and those of SB3's ``SACPolicy``.
     """
 
-    _stock, _defaults = SACPolicy, {"net_arch": {"pi": [], "qf": [256, 256]}}
+    _stock = SACPolicy
+    _defaults: ClassVar = {"net_arch": {"pi": [], "qf": [256, 256]}}
 
     def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> SACActor:
         return self._make(SACActor, self.actor_kwargs, features_extractor)
@@ -191,7 +208,9 @@ class SpikingDQNPolicy(_OffPolicy, DQNPolicy):
         ``net_arch`` gives the widths of the spiking layers.
     """
 
-    _stock, _defaults, _acting_network = DQNPolicy, {"net_arch": [], "decoder": "membrane"}, "q_net"
+    _stock = DQNPolicy
+    _defaults: ClassVar = {"net_arch": [], "decoder": "membrane"}
+    _acting_network = "q_net"
 
     def make_q_net(self) -> QNetwork:
         return self._make(QNetwork, self.net_args, None)

@@ -1,8 +1,7 @@
-"""The networks of an off-policy team: actors, Q critics, and their targets."""
+"""The policy of a game: one of the user's class for each group of agents that share parameters."""
 
-import copy
-from collections.abc import Collection, Sequence
-from typing import Any, ClassVar
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,56 +9,40 @@ from gymnasium import spaces
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
-from sb3_stateful._memory import WeightBudget
-from sb3_stateful._options import warn_of_no_effect
-from sb3_stateful.cores import Core, State
+from sb3_stateful._finite import check_finite
+from sb3_stateful._values import flag
+from sb3_stateful.compat.versions import stamp_format_version
+from sb3_stateful.cores import State
 from sb3_stateful.cores.base import start_state
-from sb3_stateful.cores.chain import preceded
-from sb3_stateful.cores.spikes import firing_rate
-from sb3_stateful.data.windows import Batch
-from sb3_stateful.envs.actions import GaussianActions, ValuedActions
-from sb3_stateful.envs.normalization import Normalizer, NormalizingLayer
-from sb3_stateful.envs.team import Agent, Block, TeamObservation
-from sb3_stateful.networks.normalizer import RunningScale, is_normalized
-from sb3_stateful.networks.spec import NetworkSpec
-from sb3_stateful.networks.spiking import SPIKING_OPTIONS, WITH_MEMORY
-from sb3_stateful.networks.targets import Targets
-from sb3_stateful.networks.team_actors import BlockActors, joined
-from sb3_stateful.networks.team_critics import CriticInputs, Critics
-from sb3_stateful.networks.team_features import game_parts, needs_extractor
-from sb3_stateful.plans.planner import Planner, Results
-from sb3_stateful.policies.acting_team import ActingTeam
-
-_EXTRACTOR = ("features_extractor_class", "features_extractor_kwargs")
-_COMMON = ("net_arch", "activation_fn", "optimizer_class", "optimizer_kwargs", "normalize_observations", *_EXTRACTOR)
-_MEMORY = ("lstm_hidden_size", "n_lstm_layers", "lstm_kwargs", "enable_critic_lstm")
-_OPTIONS = {
-    "MlpPolicy": _COMMON,
-    "RecurrentPolicy": (*_COMMON, *_MEMORY, "core", "core_kwargs", "skip_connection"),
-    "SpikingPolicy": (*_COMMON, *_MEMORY, *SPIKING_OPTIONS, "carry_state"),
-}
-_ACTIONS: dict[str, Any] = {"gaussian": GaussianActions, "values": ValuedActions}
+from sb3_stateful.cores.states import TeamState, env_on_axis_0, state_from_arrays, state_to_arrays, where
+from sb3_stateful.envs.actions import ActionMap
+from sb3_stateful.envs.games import Game, Observed
+from sb3_stateful.envs.groups import Group
+from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.envs.team import Agent, given_mask
+from sb3_stateful.networks.critic_inputs import CriticInputs
+from sb3_stateful.networks.inference import act
+from sb3_stateful.networks.network import set_mode
+from sb3_stateful.networks.normalizer import ObservationNormalizer
+from sb3_stateful.networks.options import Role, Seat
+from sb3_stateful.networks.picklable import Picklable
+from sb3_stateful.networks.predict import DroppedStateWatch, refuse_reset_pair, start_flags
+from sb3_stateful.networks.sequences import SequenceOutput
+from sb3_stateful.plans.planner import Planner
+from sb3_stateful.policies import sequences
+from sb3_stateful.policies.recurrent import RecurrentPolicy
 
 
-class TeamPolicy(ActingTeam):
-    """Every off-policy algorithm builds this, whichever policy it is given.
-
-    :param name: ``"MlpPolicy"``, ``"RecurrentPolicy"`` or ``"SpikingPolicy"``.
-    :param options: That policy's ``policy_kwargs``.
-    :param outputs: What actors give: ``"actions"``, SAC's ``"gaussian"``, or DQN's ``"values"``.
-    :param flat_critics: Whether critics read images without an extractor, as those of format 1 do.
-    :param has_flags: Whether critics are told who is in the game.
+class TeamPolicy(Picklable):
+    """
+    :param game: From :meth:`Game.as_data`.
+    :param options: The ``policy_kwargs`` of ``policy_class``.
     """
 
-    unused_in: ClassVar = {"acting": ("critic_inputs", "critic", "actor_target", "critic_target")}
-    actor: Any
-    """One :class:`BlockActors` for each of the team's blocks."""
-    critic: Any
-    """One :class:`Critics` for each twin."""
-    actor_target: Any
-    critic_target: Any
-    shares: Tensor
-    """``[N]``: each agent's weight in the loss, so that a shared network follows the mean of its agents' gradients."""
+    groups: Any
+    """A ``policy_class`` for each entry of :attr:`layout`."""
+    masked: Tensor
+    """``[n_agents]``: 1 for each agent that has had an action ruled out by a mask in training."""
 
     def __init__(
         self,
@@ -67,148 +50,210 @@ class TeamPolicy(ActingTeam):
         action_space: spaces.Space,
         lr_schedule: Schedule,
         game: dict[str, Any],
-        name: str,
+        policy_class: type[RecurrentPolicy],
         options: dict[str, Any],
+        role: Role,
         share_parameters: bool | Sequence[Collection[Agent]],
-        n_critics: int,
-        outputs: str = "actions",
-        flat_critics: bool = True,
-        has_flags: bool = True,
+        centralized_critic: bool,
     ) -> None:
-        arguments = {"name": name, "n_critics": n_critics, "outputs": outputs, "flat_critics": flat_critics}
-        arguments["has_flags"] = has_flags
-        super().__init__(observation_space, action_space, game, share_parameters, **arguments)
-        self.spec = spec = self._read_options(name, options, n_critics)
-        self._arguments["options"], leaders = spec.options, self.leaders
+        super().__init__(observation_space, action_space)
+        self._arguments = {"game": game, "policy_class": policy_class, "options": options, "role": role}
+        self._arguments |= {"share_parameters": share_parameters, "centralized_critic": centralized_critic}
+        self.game = Game.from_data(game)
+        self.team = team = self.game.team
+        self.layout = [Group(team, agents) for agents in team.groups(share_parameters)]
+        self.critic_inputs = None
+        if role.critic == "q":
+            self.critic_inputs = CriticInputs(team, [group.agents for group in self.layout])
+            role = role._replace(n_context=self.critic_inputs.n_context, has_normalizer=False)
+        has_view = role.critic == "q" or (centralized_critic and (team.n_agents > 1 or team.state_space is not None))
+        view = team.seen_by_critics()[1] if has_view else []
+        self.groups = nn.ModuleList()
+        for group in self.layout:
+            n_identities = len(group.agents) if role.critic == "v" and has_view and len(group.agents) > 1 else 0
+            seated = role._replace(seat=Seat(view, team.state_space is not None, n_identities))
+            self.groups.append(
+                policy_class(*team.spaces[team.agents[group.agents[0]]], lr_schedule, role=seated, **options)
+            )
+        spec = self.groups[0].spec
+        keys = {key for member in team.members for key in parts_of(member.observation_space)}
+        if unknown := [key for key in spec.options.critic_only_keys if key not in keys]:
+            raise ValueError(f"critic_only_keys names {unknown}, which no agent's observation has.")
+        # Every Q critic reads all the features, so they are normalised once, here.
+        tracked = team.columns_of(spec.normalizes)
+        self.normalizer = ObservationNormalizer({None: tracked}) if role.critic == "q" and tracked.any() else None
+        self.actions = ActionMap.joined([self.of(agent).head.actions for agent in team.agents])
+        self.has_memory = any(self.actor_state(1, torch.device("cpu")))
+        self.fixed: frozenset[Agent] = frozenset()
+        """The agents that have a player, whose networks do not learn."""
+        self.masked = nn.Buffer(torch.zeros(team.n_agents))
+        self.planner = Planner()
+        self._is_unmasked = np.ones(team.mask_width, bool)
+        self._dropped_state = DroppedStateWatch()
+        stamp_format_version(self)
 
-        def actors(block: Block) -> BlockActors:
-            actions = _ACTIONS[outputs](block.actions.space) if outputs in _ACTIONS else block.actions
-            return BlockActors(block, leaders[block.agents], spec, name != "MlpPolicy", actions)
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        spaces = {"observation_space": self.observation_space, "action_space": self.action_space}
+        return spaces | {"lr_schedule": self._dummy_schedule} | self._arguments
 
-        with WeightBudget(options):
-            self.actor = nn.ModuleList(map(actors, self.team.blocks))
-            self.has_memory = any(actors.n_state_parts for actors in self.actor)
-            critic_has_memory = self.has_memory and spec.options.get("enable_critic_lstm", True)
-            self.critic_inputs = CriticInputs(self.team, leaders, critic_has_memory, has_flags)
-            parts = [] if flat_critics else game_parts(self.team, spec.options)
-            self.critic = nn.ModuleList(Critics(self.critic_inputs, leaders, spec, parts) for _ in range(n_critics))
-        followed = nn.ModuleList() if outputs == "gaussian" else self.actor  # SAC's targets use the actor itself.
-        self.actor_target, self.critic_target = (
-            copy.deepcopy(networks).requires_grad_(False) for networks in (followed, self.critic)
-        )
-        self.targets = Targets((self.critic, self.critic_target), (followed, self.actor_target))
-        is_scaled = torch.from_numpy(self.team.columns_of(is_normalized))
-        normalizes = spec.options.get("normalize_observations") and is_scaled.any()
-        self.normalizer = RunningScale(is_scaled.shape) if normalizes else None
-        self._is_scaled = nn.Buffer(is_scaled, persistent=False)
-        self.log_ent_coef = nn.Parameter(torch.zeros(1)) if outputs == "gaussian" else None
-        self.exploration_rate = nn.Buffer(torch.zeros(())) if outputs == "values" else None
-        self.actor_optimizer = spec.optimizer([*self.actor.parameters(), *self.parameters(False)], lr_schedule(1))
-        self.critic_optimizer = spec.optimizer(self.critic.parameters(), lr_schedule(1)) if n_critics else None
-        self.shares, self.planner = nn.Buffer(torch.empty(self.team.n_agents), persistent=False), Planner()
-        self.set_learners(np.ones(self.team.n_agents, bool))
-        self.eval()
+    @property
+    def device(self) -> torch.device:
+        return self.masked.device
 
-    def _read_options(self, name: str, options: dict[str, Any], n_critics: int) -> NetworkSpec:
-        spiking, options = WITH_MEMORY if name == "SpikingPolicy" else None, {"activation_fn": nn.SiLU} | options
-        if spiking and options.get("lstm_hidden_size") is None:
-            options["lstm_hidden_size"] = 64
-        spec = NetworkSpec(f"Off policy, {name}", options, _OPTIONS[name], spiking)
-        spec.check_networks("pi", *("qf", "vf") * bool(n_critics))
-        if isinstance(net_arch := spec.options.get("net_arch"), dict) and {"qf", "vf"} <= net_arch.keys():
-            warn_of_no_effect("net_arch['vf']", "net_arch['qf'] gives the critics' layers")
-        has_extractor = any(needs_extractor(block.observation_space, spec.options) for block in self.team.blocks)
-        if options.get("features_extractor_kwargs") and not has_extractor:
-            warn_of_no_effect("features_extractor_kwargs", "every agent's observation is only flattened")
-        return spec
+    def of(self, agent: Agent) -> RecurrentPolicy:
+        """The policy of that agent's group."""
+        index = self.team.index(agent)
+        return next(policy for policy, group in zip(self.groups, self.layout, strict=True) if index in group.agents)
 
-    def set_learners(self, learns: np.ndarray) -> None:
-        """:param learns: bool ``[N]``, unset for each fixed agent."""
-        n_sharing = np.bincount(self.leaders, learns)[self.leaders]
-        self.shares.copy_(torch.from_numpy(learns / np.maximum(n_sharing, 1)))
-        self.critic_inputs.read_actions_of(self.shares.sign())
+    def prepare(self) -> None:
+        for policy in self.groups:
+            policy.prepare()
+        for name, weight in self.named_parameters():
+            if weight.requires_grad and not name.startswith("groups."):
+                raise ValueError(
+                    f"No optimiser trains policy.{name}, since each group of agents learns by itself. Put the layer on "
+                    "each policy in model.policy.groups."
+                )
+
+    def fix(self, agents: frozenset[Agent]) -> None:
+        self.fixed = agents
+        if self.critic_inputs is not None:
+            self.critic_inputs.get_buffer("learns").copy_(torch.tensor([[a not in agents] for a in self.team.agents]))
 
     def set_training_mode(self, mode: bool) -> None:
-        """Targets stay in evaluation mode. Only cores can hold layers that care, so only they are visited."""
-        if mode == self.training:
-            return
-        self.training = mode
-        for cores in (networks.cores for networks in (*self.actor, *self.critic) if networks.cores is not None):
-            modules = list(cores.modules())
-            if any(type(each).train is not nn.Module.train for each in modules):
-                cores.train(mode)
-            else:  # This happens twice a step, and a module's __setattr__ is slow.
-                for each in modules:
-                    vars(each)["training"] = mode
+        set_mode(self, mode)
 
-    def agent_states(self, n_envs: int) -> list[State]:
-        cores = (actors.cores.by_agent if actors.cores else [None] * len(actors.block) for actors in self.actor)
-        return [() if core is None else start_state(core, n_envs, self.device) for each in cores for core in each]
+    def reset_noise(self, n_envs: int = 1) -> None:
+        for policy, group in zip(self.groups, self.layout, strict=True):
+            policy.reset_noise(n_envs * len(group.agents))
 
-    def initial_state(self, n_envs: int) -> State:
-        return self.actor_state(n_envs)
+    def initial_state(self, n_envs: int) -> TeamState:
+        """That of training, in which V critics have their memory too."""
+        pairs = zip(self.groups, self.layout, strict=True)
+        states = tuple(policy.initial_state(n_envs * len(group.agents)) for policy, group in pairs)
+        return TeamState(states, torch.zeros(n_envs, self.team.n_agents))
 
-    def act(
-        self, observed: TeamObservation, state: State, starts: np.ndarray, deterministic: bool, at_random: bool = False
-    ) -> tuple[np.ndarray, State]:
-        """The encoded actions, ``[B, action_width]``, and the new state.
+    def actor_state(self, n_envs: int, device: torch.device | None = None) -> list[State]:
+        """That of ``predict``: each agent's own."""
+        return [start_state(self.of(agent).actor_core, n_envs, device or self.device) for agent in self.team.agents]
 
-        :param starts: bool ``[1, B]``, set where an episode starts.
-        :param at_random: Whether to choose uniformly among legal actions. The state still moves on.
-        """
-        self.set_training_mode(False)
-        all_act = bool(observed.acting.all())
+    def tracked(self, features: Tensor) -> Tensor:
+        return features
 
-        def step(features: Tensor, masks: Tensor, acting: Tensor, starts: Tensor, *state: Tensor) -> Results:
-            chosen, new_state = [], []
-            features = features if self.normalizer is None else self.normalizer(features)
-            for actors in self.actor:
-                own_state, state = state[: actors.n_state_parts], state[actors.n_state_parts :]
-                outputs, own_state = actors.step(features, own_state, starts, None if all_act else acting)
-                kind, legal = actors.actions, actors.own(masks, actors.block.masks)
-                if self.exploration_rate is not None and not deterministic:
-                    explores = torch.rand_like(outputs[..., :1]) < self.exploration_rate
-                    outputs = torch.where(explores, torch.rand_like(outputs), outputs)
-                chosen.append(kind.random(legal) if at_random else kind.encode(outputs, legal, not deterministic))
-                new_state += own_state
-            return [joined(chosen)[0]], new_state
-
-        inputs = [*map(np.array, (observed.features[None], observed.masks[None], observed.acting.T, starts)), *state]
-        key = all_act, deterministic, at_random
-        (actions,), parts = self.planner.inference("acting", self, step, inputs, key)(inputs)
-        return actions, tuple(parts)
-
-    def choose(
-        self, observed: TeamObservation, state: State, starts: np.ndarray, deterministic: bool
-    ) -> tuple[np.ndarray, State]:
-        encoded, state = self.act(observed, state, starts, deterministic)
-        return self.team.decode(encoded), state
-
-    def agent_actor(self, agent: Agent, normalizer: Normalizer | None) -> Core:
-        index = self.team.index(agent)
-        actors = next(actors for actors in self.actor if index < actors.block.agents.stop)
-        actor = actors.copy_of(index - actors.block.agents.start)
-        scale = None if self.normalizer is None else self.normalizer.of(self.team.member(agent).features)
-        return preceded(actor, actor.input_size, normalizer and NormalizingLayer(normalizer), scale)
-
-    def normalized(self, batch: Batch) -> Batch:
-        """Under ``normalize_observations``, move the statistics by the drawn transitions, and apply them."""
+    def normalized(self, features: np.ndarray) -> np.ndarray:
+        """The team's features as its groups read them."""
         if self.normalizer is None:
-            return batch
-        self.normalizer.update(batch.now.features[batch.now.burn_in] * self._is_scaled)
-        now, ahead = (steps._replace(features=self.normalizer(steps.features)) for steps in (batch.now, batch.ahead))
-        return batch._replace(now=now, ahead=ahead)
+            return features
+        return self.normalizer(torch.from_numpy(features).to(self.device)).numpy(force=True)
 
-    @torch.no_grad()
-    def spikes(self, batch: Batch) -> list[dict[str, Tensor]]:
-        """Each agent's spikes by layer, in the rows that are learned from."""
-        return [spikes for actors in self.actor for spikes in actors.replay(batch.now)[2]]
+    def note_masks(self, masks: np.ndarray) -> None:
+        """Keep :attr:`masked` up to date with a step's masks, ``[B, mask_width]``."""
+        if not masks[:, self._is_unmasked].all():
+            for index, member in enumerate(self.team.members):
+                if not masks[:, member.masks].all():
+                    self.masked[index] = 1
+                    self._is_unmasked[member.masks] = False
 
-    def firing_rates(self, batch: Batch) -> dict[tuple[Agent, str], float]:
-        """Spikes per neuron and tick, by agent and layer, over the rows in which that agent acted."""
-        return {
-            (agent, name): float(firing_rate([layer], weights))
-            for agent, spikes, weights in zip(self.team.agents, self.spikes(batch), batch.weights, strict=True)
-            for name, layer in spikes.items()
-            if weights.any()
-        }
+    def require_learner(self, agent: Agent) -> None:
+        if agent in self.fixed:
+            raise ValueError(
+                f"Agent {agent!r} is in fixed_agents, so its network is not trained, and its player needs the game's "
+                "own observations. Use predict_agents, evaluate_agents or this package's evaluate_policy."
+            )
+
+    def evaluate_sequence(
+        self,
+        observations: Any,
+        actions: Any = None,
+        state: Any = None,
+        episode_starts: Any = None,
+        action_masks: Any = None,
+        *,
+        agent: Agent,
+    ) -> SequenceOutput:
+        """:meth:`RecurrentPolicy.evaluate_sequence`, for one agent's own observations, actions and moves.
+
+        The values are ``None`` if its critic reads the whole game.
+        """
+        policy = self.of(agent)
+        policy.masking.copy_(self.masked[self.team.index(agent)])
+
+        def as_input(obs: Any) -> Any:
+            rows = policy.as_input(obs)
+            if self.normalizer is None:
+                return rows
+            columns = self.team.member(agent).features
+            return self.normalizer(nn.functional.pad(rows, (columns.start, 0)))[:, columns]
+
+        return sequences.evaluate(policy, as_input, observations, actions, state, episode_starts, action_masks)
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+        """Act on one joint observation, or on one for each env."""
+        refuse_reset_pair(observation, self.observation_space)
+        if isinstance(observation, dict):
+            raise ValueError("predict takes a MultiAgentEnv's observation. Give PettingZoo's dicts to predict_agents.")
+        if action_masks is not None:
+            raise ValueError("A MultiAgentEnv's observation already holds the masks. Leave out action_masks.")
+        for agent in self.fixed:
+            self.require_learner(agent)
+        rows = np.array(observation, self.team.dtype)
+        if rows.ndim not in (1, 2) or rows.shape[-1] != self.team.row_width:
+            raise ValueError(
+                f"The observation must have shape ({self.team.row_width},) or (n_envs, {self.team.row_width}), but got "
+                f"{rows.shape}. Wrap the game in a MultiAgentEnv with the options that training used."
+            )
+        check_finite("observation", np.atleast_2d(rows))
+        actions, state = self.decide(self.game.observe(np.atleast_2d(rows)), state, episode_start, deterministic)
+        return actions if rows.ndim == 2 else actions[0], state
+
+    def observe_agents(
+        self, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any], acting: Iterable[Agent]
+    ) -> Observed:
+        """PettingZoo's dicts as a batch of one."""
+        for agent in acting:
+            lacks_mask = agent in observations and given_mask(observations[agent], infos.get(agent)) is None
+            if lacks_mask and agent not in self.fixed and self.masked[self.team.index(agent)]:
+                raise ValueError(
+                    f"Agent {agent!r} was trained with action masks, but got none, so it could choose an illegal "
+                    "action. Pass the infos, which hold its action_mask."
+                )
+        return self.game.observe(self.team.pack(observations, infos, list(acting))[None])
+
+    def decide(
+        self, observed: Observed, state: tuple[np.ndarray, ...] | None, episode_start: Any, deterministic: bool
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+        """The env's joint actions, and the next state. The state holds each agent's parts in turn."""
+        if self.training:
+            self.set_training_mode(False)
+        n_envs = len(observed.acting)
+        starts = start_flags(episode_start, n_envs)
+        deterministic = flag("deterministic", deterministic)
+        initial = self.actor_state(n_envs)
+        parts = iter(state_from_arrays(state, sum(initial, ())))
+        # An agent that waits while its episode starts must forget the last one all the same.
+        states = [where(starts[0], fresh, tuple(next(parts) for _ in fresh)) for fresh in initial]
+        features = self.normalized(observed.observations)
+        actions = np.zeros((n_envs, self.team.n_axes), np.float32)
+        for policy, group in zip(self.groups, self.layout, strict=True):
+            if not (movers := group.columns(observed.acting)).any():
+                continue
+            by_part = zip(*(states[agent] for agent in group.agents), strict=True)
+            last = tuple(torch.stack(each, 1).flatten(0, 1) for each in by_part)
+            inputs = list(state_to_arrays(last)), np.zeros((1, len(movers)), bool), group.masks(observed.masks)
+            chosen, *arrays = act(policy, group.observations(features), *inputs, deterministic)
+            group.write(actions, chosen)
+            new = where(movers, env_on_axis_0(list(map(torch.from_numpy, arrays)), last), last)
+            for position, agent in enumerate(group.agents):
+                states[agent] = tuple(part[position :: len(group.agents)] for part in new)
+        self._dropped_state.observe(state is None and self.has_memory and not starts.all())
+        return self.actions.to_env(actions), state_to_arrays(sum(states, ()))
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
+        raise NotImplementedError("A team may have state and masks. Call predict.")

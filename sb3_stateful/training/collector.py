@@ -4,6 +4,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -45,12 +46,9 @@ class Step(NamedTuple):
     raw_rewards: np.ndarray
     """The same before ``VecNormalize``."""
     dones: np.ndarray
-    infos: list[dict[str, Any]]
-
-    @property
-    def played(self) -> np.ndarray:
-        """bool ``[n_envs]``, set unless the env ignored its action and only reset."""
-        return ~only_reset(self.dones, self.infos)
+    infos: Any
+    played: np.ndarray
+    """bool ``[n_envs]``, set unless the env ignored its action and only reset."""
 
     def truncated(self, following: Record) -> tuple[list[int], Any]:
         """The envs whose episodes stop here without having terminated, and a batch of their final observations.
@@ -60,12 +58,12 @@ class Step(NamedTuple):
         finals = {}
         for env in np.flatnonzero(self.dones | following.starts).tolist():
             if not self.dones[env]:
-                finals[env] = _map(operator.itemgetter(env), self.after.observations)
+                finals[env] = map_parts(operator.itemgetter(env), self.after.observations)
             elif self.infos[env].get("TimeLimit.truncated") and self.infos[env].get("terminal_observation") is not None:
                 finals[env] = self.infos[env]["terminal_observation"]
         if not finals:
             return [], None
-        batch = _map(lambda *rows: np.stack(rows), *finals.values())
+        batch = map_parts(lambda *rows: np.stack(rows), *finals.values())
         check_finite("final observation", batch, list(finals))
         return list(finals), batch
 
@@ -87,9 +85,16 @@ class Collector:
 
     def attach(self, env: VecEnv | None, initial_state: Callable[[int], Any]) -> None:
         """Play ``env`` from now on. The record is kept, so drop it unless that env is in step with it."""
-        self.env, self._initial_state, self._reader = env, initial_state, None
+        is_other = env is not None and self.env is not None and not overlap(env, self.env)
+        if is_other and self.record is not None and self.record.info_masks is not None:
+            self.drop()  # The masks that this env last gave in its infos cannot be read again.
+        self.env = env
+        self._initial_state = initial_state
+        self._reader = None
         if env is not None:
-            self._normalize, self._innermost = unwrap_vec_normalize(env), innermost(env)
+            self._normalize = unwrap_vec_normalize(env)
+            self._innermost = innermost(env)
+            self._all_played = np.ones(env.num_envs, bool)
             self._note_resets()
         with _LOCK:
             _COLLECTORS.add(self)
@@ -97,7 +102,8 @@ class Collector:
     def begin(self, use_masking: bool) -> None:
         """Take the envs over for a run of training. Their masks are looked for afresh."""
         assert self.env is not None
-        self._use_masking, self._reader = use_masking, None
+        self._use_masking = use_masking
+        self._reader = None
         borrow(self.env, self)
 
     def drop(self) -> None:
@@ -119,22 +125,33 @@ class Collector:
             self.record = self.record._replace(observations=observations)
             return
         assert self.env is not None
-        self.record, n_envs = None, self.env.num_envs
+        self.record = None
+        n_envs = self.env.num_envs
         observations, raw = self._checked(observations)
-        masks = reader.from_infos() if (reader := self._mask_reader()) else None
+        masks = reader.from_infos() if (reader := self.mask_reader()) else None
         self._note_resets()
         self.record = Record(observations, raw, np.ones(n_envs, bool), masks, self._initial_state(n_envs))
 
     def masks(self, record: Record) -> np.ndarray | None:
         """The masks as they are now, bool ``[n_envs, width]``, or ``None`` if there are none."""
-        return reader.read(record.observations, record.info_masks) if (reader := self._mask_reader()) else None
+        return reader.read(record.observations, record.info_masks) if (reader := self.mask_reader()) else None
+
+    def keeping_final_masks(self) -> Any:
+        """See :meth:`MaskReader.keeping_final_masks`."""
+        self.current()
+        return (
+            reader.keeping_final_masks()
+            if self.mask_source() == "method" and (reader := self._reader)
+            else nullcontext()
+        )
 
     def mask_source(self) -> str | None:
-        return reader.source if (reader := self._mask_reader()) else None
+        return reader.source if (reader := self.mask_reader()) else None
 
     def step(self, actions: np.ndarray, state: Any) -> Step:
         """Play ``actions``, which the policy chose for :meth:`current` while it moved on to ``state``."""
-        before, self.record = self.record, None
+        before = self.record
+        self.record = None
         assert before is not None and self.env is not None
         with KeptFinite(self._normalize):
             began = perf_counter()
@@ -146,25 +163,27 @@ class Collector:
             check_finite("reward", raw_rewards)
         masks = self._reader.from_infos(dones, infos) if self._reader else None
         self._note_resets()
-        self.record = Record(observations, raw, np.array(dones, bool), masks, state)
-        return Step(before, self.record, rewards, raw_rewards, np.asarray(dones, bool), infos)
+        dones = np.asarray(dones, bool)
+        played = ~only_reset(dones, infos) if True in dones.tolist() else self._all_played
+        self.record = Record(observations, raw, dones.copy(), masks, state)
+        return Step(before, self.record, rewards, raw_rewards, dones, infos, played)
 
     def _checked(self, observations: Any) -> tuple[Any, Any]:
         """Copies, since an env may write its next observations into the same arrays. Then the raw ones, if any."""
-        raw = None if self._normalize is None else _map(np.array, self._normalize.old_obs)
-        observations = _map(np.array, observations)
+        raw = None if self._normalize is None else map_parts(np.array, self._normalize.old_obs)
+        observations = map_parts(np.array, observations)
         # VecNormalize spreads one env's NaN to all of them, so it is the raw values that name the env.
         check_finite("observation", observations if raw is None else raw)
         return observations, raw
 
-    def _mask_reader(self) -> MaskReader | None:
+    def mask_reader(self) -> MaskReader | None:
         if self._reader is None and self._use_masking and self.env is not None:
             self._reader = MaskReader(self.env)
         return self._reader
 
     def _lacks_masks(self, record: Record) -> bool:
         """Whether the masks came in infos that were not read, as when masking was off."""
-        return record.info_masks is None and (reader := self._mask_reader()) is not None and reader.source == "info"
+        return record.info_masks is None and (reader := self.mask_reader()) is not None and reader.source == "info"
 
     def _note_resets(self) -> None:
         self._reset_infos = list(vars(self._innermost).get("reset_infos", ()))
@@ -188,7 +207,7 @@ def borrow(env: VecEnv, borrower: Collector | None = None) -> None:
             collector.drop()
 
 
-def _map(function: Callable[..., Any], *batches: Any) -> Any:
+def map_parts(function: Callable[..., Any], *batches: Any) -> Any:
     if isinstance(batches[0], dict):
         return {key: function(*(batch[key] for batch in batches)) for key in batches[0]}
     return function(*batches)

@@ -1,69 +1,85 @@
 """The optimiser steps of one call of an off-policy ``train``."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sb3_stateful.networks.stacked import clip_each
+from sb3_stateful.training.replayed import Learners
 from sb3_stateful.training.steps import GuardedSteps
 
-Losses = tuple[Tensor, dict[str, Tensor]]
-"""Each agent's loss, ``[N]``, and what to log, each ``[N]``."""
+Losses = list[dict[str, Tensor]]
+"""For each learner, scalars by their names in the log. The first is its loss."""
 
 
 class Descent:
-    """One optimiser serves all critics, and one all actors. Adam works entry by entry, so agents stay apart.
+    """Each group has an optimiser for its actor and one for its critics, and so is clipped by its own norms.
 
-    :param policy: A :class:`TeamPolicy`. Each of its networks is clipped by its own norm.
+    A group's loss depends on no other's weights, so one backward pass through the sum serves all.
     """
 
-    def __init__(self, policy: Any, max_grad_norm: float) -> None:
-        self._policy, self._max_grad_norm = policy, max_grad_norm
-        self._steps: dict[str, GuardedSteps] = {}
-        self.measured: dict[str, list[Tensor]] = defaultdict(list)
-        self._losses: dict[str, list[Tensor]] = defaultdict(list)
+    def __init__(self, learners: Learners, max_grad_norm: float) -> None:
+        self._learners = learners
+        self._max_grad_norm = max_grad_norm
+        self._steps: dict[str, list[GuardedSteps]] = {}
+        self._measured: dict[tuple[str, ...], list[Tensor]] = defaultdict(list)
 
-    def step(self, network: str, losses_of: Callable[..., Losses], *inputs: Any, **settings: Any) -> None:
-        """Move the ``"actor"`` or the ``"critic"`` down ``losses_of(policy, *inputs, **settings)``.
+    def step(self, optimizer: str, losses_of: Callable[..., Losses], *inputs: Any, **settings: Any) -> None:
+        """Move each group's ``optimizer`` down ``losses_of(learners, *inputs, **settings)``.
 
         :param inputs: Tensors, which may change from step to step. A change of ``settings`` needs a new plan.
         """
-        policy, steps = self._policy, self._steps_of(network)
+        learners = self._learners
+        policy = learners.policy
+        if optimizer not in self._steps:
+            owners = (each.policy for each in learners.groups)
+            self._steps[optimizer] = [
+                GuardedSteps(getattr(x, optimizer), self._max_grad_norm, policy=x) for x in owners
+            ]
+        steps = self._steps[optimizer]
 
-        def loss_of(*inputs: Any) -> tuple[Tensor, Tensor, list[str]]:
-            losses, logged = losses_of(policy, *inputs, **settings)
-            return (losses * policy.shares).sum(), torch.stack([losses, *logged.values()]).detach(), list(logged)
+        def loss_of(*inputs: Any) -> tuple[Tensor, Tensor, tuple[str, ...]]:
+            by_group = losses_of(learners, *inputs, **settings)
+            first, *others = (next(iter(terms.values())) for terms in by_group)
+            logged = torch.stack([term.detach() for terms in by_group for term in terms.values()])
+            return sum(others, first), logged.view(len(by_group), -1), tuple(by_group[0])
 
-        key = losses_of, *settings.items(), torch.get_num_threads()
-        job = policy.planner.differentiation(policy, loss_of, steps.trained, inputs, key, steps.obstacle)
-        (loss, rows, names), gradients = job(*inputs)
-        steps.take(loss, gradients)
-        losses, *logged = rows.clone()  # A plan overwrites them.
-        self._losses[network].append(losses)
-        for name, values in zip(names, logged, strict=True):
-            self.measured[name].append(values)
-
-    def _steps_of(self, network: str) -> GuardedSteps:
-        if network not in self._steps:
-            policy, networks = self._policy, getattr(self._policy, network)
-            is_one = policy.team.n_agents * len(networks) == 1
-            clip = None if is_one or self._max_grad_norm == math.inf else partial(clip_each, networks)
-            optimizer = getattr(policy, f"{network}_optimizer")
-            self._steps[network] = GuardedSteps(optimizer, self._max_grad_norm, clip=clip, policy=policy)
-        return self._steps[network]
+        trained = [weight for each in steps for weight in each.trained]
+        obstacles = [each.obstacle for each in steps if each.trained or not trained]
+        obstacle = "extra_loss runs in torch" if settings.get("extra_loss") else next(filter(None, obstacles), None)
+        key = losses_of, *settings.items(), learners.key, torch.get_num_threads()
+        job = policy.planner.differentiation(policy, loss_of, trained, inputs, key, obstacle)
+        (loss, logged, names), gradients = job(*inputs)
+        if gradients is None and len(steps) > 1:
+            gradients = _gradients(loss, trained)
+        for each in steps:
+            each.take(loss, None if gradients is None else gradients[: len(each.trained)])
+            gradients = gradients and gradients[len(each.trained) :]
+        self._measured[names].append(logged.clone())  # A plan overwrites its results.
 
     def finish(self) -> dict[str, list[float]]:
-        """Wait for the device, and raise if a step was skipped. Return the mean of each logged value, by agent."""
-        for network, steps in self._steps.items():
-            steps.raise_if_any_was_skipped(partial(self._name_of_loss, network))
-        return {name: (sum(values[1:], values[0]) / len(values)).tolist() for name, values in self.measured.items()}
+        """Wait for the device, and raise if a step was skipped. Return the mean of each logged value, by learner."""
+        for steps in self._steps.values():
+            for each in steps:
+                each.raise_if_any_was_skipped(self._name_of_loss)
+        means = {names: (sum(rows[1:], rows[0]) / len(rows)).T.tolist() for names, rows in self._measured.items()}
+        return {name: values for names, rows in means.items() for name, values in zip(names, rows, strict=True)}
 
-    def _name_of_loss(self, network: str) -> str:
-        is_finite = torch.stack(self._losses[network]).isfinite().all(0).tolist()
-        culprits = [agent for agent, finite in zip(self._policy.team.agents, is_finite, strict=True) if not finite]
-        return "loss" if self._policy.is_solo else f"{network}_loss of {culprits or 'an agent'}"
+    def _name_of_loss(self) -> str:
+        for (name, *_), rows in self._measured.items():
+            is_finite = torch.stack(rows)[..., 0].isfinite().all(0).tolist()
+            pairs = zip(self._learners.groups, is_finite, strict=True)
+            culprits = [agent for group, finite in pairs if not finite for agent in group.names]
+            if culprits and not self._learners.game.is_solo:
+                return f"{name} of {culprits}"
+        return "loss"
+
+
+def _gradients(loss: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
+    for weight in weights:
+        weight.grad = None
+    if weights and loss.requires_grad:
+        loss.backward(inputs=weights)
+    return [weight.grad for weight in weights]

@@ -7,13 +7,22 @@ import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
+from torch import Tensor
 
 from sb3_stateful._values import positive_int
 from sb3_stateful.cores.base import start_state
-from sb3_stateful.cores.spikes import spikes_in
+from sb3_stateful.cores.spikes import firing_rate, spikes_in
 from sb3_stateful.networks.actor import not_spiking, spiking_actor_of
+from sb3_stateful.training.firing_penalty import NOT_SPIKING
 
 _SILENT, _SATURATED = 0.001, 0.99
+
+
+def firing_term(weight: Tensor, spikes: dict[str, Tensor], row_weights: Tensor) -> Tensor:
+    """An actor's firing rate, as a term of its loss."""
+    if not spikes:
+        raise ValueError(NOT_SPIKING)
+    return weight.to(row_weights, non_blocking=True) * firing_rate(spikes.values(), row_weights)
 
 
 class FiringRates:
@@ -70,7 +79,8 @@ class FiringRateCallback(BaseCallback):
     def _measure(self) -> None:
         features = torch.stack([self._actor.features(obs) for obs in self._observations])
         starts = torch.as_tensor(np.stack(self._starts))
-        self._observations, self._starts = [], []
+        self._observations = []
+        self._starts = []
         _, self._state, stats = self._actor.core.unroll(features, self._state, starts)
         if not (spikes := spikes_in(stats)):
             raise not_spiking(self.model, type(self).__name__)

@@ -8,9 +8,12 @@ from gymnasium import spaces
 
 from sb3_stateful._options import option_names
 from sb3_stateful.cores.states import state_to_arrays
-from sb3_stateful.envs.actions import Actions, DiscreteActions
-from sb3_stateful.envs.normalization import normalized, trained_statistics
+from sb3_stateful.envs.actions import ActionMap
+from sb3_stateful.envs.normalization import trained_statistics
 from sb3_stateful.envs.team import Agent, Team, mask_of
+
+Memories = dict[Agent, Any]
+"""The state of each model that has moved in one game."""
 
 
 class Opponents:
@@ -21,9 +24,9 @@ class Opponents:
             raise ValueError(f"fixed_agents must be a dict of players by agent, but got {players!r}.")
         for agent, player in players.items():
             _check_player(team, agent, player)
-        self._team, self.players = team, dict(players)
-        self._states: dict[Any, dict[Agent, Any]] = {}
-        """For each env, the memory of each model that has moved in its episode."""
+        self._team = team
+        self.players = dict(players)
+        self._memories: dict[int, Memories] = {}
 
     def play(
         self, env: Any, acting: np.ndarray, starts: np.ndarray, joint_actions: np.ndarray, deterministic: bool
@@ -31,40 +34,43 @@ class Opponents:
         """Write their moves in a VecEnv into ``joint_actions``. ``acting`` is bool ``[n_envs, N]``."""
         for index, (observations, infos) in enumerate(env.get_attr("latest") if self.players else ()):
             movers = [agent for agent, acts in zip(self._team.agents, acting[index], strict=True) if acts]
-            for agent, action in self.moves(index, starts[index], observations, infos, movers, deterministic).items():
-                joint_actions[index, self._team.member(agent).decoded] = np.ravel(action)
+            memories = {} if starts[index] else self._memories.get(index, {})
+            moves, self._memories[index] = self.moves(memories, observations, infos, movers, deterministic)
+            for agent, action in moves.items():
+                joint_actions[index, self._team.member(agent).axes] = np.ravel(action)
 
     def moves(
-        self, env: Any, is_start: bool, observations: Any, infos: Any, movers: list[Agent], deterministic: bool
-    ) -> dict[Agent, Any]:
-        """The actions of the fixed agents among ``movers``. ``env`` says whose memories to use."""
-        if is_start or env not in self._states:
-            self._states[env] = {}
-        moves, states = {}, self._states[env]
+        self, memories: Memories, observations: Any, infos: Any, movers: list[Agent], deterministic: bool
+    ) -> tuple[dict[Agent, Any], Memories]:
+        """The actions of the fixed agents among ``movers``, and their players' memories afterwards."""
+        moves = {}
+        memories = dict(memories)
         for agent in (agent for agent in movers if agent in self.players):
-            player, actions = self.players[agent], self._team.member(agent).actions
-            observation, info = observations[agent], infos.get(agent) or {}
+            player = self.players[agent]
+            actions = self._team.member(agent).actions
+            observation = observations[agent]
+            info = infos.get(agent) or {}
             mask = mask_of(agent, actions, observation, info, may_be_empty=False)
             if isinstance(player, str):
                 action = _at_random(actions, mask)
             elif hasattr(player, "predict"):
-                state = states.get(agent)
-                action, states[agent] = _predicted(player, agent, observation, info, mask, state, deterministic)
+                state = memories.get(agent)
+                action, memories[agent] = _predicted(player, agent, observation, info, mask, state, deterministic)
             else:
                 action = player(observation, info)
             moves[agent] = _checked(agent, actions, mask, action)
-        return moves
+        return moves, memories
 
 
 def is_team(player: Any) -> bool:
     """Whether it is a model that plays a PettingZoo game."""
-    return hasattr(player, "players") and not player.policy.is_solo
+    return hasattr(player, "players") and not player.game.is_solo
 
 
 def _check_player(team: Team, agent: Agent, player: Any) -> None:
     member = team.member(agent)
     is_player = player == "random" if isinstance(player, str) else hasattr(player, "predict") or callable(player)
-    if not is_player or hasattr(player, "agent_states"):  # The second is a team's policy, which has no statistics.
+    if not is_player or hasattr(player, "observe_agents"):  # The second is a team's policy, which has no statistics.
         raise ValueError(
             f"The player of {agent!r} must be 'random', a model, or a function (observation, info) -> action, but got "
             f"{player!r}. For a saved model, give what load returns."
@@ -79,10 +85,8 @@ def _check_player(team: Team, agent: Agent, player: Any) -> None:
         )
 
 
-def _at_random(actions: Actions, mask: np.ndarray | None) -> np.ndarray:
-    if not isinstance(actions, DiscreteActions):
-        return actions.decode(np.random.uniform(-1, 1, actions.width))
-    return actions.decode(np.random.random(actions.width) + (0 if mask is None else mask))
+def _at_random(actions: ActionMap, mask: np.ndarray | None) -> np.ndarray:
+    return ActionMap(actions.space, squashed=True).to_env(actions.random(1, mask))[0]
 
 
 def _predicted(
@@ -90,25 +94,25 @@ def _predicted(
 ) -> tuple[Any, Any]:
     if is_team(model):
         # A state that is None in many envs in a row would look to the model like one that is being dropped.
-        state = state_to_arrays(model.policy.actor_state(1)) if state is None else state
+        state = state_to_arrays(sum(model.policy.actor_state(1), ())) if state is None else state
         actions, state = model.predict_agents({agent: observation}, {agent: info}, state, deterministic, agents=[agent])
         return actions[agent], state
     if isinstance(observation, dict) and not isinstance(getattr(model, "observation_space", None), spaces.Dict | None):
         observation = observation["observation"]  # PettingZoo's board games keep the mask beside this key.
-    if statistics := trained_statistics(model):
-        observation = normalized(observation, statistics)
+    if (statistics := trained_statistics(model)) is not None:
+        observation = statistics.applied_to(observation)
     masks = {"action_masks": mask} if mask is not None and "action_masks" in option_names(model.predict) else {}
     return model.predict(observation, state, np.array([state is None]), deterministic, **masks)
 
 
-def _checked(agent: Agent, actions: Actions, mask: np.ndarray | None, action: Any) -> Any:
+def _checked(agent: Agent, actions: ActionMap, mask: np.ndarray | None, action: Any) -> Any:
     flat = np.ravel(action)
     is_valid = flat.dtype.kind in "biuf" and flat.shape == actions.low.shape and np.isfinite(flat).all()
-    if is_valid and isinstance(actions, DiscreteActions):
-        chosen = actions.encoded(flat) & (True if mask is None else mask)
-        is_valid = chosen.sum() == len(flat) and not (flat % 1).any()
+    if is_valid and actions.layout is not None:
+        is_valid = ((actions.low <= flat) & (flat <= actions.high) & (flat % 1 == 0)).all()
+        is_valid = is_valid and (mask is None or mask[actions.layout.offsets + (flat - actions.low).astype(int)].all())
     if not is_valid:
         hint = "A model gets it only if its predict takes action_masks, which StatefulPPO.load gives to SB3's PPO"
         legal = "" if mask is None else f" under the mask {mask.astype(int).tolist()}. {hint}"
         raise ValueError(f"The player of {agent!r} chose {action!r}, which is no action of {actions.space}{legal}.")
-    return actions.for_env(flat)
+    return actions.nearest_member(flat)

@@ -25,8 +25,9 @@ def _patient_group(_world: object) -> Any:
 class Ranks:
     """This process's place in the run. Only ``learn`` talks to the others, so one rank may load and play alone."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.rank, self.size = rank_and_size()
+    def __init__(self, device: torch.device, is_alone: bool = False) -> None:
+        """:param is_alone: Whether the algorithm trains by itself, even under ``torchrun``."""
+        self.rank, self.size = (0, 1) if is_alone else rank_and_size()
         if self.size > 1 and device.type == "cuda" and device.index is None:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
         self.device = device

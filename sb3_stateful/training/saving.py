@@ -3,19 +3,20 @@
 import json
 import warnings
 import zipfile
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr, recursive_setattr
+from stable_baselines3.common.save_util import json_to_data, load_from_zip_file, recursive_setattr
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from sb3_stateful._files import PathOrFile, UnfitFileError, check_format_version, reading, saved_path
 from sb3_stateful._options import option_names
-from sb3_stateful.compat import format1
+from sb3_stateful.compat import upgrade
+from sb3_stateful.compat.upgrade import SavedModel
 from sb3_stateful.networks.reparametrized import reparametrizations_of, reparametrize
 from sb3_stateful.training.collector import Record
 
@@ -24,40 +25,30 @@ RECORD = ("_last_obs", "_last_original_obs", "_last_episode_starts", "_last_mask
 _EXECUTION_OPTIONS = ("fused", "foreach", "capturable")
 
 
-class SavedModel(NamedTuple):
-    data: dict[str, Any]
-    """The model's attributes, in today's format."""
-    parameters: dict[str, Any]
-    variables: dict[str, Any]
-
-
-def read_attributes(path: PathOrFile, algorithm: str) -> dict[str, Any]:
-    """The attributes as JSON, with nothing unpickled. Raise unless the file is whole and ``algorithm`` can open it."""
-    with reading(path, "zip", "save") as file, zipfile.ZipFile(file) as archive:
-        if (damaged := archive.testzip()) is not None:
-            raise zipfile.BadZipFile(f"{damaged} fails its checksum")
-        attributes = dict(json.loads(archive.read("data")))
-        with archive.open("policy.pth") as member:
-            check_format_version(float(torch.load(member, "cpu", weights_only=True).get("format_version", 1)))
-    if (owner := attributes.get("_algorithm") or format1.algorithm_of(attributes)) != algorithm:
-        remedy = "Load it with the class that saved it" if owner is None else f"Open it with {owner}.load()"
-        raise ValueError(f"{path} holds a model of another algorithm, which {algorithm} cannot open. {remedy}.")
-    return attributes
-
-
 def read_model(
     path: PathOrFile, algorithm: str, device: torch.device | str, custom_objects: dict[str, Any], print_info: bool
 ) -> SavedModel:
-    attributes = read_attributes(path, algorithm)
-    is_current = "_algorithm" in attributes
-    replaced = custom_objects if is_current else format1.replacements(attributes) | custom_objects
+    """Raise before anything is unpickled, unless the file is whole and ``algorithm`` can open it."""
+    with reading(path, "zip", "save") as file, zipfile.ZipFile(file) as archive:
+        if (damaged := archive.testzip()) is not None:
+            raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+        text = dict(json.loads(archive.read("data")))
+        with archive.open("policy.pth") as member:
+            check_format_version(float(torch.load(member, "cpu", weights_only=True).get("format_version", 1)))
+    if (owner := upgrade.algorithm_of(text)) != algorithm:
+        remedy = "Load it with the class that saved it" if owner is None else f"Open it with {owner}.load()"
+        raise ValueError(f"{path} holds a model of another algorithm, which {algorithm} cannot open. {remedy}.")
+    is_current = "_config" in text
+    replaced = custom_objects if is_current else upgrade.replacements(text) | custom_objects
     data, parameters, variables = load_from_zip_file(
         saved_path(path, "zip"), custom_objects=replaced, device=device, print_system_info=print_info
     )
     assert data is not None
-    data = data if is_current else format1.upgrade(data, attributes)
-    data |= {name: value for name, value in custom_objects.items() if name in data}
-    return SavedModel(data, parameters, variables or {})
+    if not is_current:
+        return upgrade.upgrade_model(data, text, custom_objects, parameters, variables or {})
+    del data["_algorithm"]
+    config = json_to_data(json.dumps(data.pop("_config")), custom_objects)
+    return SavedModel(data, config, data.pop("_parts"), parameters, variables or {})
 
 
 def record_as_data(record: Record | None) -> dict[str, Any]:
@@ -84,12 +75,6 @@ def record_from_data(data: Mapping[str, Any], n_envs: int, initial_state: Any, w
     return Record(observations, raw, np.array(starts, bool), masks, tree_unflatten(parts, structure))
 
 
-def describe_policy(attributes: Mapping[str, Any]) -> str:
-    """Its ``policy_kwargs``, from the text that SB3 writes beside each pickle."""
-    options = attributes.get("policy_kwargs") or {}
-    return f"policy_kwargs={ {name: value for name, value in options.items() if not name.startswith(':')} }"
-
-
 def check_weights_fit(policy: nn.Module, weights: Mapping[str, Tensor], exact_match: bool, source: str) -> None:
     """Raise before anything is loaded, since torch copies every weight that fits before it reports the others."""
     ours = {name: tuple(weight.shape) for name, weight in policy.state_dict().items() if isinstance(weight, Tensor)}
@@ -110,24 +95,27 @@ def with_local_execution(saved: dict[str, Any], optimizer: Optimizer) -> dict[st
     return saved | {"param_groups": groups}
 
 
-def structure_of(policy: nn.Module, optimizer_names: Iterable[str]) -> dict[str, Any]:
+def structure_of(model: Any) -> dict[str, Any]:
     """What a user may have changed since the policy was built, and its ``state_dict``s only fit with."""
-    policy = getattr(policy, "_orig_mod", policy)  # torch.compile wraps it.
-    optimizers = {name: _describe_optimizer(recursive_getattr(policy, name), policy) for name in optimizer_names}
+    policy = getattr(model.policy, "_orig_mod", model.policy)  # torch.compile wraps it.
+    optimizers = {name: _describe_optimizer(optimizer, policy) for name, optimizer in model._optimizers().items()}
     return {"reparametrizations": reparametrizations_of(policy), "optimizers": optimizers}
 
 
-def restore_structure(policy: nn.Module, structure: dict[str, Any]) -> None:
+def restore_structure(model: Any, structure: dict[str, Any]) -> None:
+    policy = model.policy
     reparametrize(policy, structure["reparametrizations"])
+    policy.prepare()
     parameters = dict(policy.named_parameters())
     for name, (optimizer_class, groups) in structure["optimizers"].items():
-        if _describe_optimizer(built := recursive_getattr(policy, name), policy) != (optimizer_class, groups):
+        built = model._optimizers()[name]
+        if _describe_optimizer(built, policy) != (optimizer_class, groups):
             # A parameter that is not the policy's keeps its place, so that the others find their saved state.
-            placeholder = torch.empty(0, device=next(policy.parameters()).device)
+            placeholder = torch.empty(0, device=policy.device)
             params = [[parameters.get(each, placeholder.clone()) for each in group] for group in groups]
             options = {key: value for key, value in built.defaults.items() if key in ("lr", "fused")}
             options = options if "fused" in option_names(optimizer_class) else {"lr": options["lr"]}
-            recursive_setattr(policy, name, optimizer_class([{"params": group} for group in params], **options))
+            recursive_setattr(model, name, optimizer_class([{"params": group} for group in params], **options))
 
 
 def _describe_optimizer(optimizer: Optimizer, policy: nn.Module) -> tuple[type[Any], list[list[str | None]]]:

@@ -30,6 +30,8 @@ class Snapshots:
         self.plays = np.zeros((n_envs, n_agents), bool)
         """Set for the agents that the rival plays in each env's episode."""
         self.rival: Any = None
+        self.share = 0.0
+        """That of the episodes in which it plays."""
 
     def take(self, networks: nn.Module, most: int) -> None:
         """With more than ``most``, one is dropped at random, so that some old ones last."""
@@ -43,11 +45,11 @@ class Snapshots:
         chosen = self.weights[np.random.randint(len(self.weights))]
         self.rival.load_state_dict({name: torch.from_numpy(each) for name, each in chosen.items()})
 
-    def deal(self, starts: np.ndarray, share: float, team: Team) -> None:
-        """In ``share`` of the episodes that start, give the rival one of the sides."""
+    def deal(self, starts: np.ndarray, team: Team) -> None:
+        """In :attr:`share` of the episodes that start, give the rival one of the sides."""
         self.plays[starts] = False
-        if share and self.rival is not None:
-            for env in np.flatnonzero(starts & (np.random.random(len(starts)) < share)):
+        if self.share and self.rival is not None:
+            for env in np.flatnonzero(starts & (np.random.random(len(starts)) < self.share)):
                 self.plays[env] = sides_of(team)[np.random.randint(2)]
 
     def saved(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Clipped optimiser steps that a non-finite loss or gradient cannot get through."""
 
-import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,13 +12,14 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from sb3_stateful.kernels.backend import backend_for
 from sb3_stateful.training.ranks import Ranks
 
+_repeated_steps: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+"""The ``RepeatedStep`` of each optimiser, which serves from one call of ``train`` to the next."""
+
 
 class GuardedSteps:
     """The steps of one optimiser in one call of ``train``. Parameters that are frozen then stay as they are.
 
     :param ranks: Without them, as off policy, the loss reaches this optimiser's parameters alone.
-    :param clip: Clips the gradients of several networks, each by its own norm, and returns the sum of the norms.
-        Without it, they are clipped together.
     :param policy: If its planner uses CUDA graphs, the clipping and the step are one.
     """
 
@@ -27,16 +28,16 @@ class GuardedSteps:
         optimizer: Optimizer,
         max_grad_norm: float,
         ranks: Ranks | None = None,
-        clip: Callable[[float], Tensor | float] | None = None,
         policy: Any = None,
     ) -> None:
         self._policy: Any = policy if policy is not None and policy.planner.uses_graphs else None
-        self._optimizer, self._max_grad_norm, self._ranks, self._clip = optimizer, max_grad_norm, ranks, clip
-        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self.trained = [parameter for parameter in self._parameters if parameter.requires_grad]
-        _lay_out_as_weights(optimizer)
-        self._kernel: Any = None
-        self._gradients: Sequence[Tensor | None] | None = None
+        self._optimizer = optimizer
+        self._max_grad_norm = max_grad_norm
+        self._sum_gradients: Any = None if ranks is None or ranks.size == 1 else ranks.sum_gradients
+        self.trained = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
+        self._inputs = self.trained if ranks is None else None
+        self._is_laid_out = False
+        self._checked: tuple[Any, Any] = None, None  # A repeated step, and the gradients that it last served here
         self._n_steps = 0
         self._n_skipped: Tensor | int = 0
 
@@ -57,63 +58,72 @@ class GuardedSteps:
 
         :param gradients: Those of :attr:`trained`, if a plan has computed them. It gives the same tensors every time.
         """
-        is_repeat = (
-            gradients is not None and gradients is self._gradients and (self._ranks is None or self._ranks.size == 1)
-        )
-        if not is_repeat:
-            for parameter in self._parameters:
-                parameter.grad = None
-            if gradients is not None:
-                for parameter, gradient in zip(self.trained, gradients, strict=True):
-                    parameter.grad = gradient
-            elif self.trained and loss.requires_grad:
-                loss.backward(inputs=self.trained if self._ranks is None else None)
-            if all(parameter.grad is None for parameter in self.trained):
-                return
-        self._gradients = gradients
+        optimizer = self._optimizer
+        may_repeat = gradients is not None and self._sum_gradients is None
+        repeated = _repeated_steps.get(optimizer) if may_repeat else None
+        is_checked = self._checked[0] is repeated and self._checked[1] is gradients
+        if repeated is not None and (is_checked or repeated.holds(optimizer, gradients)):
+            self._checked = repeated, gradients
+            return self._count(not repeated(optimizer, loss, self._max_grad_norm))
+        self._checked = None, None
+        self._set_gradients(loss, gradients)
+        if all(parameter.grad is None for parameter in self.trained):
+            return
         loss = loss.detach()
-        if self._ranks is not None:
-            loss = self._ranks.sum_gradients(self.trained, loss)
-        if self._policy is not None and gradients is not None:
-            return self._count(self._step_in_graph(loss))
-        loss, max_norm = self._clipped_apart(loss)
-        if self._kernel is None and self._n_steps < 2:  # An optimiser has no state until its first step.
-            self._kernel = self._find_kernel()
-        stepped = None if self._kernel is None else self._kernel(loss, max_norm, is_repeat)
-        self._count(self._step_in_torch(loss, max_norm) if stepped is None else not stepped)
+        if self._sum_gradients is not None:
+            loss = self._sum_gradients(self.trained, loss)
+        kernel = self._find_kernel()
+        if kernel is not None and (stepped := kernel(loss, self._max_grad_norm)) is not None:
+            _repeated_steps[optimizer] = kernel.repeated(gradients) if may_repeat else None
+            return self._count(not stepped)
+        if not self._is_laid_out:
+            _lay_out_as_weights(optimizer)
+            self._is_laid_out = True
+        step = self._step_in_torch if self._policy is None or gradients is None else self._step_in_graph
+        self._count(step(loss))
 
-    def _clipped_apart(self, loss: Tensor) -> tuple[Tensor, float]:
-        """Apply ``clip``. Return a number that is finite if the step may be taken, and the limit still to apply."""
-        return (loss, self._max_grad_norm) if self._clip is None else (loss + self._clip(self._max_grad_norm), math.inf)
+    def _set_gradients(self, loss: Tensor, gradients: Sequence[Tensor | None] | None) -> None:
+        for group in self._optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+        if gradients is not None:  # A callback may keep a weight's grad, and a plan overwrites its results.
+            self._assign([None if each is None else each.clone() for each in gradients])
+        elif self.trained and loss.requires_grad:
+            loss.backward(inputs=self._inputs)
+
+    def _assign(self, gradients: list[Tensor | None]) -> None:
+        for parameter, gradient in zip(self.trained, gradients, strict=True):
+            parameter.grad = gradient
 
     def _count(self, skipped: Tensor | int) -> None:
-        self._n_steps, self._n_skipped = self._n_steps + 1, self._n_skipped + skipped
-
-    def _step_in_graph(self, loss: Tensor) -> Tensor:
-        def step(loss: Tensor, gradients: list[Tensor | None]) -> Tensor:
-            for parameter, gradient in zip(self.trained, gradients, strict=True):
-                parameter.grad = gradient
-            return self._step_in_torch(*self._clipped_apart(loss))
-
-        args, self._gradients = (loss, [parameter.grad for parameter in self.trained]), None
-        key = self._max_grad_norm, *map(id, self.trained)
-        return (self._policy.planner.graphed("step", self._policy, step, args, key, [self._optimizer]) or step)(*args)
+        self._n_steps += 1
+        self._n_skipped = self._n_skipped + skipped
 
     def _find_kernel(self) -> Any:
-        if backend_for(self._parameters[0]) != "cpu":
+        if backend_for(self.trained[0]) != "cpu":
             return None
         from sb3_stateful.kernels.cpu.adam import AdamStep  # Importing the package must load no compiler.
 
         return AdamStep.of(self._optimizer)
 
+    def _step_in_graph(self, loss: Tensor) -> Tensor:
+        def step(loss: Tensor, gradients: list[Tensor | None]) -> Tensor:
+            self._assign(gradients)
+            return self._step_in_torch(loss)
+
+        args = loss, [parameter.grad for parameter in self.trained]
+        key = self._max_grad_norm, *map(id, self.trained)
+        skip = (self._policy.planner.graphed("step", self._policy, step, args, key, [self._optimizer]) or step)(*args)
+        self._assign(args[1])  # A capture leaves the weights with the graph's own inputs.
+        return skip
+
     @torch.no_grad()
-    def _step_in_torch(self, loss: Tensor, max_norm: float) -> Tensor:
+    def _step_in_torch(self, loss: Tensor) -> Tensor:
         """Return 1 if the step was skipped. A fused optimiser decides that on the device, so nothing waits."""
-        if self._clip is None:
-            norm = torch.nn.utils.get_total_norm([p.grad for p in self.trained if p.grad is not None])
-            torch.nn.utils.clip_grads_with_norm_(self.trained, max_norm, norm)
-            loss = loss + norm
-        skip, optimizer = loss.isfinite().logical_not().float(), self._optimizer
+        optimizer = self._optimizer
+        norm = torch.nn.utils.get_total_norm([p.grad for p in self.trained if p.grad is not None])
+        torch.nn.utils.clip_grads_with_norm_(self.trained, self._max_grad_norm, norm)
+        skip = (loss + norm).isfinite().logical_not().float()
         if all(group.get("fused") for group in optimizer.param_groups):
             vars(optimizer)["found_inf"] = skip  # This is how torch's GradScaler skips a step.
             try:

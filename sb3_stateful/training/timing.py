@@ -43,7 +43,8 @@ class Timing:
 
     def __init__(self) -> None:
         self.env = self.acting = self.update = self.callbacks = 0.0
-        self.n_steps, self._began = 0, perf_counter()
+        self.n_steps = 0
+        self._began = perf_counter()
 
     def stop(self, obstacles: list[dict[str, str | None]]) -> None:
         """:param obstacles: For each network and job, why it did not run compiled, or ``None`` if it did."""

@@ -4,7 +4,11 @@ With the time loop gone, torch's dozens of small calls for this are a fifth of a
 The arithmetic and the optimiser's state are torch's own, so either can take any step.
 """
 
+import gc
 import math
+import operator
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +17,7 @@ from numba import types
 from numba.extending import intrinsic
 from numpy import float32
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from sb3_stateful.kernels.backend import backend_for
@@ -20,20 +25,23 @@ from sb3_stateful.kernels.cpu.jit import ONE, Array, flushed, kernel, summing_ke
 
 _MOST_ELEMENTS = 2_000_000  # With more weights than this the calls no longer matter, and torch's threads do.
 _UNSUPPORTED_OPTIONS = ("weight_decay", "amsgrad", "maximize", "differentiable", "capturable")
+_STATE: Any = operator.itemgetter("exp_avg", "exp_avg_sq", "step")
+_GRAD = operator.attrgetter("grad")
+_KIND = operator.attrgetter("dtype", "is_cpu")
 
 
 class AdamStep:
     """Steps a plain ``torch.optim.Adam`` through the addresses of its tensors.
 
-    It looks them up at every step unless it is told not to, since a user may replace any of them between two steps.
+    It looks them up at every step, since a user may replace any of them between two steps.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._found: tuple[list[Tensor], Array] | None = None
 
     @classmethod
-    def of(cls, optimizer: torch.optim.Optimizer) -> "AdamStep | None":
+    def of(cls, optimizer: Optimizer) -> "AdamStep | None":
         """``None`` unless the kernel would do exactly what ``optimizer.step()`` does, hooks included."""
         if not _is_plain_adam(optimizer):
             return None
@@ -41,38 +49,111 @@ class AdamStep:
         is_worth_it = 0 < sum(map(Tensor.numel, parameters)) <= _MOST_ELEMENTS
         return cls(optimizer) if is_worth_it and backend_for(parameters[0]) == "cpu" else None
 
-    def __call__(self, loss: Tensor, max_grad_norm: float, same_tensors: bool = False) -> bool | None:
+    def __call__(self, loss: Tensor, max_grad_norm: float) -> bool | None:
         """Clip the gradients in place and step, unless they or ``loss`` are not finite. Return whether it stepped.
 
         ``None`` means that nothing was changed, and leaves this step to torch. That happens when the optimiser has
         gained a hook or an option, when a parameter has no state yet, and when a tensor is not as the kernel needs it.
-
-        :param same_tensors: Whether the gradients are those of the last step, with no code of a user's run since.
         """
-        if not same_tensors or self._found is None:
-            self._found = self._look_up()
-        if self._found is None:
+        self._found = self._look_up()
+        return None if self._found is None else _clip_and_step(self._optimizer, *self._found, loss, max_grad_norm)
+
+    def repeated(self, gradients: Sequence[Tensor | None]) -> "RepeatedStep | None":
+        """A quicker way to take more steps like the last, for which each ``grad`` was a clone from ``gradients``."""
+        if self._found is None or not all(each is None or each.is_contiguous() for each in gradients):
             return None
-        (parameters, table), group = self._found, self._optimizer.param_groups[0]
-        norm = math.sqrt(_squared_norm(table))
-        if not math.isfinite(norm + loss.item()):
-            return False
-        scale = min(1.0, max_grad_norm / (norm + 1e-6))
-        _step(table, *map(float, (scale, group["lr"], *group["betas"], group["eps"])))
-        torch.autograd.graph.increment_version(parameters)
-        return True
+        return RepeatedStep(self._optimizer, *self._found, gradients)
 
     def _look_up(self) -> tuple[list[Tensor], Array] | None:
+        """The parameters that have gradients, and a table with a column for each.
+
+        Its rows are the sizes, then the addresses of the weights, gradients, two moments and counts of steps. ``None``
+        unless all are dense float32 tensors of those sizes on the CPU.
+        """
         if not _is_plain_adam(self._optimizer):
             return None
-        parameters = [
-            parameter for parameter in self._optimizer.param_groups[0]["params"] if parameter.grad is not None
+        parameters = [each for each in self._optimizer.param_groups[0]["params"] if each.grad is not None]
+        try:
+            means, squares, counts = zip(*map(_STATE, map(self._optimizer.state.get, parameters)), strict=True)
+            tensors: list[Any] = [*parameters, *map(_GRAD, parameters), *means, *squares, *counts]
+            sizes = list(map(Tensor.numel, tensors))
+        except (KeyError, TypeError, ValueError):  # A parameter has no state yet, or none has a gradient.
+            return None
+        n = len(parameters)
+        if sizes != 4 * sizes[:n] + [1] * n or list(map(_KIND, tensors)) != [(torch.float32, True)] * len(tensors):
+            return None
+        if not all(map(Tensor.is_contiguous, tensors)):
+            return None
+        return parameters, np.array([*sizes[:n], *map(Tensor.data_ptr, tensors)], np.int64).reshape(6, n)
+
+
+class RepeatedStep:
+    """Steps from the tensors in which a plan leaves its gradients, with no look-up and no allocation.
+
+    Off policy, each of many small optimisers takes one step between two runs of a user's code. So this outlives a call
+    of ``train``, and :meth:`holds` has no loop that is Python's. It keeps no reference to the optimiser.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, parameters: list[Tensor], table: Array, gradients: Sequence[Tensor | None]
+    ) -> None:
+        self._parameters = parameters
+        self._table = table
+        self._sources = np.array([each.data_ptr() for each in gradients if each is not None], np.int64)
+        self._states = [optimizer.state[each] for each in parameters]
+        self._grads = list(map(_GRAD, parameters))
+        self._shaped = [*parameters, *self._grads]
+        self._tensors = [*self._shaped, *(each for state in self._states for each in _STATE(state))]
+        # Keep each tensor's memory alive, so that a replacement cannot reuse its address.
+        self._memory = [each.untyped_storage() for each in self._tensors]
+        self._grad_storages = [each.untyped_storage()._cdata for each in self._grads]
+        self._objects = self._current_objects(optimizer, gradients)
+        self._numbers = self._current_numbers()
+
+    def _current_objects(self, optimizer: Optimizer, gradients: Sequence[Tensor | None]) -> list[Any]:
+        parameters = optimizer.param_groups[0]["params"]
+        in_state = gc.get_referents(optimizer.state, *self._states)  # This lists all the dicts' values in one call.
+        return [*in_state, *parameters, *map(_GRAD, parameters), *gradients]
+
+    def _current_numbers(self) -> list[int]:
+        return [
+            *map(Tensor.data_ptr, self._tensors),
+            *map(Tensor.numel, self._parameters),
+            *map(Tensor.is_contiguous, self._shaped),
+            # Whoever keeps a grad, or a view or an array of it, raises one of these counts.
+            *map(sys.getrefcount, self._grads),
+            *map(Tensor._use_count, self._grads),  # type: ignore[attr-defined]
+            *map(torch._C._storage_Use_Count, self._grad_storages),
         ]
-        rows = [_row(parameter, self._optimizer.state.get(parameter, {})) for parameter in parameters]
-        return None if not rows or None in rows else (parameters, np.array(rows, np.int64))
+
+    def holds(self, optimizer: Optimizer, gradients: Sequence[Tensor | None]) -> bool:
+        """Whether no tensor has been replaced, and nobody else would see a weight's ``grad`` being overwritten."""
+        return (
+            _is_plain_adam(optimizer)
+            and self._are_recorded(self._current_objects(optimizer, gradients))
+            and self._current_numbers() == self._numbers
+        )
+
+    def _are_recorded(self, objects: list[Any]) -> bool:
+        return len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
+
+    def __call__(self, optimizer: Optimizer, loss: Tensor, max_grad_norm: float) -> bool:
+        _copy_gradients(self._table, self._sources)
+        return _clip_and_step(optimizer, self._parameters, self._table, loss, max_grad_norm)
 
 
-def _is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
+def _clip_and_step(optimizer: Optimizer, parameters: list[Tensor], table: Array, loss: Tensor, max_norm: float) -> bool:
+    norm = math.sqrt(_squared_norm(table))
+    if not math.isfinite(norm + loss.item()):
+        return False
+    group = optimizer.param_groups[0]
+    scale = min(1.0, max_norm / (norm + 1e-6))
+    _step(table, *map(float, (scale, group["lr"], *group["betas"], group["eps"])))
+    torch.autograd.graph.increment_version(parameters)
+    return True
+
+
+def _is_plain_adam(optimizer: Optimizer) -> bool:
     return type(optimizer) is torch.optim.Adam and not (
         "step" in vars(optimizer)
         or optimizer._optimizer_step_pre_hooks
@@ -82,21 +163,6 @@ def _is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
         or len(optimizer.param_groups) != 1
         or any(map(optimizer.param_groups[0].get, _UNSUPPORTED_OPTIONS))
     )
-
-
-def _row(parameter: Tensor, state: dict[str, Any]) -> list[int] | None:
-    """The size, then the addresses of the weight, its gradient, its two moments and its count of steps.
-
-    ``None`` unless all five are dense float32 tensors on the CPU, of the shapes that the kernel assumes.
-    """
-    row, shape, count = [parameter.numel()], parameter.shape, state.get("step")
-    for tensor in (parameter, parameter.grad, state.get("exp_avg"), state.get("exp_avg_sq"), count):
-        if not (isinstance(tensor, Tensor) and tensor.dtype is torch.float32 and tensor.is_cpu):
-            return None
-        if tensor.shape != (() if tensor is count else shape) or not tensor.is_contiguous():
-            return None
-        row.append(tensor.data_ptr())
-    return row
 
 
 def _type_pointer(_context: Any, address: Any) -> Any:
@@ -109,24 +175,32 @@ def _type_pointer(_context: Any, address: Any) -> Any:
 _pointer: Any = intrinsic(_type_pointer)
 
 
+@kernel
+def _copy_gradients(table: Array, sources: Array) -> None:
+    for i in range(len(sources)):
+        source, gradient = _pointer(sources[i]), _pointer(table[2, i])
+        for j in range(table[0, i]):
+            gradient[j] = source[j]
+
+
 @summing_kernel
 def _squared_norm(table: Array) -> float:
     total = 0.0
-    for i in range(len(table)):
-        gradient = _pointer(table[i, 2])
-        for j in range(table[i, 0]):
+    for i in range(table.shape[1]):
+        gradient = _pointer(table[2, i])
+        for j in range(table[0, i]):
             total += gradient[j] * gradient[j]
     return total
 
 
 @kernel
 def _step(table: Array, scale: float, lr: float, beta1: float, beta2: float, eps: float) -> None:
-    for i in range(len(table)):
-        weight, gradient = _pointer(table[i, 1]), _pointer(table[i, 2])
-        mean, square, count = _pointer(table[i, 3]), _pointer(table[i, 4]), _pointer(table[i, 5])
+    for i in range(table.shape[1]):
+        weight, gradient = _pointer(table[1, i]), _pointer(table[2, i])
+        mean, square, count = _pointer(table[3, i]), _pointer(table[4, i]), _pointer(table[5, i])
         count[0] += ONE
         rate, unbias = float32(lr / (1 - beta1 ** count[0])), float32(1 / math.sqrt(1 - beta2 ** count[0]))
-        for j in range(table[i, 0]):
+        for j in range(table[0, i]):
             gradient[j] = clipped = gradient[j] * float32(scale)
             mean[j] = first = flushed(mean[j] + float32(1 - beta1) * (clipped - mean[j]))
             square[j] = second = flushed(float32(beta2) * square[j] + float32(1 - beta2) * clipped * clipped)

@@ -31,10 +31,23 @@ def sigmoid_backward(out: Array, d_y: Array, y: Array) -> None:
 
 
 @kernel
-def without_infinity(out: Array, x: Array) -> None:
-    """Replace minus infinity with 0."""
+def silu(out: Array, x: Array) -> None:
     for i in range(len(out)):
-        out[i] = ZERO if x[i] == -math.inf else x[i]
+        out[i] = x[i] * jit.sigmoid(x[i])
+
+
+@kernel
+def silu_backward(out: Array, d_y: Array, x: Array) -> None:
+    for i in range(len(out)):
+        gate = jit.sigmoid(x[i])
+        out[i] = d_y[i] * gate * (ONE + x[i] * (ONE - gate))
+
+
+@kernel
+def nan_to_num(out: Array, x: Array, nan: float, highest: float, lowest: float) -> None:
+    for i in range(len(out)):
+        value = x[i]
+        out[i] = nan if value != value else highest if value == math.inf else lowest if value == -math.inf else value
 
 
 @kernel
@@ -44,10 +57,46 @@ def relu(out: Array, x: Array) -> None:
 
 
 @kernel
-def relu_backward(out: Array, d_y: Array, y: Array) -> None:
+def threshold_backward(out: Array, d_y: Array, x: Array, threshold: float) -> None:
     for i in range(len(out)):
         gradient = d_y[i]
-        out[i] = ZERO if y[i] <= ZERO else gradient
+        out[i] = ZERO if x[i] <= threshold else gradient
+
+
+@kernel
+def leaky_relu(out: Array, x: Array, slope: float) -> None:
+    for i in range(len(out)):
+        out[i] = x[i] * (ONE if x[i] > ZERO else slope)
+
+
+@kernel
+def leaky_relu_backward(out: Array, d_y: Array, x: Array, slope: float) -> None:
+    for i in range(len(out)):
+        out[i] = d_y[i] * (ONE if x[i] > ZERO else slope)
+
+
+@kernel
+def softmax(out: Array, x: Array) -> None:
+    for i in range(len(out)):
+        largest = x[i, 0]
+        total = ZERO
+        for j in range(x.shape[1]):
+            largest = max(largest, x[i, j])
+        for j in range(x.shape[1]):
+            out[i, j] = math.exp(x[i, j] - largest)
+            total += out[i, j]
+        for j in range(x.shape[1]):
+            out[i, j] /= total
+
+
+@kernel
+def softmax_backward(out: Array, d_y: Array, y: Array) -> None:
+    for i in range(len(out)):
+        total = ZERO
+        for j in range(y.shape[1]):
+            total += d_y[i, j] * y[i, j]
+        for j in range(y.shape[1]):
+            out[i, j] = y[i, j] * (d_y[i, j] - total)
 
 
 @kernel
@@ -85,12 +134,12 @@ def total(out: Array, x: Array) -> None:
 
 
 @kernel
-def scatter(out: Array, columns: Array, values: Array, kept: float) -> None:
-    """Set one column of each row to ``kept`` times itself, plus a value."""
+def scatter(out: Array, columns: Array, values: Array, adds: bool) -> None:
+    """Set one column of each row to a value, or add the value to it."""
     for i in range(len(out)):
         if not 0 <= columns[i] < out.shape[1]:
             raise IndexError("A discrete observation or action is outside its space.")
-        out[i, columns[i]] = kept * out[i, columns[i]] + values[i]
+        out[i, columns[i]] = out[i, columns[i]] + values[i] if adds else values[i]
 
 
 @kernel

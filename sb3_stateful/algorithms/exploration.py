@@ -1,0 +1,94 @@
+"""The steps between two off-policy updates: how they explore, and how they reach replay."""
+
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.type_aliases import TrainFreq
+from stable_baselines3.common.utils import should_collect_more_steps
+
+from sb3_stateful.data.replay import ReplayBuffer
+from sb3_stateful.training.acting import Turn
+from sb3_stateful.training.collector import Step
+
+
+class Exploration:
+    """The :class:`Experience` of one call of ``collect_rollouts``, whose arguments it takes."""
+
+    def __init__(
+        self,
+        model: Any,
+        train_freq: TrainFreq,
+        replay: ReplayBuffer,
+        noise: ActionNoise | None,
+        learning_starts: float,
+        log_interval: int | None,
+    ) -> None:
+        self._model = model
+        self._train_freq = train_freq
+        self._replay = replay
+        self._noise: Any = noise
+        self._learning_starts = learning_starts
+        self._log_interval = log_interval
+        self.n_steps = 0
+        self.n_episodes = 0
+
+    def begin_step(self, n_steps: int) -> bool:
+        return should_collect_more_steps(self._train_freq, n_steps, self.n_episodes)
+
+    def explore(self, turn: Turn) -> Turn:
+        """The warm-up chooses uniformly among legal actions. The state still moves on."""
+        team = self._model.game.team
+        n_envs = len(turn.actions)
+        if self._model.num_timesteps < self._learning_starts:
+            masks = np.ones((n_envs, team.mask_width), bool) if turn.masks is None else turn.masks
+            parts = [member.actions.random(n_envs, masks[:, member.masks]) for member in team.members]
+            return turn._replace(actions=np.concatenate(parts, 1, dtype=np.float32).astype(turn.actions.dtype))
+        if self._noise is None:
+            return turn
+        actions = turn.actions.copy()
+        actions[:, team.continuous] = np.clip(actions[:, team.continuous] + self._noise(), -1, 1)
+        return turn._replace(actions=actions)
+
+    def shown(self, turn: Turn, env_actions: Any) -> dict[str, Any]:
+        return {
+            "env": self._model.env,
+            "replay_buffer": self._replay,
+            "train_freq": self._train_freq,
+            "action_noise": self._noise,
+            "learning_starts": self._learning_starts,
+            "actions": env_actions,
+            "buffer_actions": turn.actions,
+            "num_collected_steps": self.n_steps + 1,
+            "num_collected_episodes": self.n_episodes,
+        }
+
+    def store(self, turn: Turn, step: Step) -> None:
+        model = self._model
+        outcomes = model._outcomes
+        collector = model.collector
+        before = outcomes.observed(step.before, turn.masks)
+        after = outcomes.after(step, before, collector.masks(step.after), collector.mask_reader())
+        goes_on = after.acting
+        if not model.game.is_solo:
+            goes_on = goes_on | model.game.by_agent(step.infos, "truncations")
+        if not model.config.replay_buffer_kwargs.get("handle_timeout_termination", True):
+            goes_on = after.acting & ~step.dones[:, None]
+        before = before._replace(acting=before.acting & step.played[:, None])
+        actions = turn.actions.reshape(len(goes_on), -1)
+        self._replay.add(before, step.before.starts, actions, outcomes.rewards(step), after, goes_on, step.dones)
+        self.n_steps += 1
+        model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
+        model._on_step()
+        if True in step.dones.tolist():
+            for env in np.flatnonzero(step.dones & step.played).tolist():
+                self._end_episode(env)
+
+    def _end_episode(self, env: int) -> None:
+        model = self._model
+        self.n_episodes += 1
+        model._episode_num += 1
+        if self._noise is not None:
+            self._noise.reset(**{"indices": [env]} if model.n_envs > 1 else {})
+        if self._log_interval is not None and model._episode_num % self._log_interval == 0:
+            model.dump_logs()

@@ -1,0 +1,65 @@
+"""The form in which replay keeps observations and actions, which is the smallest that loses nothing."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_stateful.envs.games import Game
+from sb3_stateful.envs.normalization import Statistics
+from sb3_stateful.envs.spaces import n_choices, parts_of
+
+
+class Packing:
+    """A plain env's observations are kept as they come. A team's features are floats, of which pixels become bytes."""
+
+    def __init__(self, game: Game) -> None:
+        team = game.team
+        self._game = game
+        if game.is_solo:
+            parts = parts_of(team.members[0].observation_space)
+        else:
+            self._is_pixel = team.is_pixel()
+            n_pixels = int(self._is_pixel.sum())
+            parts = {"floats": spaces.Box(-np.inf, np.inf, (team.n_features - n_pixels,), team.dtype)}  # type: ignore[arg-type]
+            parts |= {"pixels": spaces.Box(0, 255, (n_pixels,), np.uint8)} if n_pixels else {}
+        self.space = spaces.Dict(list(parts.items()))
+        # A row that was never written holds zeros, which need not be in a discrete space.
+        shifted: Any = {key: part for key, part in parts.items() if np.any(getattr(part, "start", 0))}
+        self._ranges = {key: (each.start, each.start + n_choices(each) - 1) for key, each in shifted.items()}
+        # For each column of the encoded actions: its agent, its axis, and the choice that it stands for.
+        sizes = [
+            size
+            for m in team.members
+            for size in (m.actions.layout.sizes if m.actions.layout else [1] * m.actions.size)
+        ]
+        self._owners = np.repeat(np.arange(team.n_agents), [member.actions.width for member in team.members])
+        self._axes = np.repeat(np.arange(team.n_axes), sizes)
+        self._choices = np.concatenate([np.arange(size, dtype=np.float32) for size in sizes])
+        self._is_continuous = team.continuous[self._axes]
+
+    def packed(self, observations: Any) -> dict[Any, np.ndarray]:
+        if self._game.is_solo:
+            return observations if isinstance(observations, dict) else {None: observations}
+        if "pixels" not in self.space.spaces:
+            return {"floats": observations}
+        pixels = np.rint(observations[..., self._is_pixel] * 255).astype(np.uint8)
+        return {"floats": observations[..., ~self._is_pixel], "pixels": pixels}
+
+    def unpacked(self, parts: dict[Any, np.ndarray], statistics: Statistics | None) -> Any:
+        """The observations, under ``statistics`` if there are any."""
+        team = self._game.team
+        parts |= {key: parts[key].clip(*ends) for key, ends in self._ranges.items()}
+        observations: Any = parts.get(None, parts) if self._game.is_solo else parts["floats"]
+        if not self._game.is_solo and "pixels" in parts:
+            observations = np.empty((*observations.shape[:-1], team.n_features), team.dtype)
+            observations[..., self._is_pixel] = parts["pixels"] / np.float32(255)
+            observations[..., ~self._is_pixel] = parts["floats"]
+        if statistics is None:
+            return observations
+        return statistics.applied_to(observations, None if self._game.is_solo else slice(team.n_features))
+
+    def encoded(self, actions: np.ndarray, acting: np.ndarray) -> np.ndarray:
+        """From ``[..., n_axes]`` to ``[..., action_width]``, with zeros for each agent that is not ``acting``."""
+        spread = actions.take(self._axes, -1)
+        return np.where(self._is_continuous, spread, spread == self._choices) * acting.take(self._owners, -1)
