@@ -66,9 +66,9 @@ def refusal(error: ValidationError, name: str | None = None, value: Any = None) 
     return ValueError(f"{name} must {wanted}, but got {fault['input'] if value is None else value!r}.")
 
 
-def rule(kind: Any) -> Callable[[str, Any], Any]:
+def rule(kind: Any, optional: bool = False) -> Callable[[str, Any], Any]:
     """A function of an option's name and value. It returns the value as a ``kind``, or raises an error with both."""
-    adapter = functools.cache(lambda: TypeAdapter(kind))
+    adapter = functools.cache(lambda: TypeAdapter(Maybe[kind] if optional else kind))  # type: ignore[misc]
 
     def checked(name: str, value: Any) -> Any:
         try:

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_stateful._options import option_names
 from sb3_stateful._process import rank_and_size
-from sb3_stateful._values import Bound, Maybe, Natural, Steps, flag, positive_int, rule
+from sb3_stateful._values import Bound, Natural, Steps, flag, positive_int, rule
 from sb3_stateful.envs.batched import as_vec_env, envs_have, overlap
 from sb3_stateful.envs.episodes import ONLY_RESET
 from sb3_stateful.envs.masks import MaskReader
@@ -45,7 +45,7 @@ def evaluate_policy(
     flags = {"deterministic": deterministic, "render": render, "return_episode_rewards": return_episode_rewards}
     options: dict[str, Any] = {name: flag(name, value) for name, value in (flags | {"warn": warn}).items()}
     options["n_eval_episodes"] = _natural("n_eval_episodes", n_eval_episodes)
-    options["reward_threshold"] = rule(Maybe[Bound])("reward_threshold", reward_threshold)
+    options["reward_threshold"] = rule(Bound, optional=True)("reward_threshold", reward_threshold)
 
     def after_step(locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
         player.observe(locals_)
@@ -216,7 +216,7 @@ class _Player:
         return getattr(self._model, name)
 
     def get_vec_normalize_env(self) -> Any:
-        """SB3's callback asks for it to copy its statistics, which fails if the envs' wrappers differ. This copies them."""
+        """SB3's callback would copy this one's statistics, but fails if the envs' wrappers differ. So this does it."""
         ours = self._model.get_vec_normalize_env()
         if ours is not None and (theirs := unwrap_vec_normalize(self._env)) is not None:
             Statistics.of(ours).give_to(theirs)  # type: ignore[union-attr]

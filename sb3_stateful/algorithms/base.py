@@ -18,9 +18,9 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
 from sb3_stateful._options import warn_of_no_effect
-from sb3_stateful._values import Maybe, Steps, Whole, flag, rule
+from sb3_stateful._values import Steps, Whole, flag, rule
 from sb3_stateful.algorithms import files, playing
-from sb3_stateful.algorithms.config import Config, Option
+from sb3_stateful.algorithms.config import Option
 from sb3_stateful.algorithms.policy_classes import ALIASES, class_named, our_class, our_options, refuse_overrides
 from sb3_stateful.envs.batched import as_vec_env
 from sb3_stateful.envs.games import Game
@@ -45,8 +45,8 @@ from sb3_stateful.training.timing import Timing
 
 Train = TypeVar("Train", bound=Callable[..., None])
 
-steps = rule(Steps)
-_interval = rule(Maybe[Whole])
+_steps = rule(Steps)
+_interval = rule(Whole, optional=True)
 
 
 def _record_field(field: str) -> property:
@@ -84,7 +84,7 @@ class StatefulAlgorithm(BaseAlgorithm):
 
     algorithm_name: ClassVar[str]
     """What its files are marked with. A user's subclass inherits it, so that either class opens them."""
-    Config: ClassVar[type[Config]]
+    Config: ClassVar[Any]
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = ALIASES
     policy: Any
     config: Any
@@ -93,6 +93,7 @@ class StatefulAlgorithm(BaseAlgorithm):
     _flattens_images: ClassVar[bool] = False
     """Whether ``"MlpPolicy"`` gives an image no CNN."""
 
+    _stats_window_size: Any = Option(name="stats_window_size")
     _last_obs: Any = _record_field("observations")
     _last_original_obs: Any = _record_field("raw_observations")
     _last_episode_starts: Any = _record_field("starts")
@@ -104,8 +105,7 @@ class StatefulAlgorithm(BaseAlgorithm):
             return
         for name in cls.Config.model_fields:
             if not isinstance(inspect.getattr_static(cls, name, None), Option):
-                setattr(cls, name, option := Option())
-                option.__set_name__(cls, name)
+                setattr(cls, name, Option(name=name))
         if "__init__" not in vars(cls):
 
             def construct(self: Any, *args: Any, **options: Any) -> None:
@@ -143,14 +143,6 @@ class StatefulAlgorithm(BaseAlgorithm):
             self._warn_of_unused(config.given)
 
     # Options
-
-    @property
-    def _stats_window_size(self) -> int | None:  # type: ignore[override]
-        return self.config.stats_window_size
-
-    @_stats_window_size.setter
-    def _stats_window_size(self, size: int | None) -> None:
-        self.config.stats_window_size = size
 
     def _option_changed(self, name: str) -> None:
         """Called when an option of a model that is already built has been set."""
@@ -254,7 +246,8 @@ class StatefulAlgorithm(BaseAlgorithm):
     def _make_policy(self) -> Any:
         observed = [member.observation_space for member in self.game.team.members]
         self.config.policy_kwargs = our_options(self.policy_class, self.policy_kwargs, observed, self._flattens_images)
-        self.policy_class = cls = our_class(self.policy_class)
+        cls: Any = our_class(self.policy_class)
+        self.policy_class = cls
         if self._policy_defaults is None:  # A file keeps the defaults that it was built with.
             self._policy_defaults = defaults = self._default_networks(cls)
             # A small image is often a grid of symbols, which dividing by 255 would make all alike.
@@ -264,7 +257,7 @@ class StatefulAlgorithm(BaseAlgorithm):
         options = self.policy_kwargs | ({"use_sde": self.use_sde} if role.critic == "v" else {})
         arguments = self.observation_space, self.action_space, self.lr_schedule
         if self.game.is_solo:
-            return cls(*arguments, **options, **({} if role == ON_POLICY else {"role": role}))  # type: ignore[arg-type]
+            return cls(*arguments, **options, **({} if role == ON_POLICY else {"role": role}))
         sharing = self.config.share_parameters, getattr(self.config, "centralized_critic", True)
         return TeamPolicy(*arguments, self.game.as_data(), cls, options, role, *sharing)
 
@@ -310,7 +303,7 @@ class StatefulAlgorithm(BaseAlgorithm):
         :param use_masking: By default, the env's action masks are applied if it has any. With ``True`` it must have
             some, and with ``False`` they are ignored.
         """
-        total_timesteps = steps("total_timesteps", total_timesteps)
+        total_timesteps = _steps("total_timesteps", total_timesteps)
         if total_timesteps == math.inf and isinstance(self.config.target_firing_rate, float):
             raise ValueError(
                 "A target_firing_rate that is a number is approached as the run goes by, which needs a finite "

@@ -73,11 +73,12 @@ class Option:
     :param read: From the model and the field to the value in use, where that is derived.
     """
 
-    def __init__(self, read: Callable[[Any, Any], Any] | None = None) -> None:
+    def __init__(self, read: Callable[[Any, Any], Any] | None = None, name: str = "") -> None:
         self._read = read
+        self._name = name
 
     def __set_name__(self, _: type, name: str) -> None:
-        self._name = name
+        self._name = self._name or name
 
     def __get__(self, model: Any, _: type | None = None) -> Any:
         if model is None:

@@ -1,6 +1,6 @@
 """MADDPG and MATD3."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -64,11 +64,11 @@ class MADDPG(OffPolicy):
     :param firing_rate_coef: The weight of a spiking actor's mean firing rate in its loss, which is in units of return.
     :param target_firing_rate: As in :class:`StatefulPPO`. Each agent's weight is adjusted by itself.
     :param cuda_graphs: Whether, on a GPU, to capture acting and the update as CUDA graphs.
-    :param policy_kwargs: Those of the policy. Here the layers are SiLUs, and ``net_arch`` has the keys ``pi`` and ``qf``.
+    :param policy_kwargs: Those of the policy. Here the layers are SiLUs by default.
     """
 
     algorithm_name = "MADDPG"
-    Config: Any = MADDPGConfig
+    Config: ClassVar[Any] = MADDPGConfig
     _n_critics = 1
 
     def _check_game(self, game: Game, env: VecEnv) -> None:

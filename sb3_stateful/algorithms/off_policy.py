@@ -23,7 +23,7 @@ from sb3_stateful.algorithms.config import Option
 from sb3_stateful.algorithms.exploration import Exploration
 from sb3_stateful.algorithms.loop import play
 from sb3_stateful.algorithms.policy_classes import small_core_for
-from sb3_stateful.compat.upgrade import upgrade_replay
+from sb3_stateful.compat.format2 import upgrade_replay
 from sb3_stateful.cores import AttentionCore
 from sb3_stateful.cores.chain import NoCore
 from sb3_stateful.cores.spikes import firing_rate, spikes_in
@@ -80,7 +80,8 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
         if not isinstance(space := env.action_space, self._solo_actions):
             other = {spaces.Box: "StatefulSAC", spaces.Discrete: "StatefulDQN"}.get(type(space), "StatefulPPO")
             raise ValueError(
-                f"{self.algorithm_name} needs {self._solo_actions.__name__} actions, but the env has {space}. Use {other}."
+                f"{self.algorithm_name} needs {self._solo_actions.__name__} actions, but the env has {space}. "
+                f"Use {other}."
             )
 
     def _default_networks(self, policy_class: Any) -> dict[str, Any]:
@@ -216,7 +217,7 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
 
     def dump_logs(self) -> None:  # type: ignore[override]
         """Write SB3's log, with the firing rates of actors that spike."""
-        batch = self._last_batch
+        batch: Any = self._last_batch
         for group in self._learners.groups if batch is not None else ():
             if not isinstance(group.policy.actor_core, NoCore):
                 layers = self._spikes(group, batch).items()

@@ -1,7 +1,7 @@
 """The arguments that all off-policy algorithms take, with the defaults that suit one agent with memory."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, Field, WrapValidator
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
@@ -50,7 +50,7 @@ Tau = Annotated[Share, Field(gt=0)]
 
 
 class OffPolicyConfig(Config):
-    positional = (
+    positional: ClassVar[Any] = (
         *("learning_rate", "buffer_size", "learning_starts", "batch_size"),
         *("tau", "gamma", "train_freq", "gradient_steps"),
     )

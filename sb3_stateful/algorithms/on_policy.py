@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -33,7 +33,7 @@ _SAME_ON_ALL_RANKS = ("n_envs", "n_steps", "batch_size", "bptt_steps", "n_epochs
 
 
 class OnPolicyConfig(Config):
-    positional = (
+    positional: ClassVar[Any] = (
         *("learning_rate", "n_steps", "batch_size", "n_epochs", "gamma", "gae_lambda", "clip_range", "clip_range_vf"),
         *("normalize_advantage", "ent_coef", "vf_coef", "max_grad_norm", "use_sde", "sde_sample_freq"),
     )
@@ -111,7 +111,7 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):  # type: ignore[misc]
     def _make_buffer(self) -> Any:
         if not self.game.is_solo:
             return TeamRollout(self.acting, self.n_envs, self.n_steps)  # type: ignore[arg-type]
-        settings = {"gae_lambda": self.gae_lambda, "gamma": self.gamma, "n_envs": self.n_envs}
+        settings: Any = {"gae_lambda": self.gae_lambda, "gamma": self.gamma, "n_envs": self.n_envs}
         chosen = getattr(self.config, "rollout_buffer_class", None)
         settings |= self.rollout_buffer_kwargs if chosen else {"bptt_steps": self.bptt_steps}
         return (chosen or ChunkBuffer)(self.n_steps, self.observation_space, self.action_space, self.device, **settings)

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 from gymnasium import spaces
 from sb3_contrib import MaskablePPO, RecurrentPPO
-
 from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor
@@ -122,7 +121,7 @@ def _options_set_by(policy: Any, stock: Any, space: spaces.Space, options: dict[
         for name, value in list(signature.bind(self, *args, **kwargs).arguments.items())[4:]:
             found.update(value if name == "options" else {name: value})
 
-    probe = object.__new__(type(policy.__name__, (policy, type("Noting", (stock,), {"__init__": note})), {}))
+    probe: Any = object.__new__(type(policy.__name__, (policy, type("Noting", (stock,), {"__init__": note})), {}))
     does_more = ValueError(f"The constructor of {policy.__name__} does more than set options. {_INSTEAD}")
     try:
         probe.__init__(space, None, None, **options)

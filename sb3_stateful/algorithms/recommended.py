@@ -6,7 +6,7 @@ from gymnasium import spaces
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_stateful._options import Kwargs, choose, merged
-from sb3_stateful._values import Count, Maybe, flag, is_none, positive_int, rule
+from sb3_stateful._values import Count, flag, is_none, positive_int, rule
 from sb3_stateful.algorithms.policy_classes import our_class
 from sb3_stateful.cores import AttentionCore, Core
 from sb3_stateful.networks.named_cores import CORES, default_core_kwargs
@@ -28,7 +28,7 @@ def recommended_settings(policy: type, action_space: spaces.Space, n_envs: int, 
     is_box = isinstance(action_space, spaces.Box)
     has_many = not is_box and spaces.flatdim(action_space) > _FEW_ACTIONS
     rollout, n_minibatches = (4096, 16) if is_box else (1024, 4)
-    bptt_steps = rule(Maybe[Count])("bptt_steps", overrides.get("bptt_steps"))
+    bptt_steps = rule(Count, optional=True)("bptt_steps", overrides.get("bptt_steps"))
     n_steps = max(rollout // n_envs, _LEAST_STEPS, bptt_steps or 0)
     settings: Settings = {
         "learning_rate": _falling(2e-3),

@@ -90,7 +90,7 @@ def critic_losses(learners: Learners, batch: Batch, ent_coef: Tensor) -> Losses:
     ahead = batch.ahead
     with torch.no_grad():
         actions, log_prob = group.replay(group.policy, ahead).distribution.sample_with_log_prob()
-        recalled = group.recall(group.policy.target.policy, ahead, *learners.views(ahead))
+        recalled = group.recall(group.policy.target.policy, ahead, learners.views(ahead)[0])
         values = lowest_value(recalled, learners.joined([actions], ahead))
         targets = bootstrapped(group, batch, values - ent_coef * log_prob.view_as(values))
     return [{"critic_loss": 0.5 * error} for error in squared_errors(learners, batch, [targets])]
@@ -110,7 +110,7 @@ def actor_losses(
     output = group.replay(group.policy, now)
     actions, log_prob = output.distribution.sample_with_log_prob()
     with torch.no_grad():
-        recalled = group.recall(group.policy, now, *learners.views(now))
+        recalled = group.recall(group.policy, now, learners.views(now)[0])
     values = lowest_value(recalled, learners.joined([actions], now))
     log_prob = log_prob.view_as(values)
     loss = mean(group, batch, ent_coef * log_prob - values)

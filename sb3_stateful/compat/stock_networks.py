@@ -30,6 +30,8 @@ def named(policy: Any, name: str) -> nn.Module:
 class _View(nn.Module):
     """It holds the policy's own modules, so training either trains both. Calls take a batch of tensors."""
 
+    _policy: Any
+
     def __init__(self, policy: Any, parts: Iterable[nn.Module], optimizer: torch.optim.Optimizer) -> None:
         super().__init__()
         vars(self)["_policy"] = policy

@@ -7,9 +7,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from sb3_stateful import kernels
-from sb3_stateful._values import Count, Maybe, rule
+from sb3_stateful._values import Count, rule
 
-bit_count = rule(Maybe[Annotated[Count, Field(ge=2, le=16)]])
+bit_count = rule(Annotated[Count, Field(ge=2, le=16)], optional=True)
 
 
 def quantized(weight: Tensor, bits: int | None) -> Tensor:

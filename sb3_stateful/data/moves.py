@@ -98,7 +98,7 @@ class MoveBuffer(ChunkBuffer):
         """:param kept_views: The sorted old numbers of the views that now come first."""
         last = itemgetter((self._lengths - 1, np.arange(self.n_envs)))
         arrays = (getattr(self, field) for field in Moves._fields[:-1])
-        carried = Moves(*(None if each is None else last(each) for each in arrays), state=self._last_state)  # type: ignore[misc]
+        carried = Moves._make([*(None if each is None else last(each) for each in arrays), self._last_state])
         columns = self._is_open
         rewards = self._open_rewards
         # The two further rows are for a move that is carried over, and for the value that the last one leads to.

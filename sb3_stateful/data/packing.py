@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_stateful.envs.actions import ActionMap
 from sb3_stateful.envs.games import Game
 from sb3_stateful.envs.normalization import Statistics
 from sb3_stateful.envs.spaces import n_choices, parts_of
@@ -27,16 +28,8 @@ class Packing:
         # A row that was never written holds zeros, which need not be in a discrete space.
         shifted: Any = {key: part for key, part in parts.items() if np.any(getattr(part, "start", 0))}
         self._ranges = {key: (each.start, each.start + n_choices(each) - 1) for key, each in shifted.items()}
-        # For each column of the encoded actions: its agent, its axis, and the choice that it stands for.
-        sizes = [
-            size
-            for m in team.members
-            for size in (m.actions.layout.sizes if m.actions.layout else [1] * m.actions.size)
-        ]
+        self._actions = ActionMap.joined([member.actions for member in team.members])
         self._owners = np.repeat(np.arange(team.n_agents), [member.actions.width for member in team.members])
-        self._axes = np.repeat(np.arange(team.n_axes), sizes)
-        self._choices = np.concatenate([np.arange(size, dtype=np.float32) for size in sizes])
-        self._is_continuous = team.continuous[self._axes]
 
     def packed(self, observations: Any) -> dict[Any, np.ndarray]:
         if self._game.is_solo:
@@ -61,5 +54,4 @@ class Packing:
 
     def encoded(self, actions: np.ndarray, acting: np.ndarray) -> np.ndarray:
         """From ``[..., n_axes]`` to ``[..., action_width]``, with zeros for each agent that is not ``acting``."""
-        spread = actions.take(self._axes, -1)
-        return np.where(self._is_continuous, spread, spread == self._choices) * acting.take(self._owners, -1)
+        return self._actions.encoded(actions) * acting.take(self._owners, -1)

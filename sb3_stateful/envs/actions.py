@@ -11,7 +11,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from gymnasium import spaces
-from torch import Tensor
 
 from sb3_stateful.masking.layout import MaskLayout
 
@@ -24,6 +23,7 @@ class ActionMap:
 
     def __init__(self, space: Any, squashed: bool = False) -> None:
         self.space = space
+        self._shape = (-1, *space.shape)
         self.size = math.prod(space.shape)
         self.layout = None if isinstance(space, spaces.Box) else MaskLayout(space)
         self.mask_width = 0 if self.layout is None else self.layout.width
@@ -39,21 +39,26 @@ class ActionMap:
             low = offset = np.zeros(self.size, space.dtype) + np.ravel(getattr(space, "start", 0)).astype(space.dtype)
             high = (low + self.layout.sizes - 1).astype(space.dtype)
             scale = np.ones_like(low)
-        self._take_constants(low, high, offset, scale)
+        self._take_constants(low, high, offset, scale, self.layout.sizes if self.layout else [0] * self.size)
 
-    def _take_constants(self, low: np.ndarray, high: np.ndarray, offset: np.ndarray, scale: np.ndarray) -> None:
+    def _take_constants(self, low: Any, high: Any, offset: Any, scale: Any, sizes: list[int]) -> None:
+        """:param sizes: Each axis's number of choices, which is 0 for a continuous one."""
         self.low = low
         self.high = high
-        self._arrays = low, high, offset, scale
+        self._sizes = sizes
+        # For each encoded column: its axis, and the choice that it stands for, or else -1.
+        axes = np.repeat(np.arange(len(sizes)), np.maximum(sizes, 1))
+        choices = np.concatenate([np.arange(size) if size else [-1] for size in sizes], dtype=np.float32)
+        self._arrays = low, high, offset, scale, axes, choices
         self._is_identity = not offset.any() and (scale == 1).all()
         self._tensors: dict[torch.device, Any] = {}
 
     @classmethod
     def joined(cls, maps: Sequence["ActionMap"]) -> Self:
         """For several agents' actions side by side, where a choice is a float like any other."""
-        constants = [np.concatenate(each, dtype=np.float32) for each in zip(*(m._arrays for m in maps), strict=True)]
-        joint = cls(spaces.Box(constants[0], constants[1]))
-        joint._take_constants(*constants)
+        low, high, offset, scale = (np.concatenate([m._arrays[i] for m in maps], dtype=np.float32) for i in range(4))
+        joint = cls(spaces.Box(low, high))
+        joint._take_constants(low, high, offset, scale, [size for each in maps for size in each._sizes])
         return joint
 
     def _constants(self, like: Any) -> Any:
@@ -68,20 +73,19 @@ class ActionMap:
 
     def to_env(self, actions: Any, clip: bool = True) -> Any:
         """From ``[B, size]`` to a new batch of members of the space."""
-        low, high, offset, scale = self._constants(actions)
         is_array = isinstance(actions, np.ndarray)
-        actions = actions.reshape(-1, self.size)
+        low, high, offset, scale, *_ = self._constants(actions)
         actions = actions.astype(low.dtype) if is_array else actions.to(low.dtype, copy=True)
         if not self._is_identity:
-            actions = actions * scale + offset
+            actions = actions.reshape(-1, self.size) * scale + offset
         if clip and self.layout is None:
             arithmetic: Any = np if is_array else torch
-            actions = arithmetic.minimum(arithmetic.maximum(actions, low), high)
-        return actions.reshape(-1, *self.space.shape)
+            actions = arithmetic.minimum(arithmetic.maximum(actions.reshape(-1, self.size), low), high)
+        return actions.reshape(self._shape)
 
     def from_env(self, actions: Any) -> Any:
         """Undo :meth:`to_env`, but for its clipping."""
-        _, _, offset, scale = self._constants(actions)
+        _, _, offset, scale, *_ = self._constants(actions)
         return (actions.reshape(-1, self.size) - offset) / (scale + (scale == 0))
 
     def nearest_member(self, values: np.ndarray) -> Any:
@@ -91,12 +95,11 @@ class ActionMap:
             return int(values[0])  # An array would not do, since mpe2 writes into it.
         return values.reshape(self.space.shape).astype(self.space.dtype)
 
-    def encoded(self, actions: Tensor) -> Tensor:
-        """From ``[..., size]`` to ``[..., width]``, as critics read them."""
-        if self.layout is None:
-            return actions
-        columns = actions.long() + torch.as_tensor(self.layout.offsets, device=actions.device)
-        return actions.new_zeros(*actions.shape[:-1], self.width, dtype=torch.float32).scatter_(-1, columns, 1.0)
+    def encoded(self, actions: Any) -> Any:
+        """From floats of shape ``[..., size]`` to ``[..., width]``, as critics read them."""
+        *_, axes, choices = self._constants(actions)
+        spread = actions[..., axes]
+        return (spread == choices) * (choices >= 0) + spread * (choices < 0)
 
     def random(self, n_envs: int, masks: np.ndarray | None) -> np.ndarray:
         """``[n_envs, size]``: uniform among the legal choices, or in [-1, 1]."""

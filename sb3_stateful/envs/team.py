@@ -101,7 +101,7 @@ class Team:
         return slice(0, self.n_observed), [member.observation_space for member in self.members]
 
     def action_space(self) -> spaces.Box:
-        """That of the joint action. A choice has half a step on each side, so that a uniform number is a uniform one."""
+        """That of the joint action. A choice has half a step on each side, so a uniform number is a fair choice."""
         for agent, (_, space) in self.spaces.items():
             check_squashable(space, f"Agent {agent!r}")
         joint = ActionMap.joined([member.actions for member in self.members])

@@ -27,6 +27,7 @@ def build_networks(policy: Any) -> None:
     spec = policy.spec
     for_actor = spec.extraction(policy.actor_space, for_actor=True)
     is_whole = policy.actor_space is policy.observation_space and for_actor.extractor_class is not Pixels
+    is_whole &= spec.options.critic_extractor_class is None
     for_critic = for_actor if is_whole else spec.extraction(policy.observation_space)
     is_centralized = policy.role.seat is not None and bool(policy.role.seat.view)
     policy.share_features_extractor = spec.options.share_features_extractor and is_whole and not is_centralized

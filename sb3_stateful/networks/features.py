@@ -33,7 +33,7 @@ def has_only_small_images(observed: list[spaces.Space]) -> bool:
 class Extraction(NamedTuple):
     """How observations of one space become features."""
 
-    space: spaces.Space
+    space: Any
     extractor_class: Any
     kwargs: dict[str, Any]
     normalize_images: bool
@@ -59,7 +59,7 @@ class Extraction(NamedTuple):
 
     def build(self) -> BaseFeaturesExtractor:
         if self.only_flattens:
-            return (DictExtractor if isinstance(self.space, spaces.Dict) else FlattenExtractor)(self.space)
+            return DictExtractor(self.space, 0) if isinstance(self.space, spaces.Dict) else FlattenExtractor(self.space)
         return self.extractor_class(self.shown, **self.kwargs)
 
     def arranged(self, obs: Any) -> Any:
@@ -88,13 +88,17 @@ class Pixels(FlattenExtractor):
 
 
 class DictExtractor(BaseFeaturesExtractor):
-    """SB3's ``CombinedExtractor``, with its arguments and weight names, but small images are flattened."""
+    """SB3's ``CombinedExtractor``, with its arguments and weight names, but small images are flattened.
+
+    :param cnn_output_dim: With 0, all images are.
+    """
 
     def __init__(
         self, observation_space: spaces.Dict, cnn_output_dim: int = 256, normalized_image: bool = False
     ) -> None:
         parts = observation_space.spaces
         images = [key for key in parts if default_extractor(parts[key], not normalized_image) is NatureCNN]
+        images = images if cnn_output_dim else []
         sizes = (cnn_output_dim if key in images else get_flattened_obs_dim(parts[key]) for key in parts)
         super().__init__(observation_space, int(sum(sizes)))
         self.extractors = nn.ModuleDict(

@@ -84,7 +84,7 @@ class SDEHead(GaussianHead):
         super().__init__(space, options)
         settings = options.full_std, options.use_expln, options.squash_output
         self._formulas = sb3.StateDependentNoiseDistribution(self.n_outputs, *settings)
-        self.noise = nn.Buffer(torch.empty(0), persistent=False)
+        self.noise: Tensor = nn.Buffer(torch.empty(0), persistent=False)
         """One matrix for a batch of any size, and then one for each env."""
 
     def initial_log_std(self, latent_size: int) -> nn.Parameter:

@@ -44,6 +44,7 @@ class PolicyOptions(Options):
     clip_mean: Bound = 2.0
     # Critics
     critic_only_keys: Annotated[list[Any], BeforeValidator(lambda keys: [keys] if isinstance(keys, str) else keys)] = []
+    critic_extractor_class: Maybe[Any] = None
     normalize_values: Flag = False
     n_critics: Count = 2
     shared_lstm: Flag = False

@@ -23,6 +23,9 @@ class CriticView(NamedTuple):
     starts: Tensor
 
 
+Recalled = list[tuple[Network, Memory]]
+
+
 class QCritic(nn.Module):
     """
     :param n_beside: The number of columns that the layers read beside the features, the core's output and the actions.
@@ -57,7 +60,7 @@ def recall(network: Network, view: CriticView, steps: slice, state: State | None
 
 def recall_all(
     policy: Any, view: CriticView, burn_in: int, actor_memory: Tensor | None, n_critics: int | None = None
-) -> list[tuple[Network, Memory]]:
+) -> Recalled:
     """Each of the first ``n_critics``, with what it makes of the steps after the burn-in, which no gradient enters.
 
     :param actor_memory: ``[L * B, F]``, for critics that share the actor's core.
@@ -73,7 +76,7 @@ def recall_all(
     return recalled
 
 
-def lowest_value(recalled: list[tuple[Network, Memory]], actions: Tensor) -> Tensor:
+def lowest_value(recalled: Recalled, actions: Tensor) -> Tensor:
     return functools.reduce(torch.minimum, (q_value(*pair, actions) for pair in recalled))
 
 

@@ -78,8 +78,8 @@ class NetworkSpec:
     def extraction(self, space: spaces.Space, for_actor: bool = False, is_state: bool = False) -> Extraction:
         """How features come from ``space``. A spiking actor that convolves an image itself gets the pixels."""
         options = self.options
-        if is_state:
-            return Extraction.of(space, None, {}, options.normalize_images)
+        if is_state or (options.critic_extractor_class and not for_actor):
+            return Extraction.of(space, options.critic_extractor_class, {}, options.normalize_images)
         is_free = for_actor and options.features_extractor_class is None
         if is_free and self.spiking is not None and self.spiking.reads_images(channels_first(space)):
             return Extraction.of(space, Pixels, {}, options.normalize_images)

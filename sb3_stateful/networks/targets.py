@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
@@ -39,7 +40,12 @@ class Target(nn.Module):
     @torch.no_grad()
     def move(self, tau: float) -> None:
         """As in SB3, batch norm's running statistics are copied rather than averaged."""
-        targets = [getattr(target, name) for _, target, name in self._weights]
-        torch._foreach_lerp_(targets, [getattr(source, name) for source, _, name in self._weights], tau)
+        targets = [_weight(target, name) for _, target, name in self._weights]
+        torch._foreach_lerp_(targets, [_weight(source, name) for source, _, name in self._weights], tau)
         for source, target, name in self._statistics:
             getattr(target, name).copy_(getattr(source, name))
+
+
+def _weight(module: nn.Module, name: str) -> Any:
+    """A module's ``__getattr__`` takes ten times as long."""
+    return module._parameters[name] if name in module._parameters else getattr(module, name)

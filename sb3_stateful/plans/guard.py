@@ -27,8 +27,11 @@ def hooks_in(part: Any) -> str | None:
     return "has hooks, which pruning also adds, or a forward of its own" if is_hooked else None
 
 
-def obstacle_in(part: Any) -> str | None:
-    """Say why a module, without its children, may do more in Python than a plan would see."""
+def obstacle_in(part: Any, cleared: set[type]) -> str | None:
+    """Say why a module, without its children, may do more in Python than a plan would see.
+
+    :param cleared: The classes that have been looked through already. This adds to them.
+    """
     cls = type(part)
     is_ours = cls.__module__.startswith("sb3_stateful.") and cls is not SnnTorchCore
     if not (is_ours or cls in _KNOWN):
@@ -36,12 +39,13 @@ def obstacle_in(part: Any) -> str | None:
     for name, value in vars(part).items():
         if callable(value) and callable(getattr(cls, name, None)):
             return f"has had its method {name} replaced"
-    for name, method in (item for base in cls.__mro__ for item in vars(base).items()):
+    for name, method in (item for base in set(cls.__mro__) - cleared for item in vars(base).items()):
         if isinstance(method, types.FunctionType) and not all(  # functools.wraps copies __module__.
             str(home).partition(".")[0] in _LIBRARIES
             for home in (method.__module__, method.__globals__.get("__name__"))
         ):
             return f"has had its method {name} replaced"
+    cleared.update(cls.__mro__)
     return hooks_in(part)
 
 

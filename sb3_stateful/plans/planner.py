@@ -159,8 +159,9 @@ class Planner:
         if backend_for(weight) != "cpu" or torch.is_anomaly_enabled():
             return "plans need float32 weights on the CPU, numba's compiler, and neither autocast nor anomaly detection"
         # The torch path asks at every call, so the part that was in the way last time is asked first.
+        cleared: set[type] = set()
         for name, part in itertools.chain(self._suspect(job, policy), _parts(job, policy)):
-            if (obstacle := obstacle_in(part)) is not None:
+            if (obstacle := obstacle_in(part, cleared)) is not None:
                 self._culprits[job] = name
                 return f"{name} {obstacle}"
         if self._n_wasted[job] >= _MOST_WASTED:

@@ -13,6 +13,7 @@ from sb3_stateful._memory import WeightBudget
 from sb3_stateful._options import merged
 from sb3_stateful._values import flag
 from sb3_stateful.compat import recurrent_ppo, stock_networks
+from sb3_stateful.compat.upgrade import built_policy
 from sb3_stateful.compat.versions import stamp_format_version
 from sb3_stateful.cores import Core, State
 from sb3_stateful.cores.base import start_state
@@ -59,6 +60,7 @@ class RecurrentPolicy(Picklable):
     :param shared_lstm: Whether the critic reads the actor's core, which its loss then does not train.
     :param enable_critic_lstm: Whether the critic has a core of its own, as by default. With neither, it has no memory.
     :param critic_only_keys: Keys of a Dict observation that only the critic sees. Acting does not need them.
+    :param critic_extractor_class: A features extractor for the critics, if it is not to be of the actor's class.
     :param normalize_observations: Whether to keep running statistics of the Box observations, and scale them to mean 0
         and deviation 1. A list names the keys to treat so, whatever their spaces.
     :param normalize_values: On policy, whether the critic learns returns that are divided by their running size, so
@@ -112,6 +114,7 @@ class RecurrentPolicy(Picklable):
         with WeightBudget(options):
             self.head = self.make_head()
             build_networks(self)
+        self.actions = self.head.actions
         self.use_sde = isinstance(self.head, SDEHead)
         self._squash_output = self.head.squashed
         self.has_memory = any(self.initial_state(1))
@@ -131,6 +134,8 @@ class RecurrentPolicy(Picklable):
 
     def make_head(self) -> Head:
         return make_head(self.role.head, self.action_space, self.spec.options)
+
+    _from_contents: Any = classmethod(built_policy)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         spaces = {"observation_space": self.observation_space, "action_space": self.action_space}
@@ -219,7 +224,7 @@ class RecurrentPolicy(Picklable):
         is_row = self.role.seat is not None
         return self.actor_network.features(obs[:, : spaces.flatdim(self.observation_space)] if is_row else obs)
 
-    extract_features = actor_features
+    extract_features: Any = actor_features
 
     def unroll_actor(self, features: Tensor, state: State, starts: Tensor) -> ActorOutput:
         """Run the actor alone on ``features``, ``[T, B, F]``."""
@@ -297,12 +302,12 @@ class RecurrentPolicy(Picklable):
         is_deterministic = deterministic if type(deterministic) is bool else flag("deterministic", deterministic)
         actions, *parts = act(self, obs, checked_arrays(state), starts, masks, is_deterministic)
         self._dropped_state.observe(state is None and bool(parts) and not starts.all())
-        actions = self._modules["head"].actions.to_env(actions)  # type: ignore[union-attr]
+        actions = self.actions.to_env(actions)
         return actions if is_batch else actions.squeeze(0), tuple(parts)
 
     def legal_actions(self, obs: Any, action_masks: Any, n_rows: int) -> np.ndarray | None:
         """The masks that a user gave, checked, or else those in ``obs``."""
-        layout = self._modules["head"].actions.layout  # type: ignore[union-attr]
+        layout = self.actions.layout
         if action_masks is not None:
             return (layout or MaskLayout(self.action_space)).validate(action_masks, n_rows)
         if layout is None:
@@ -319,7 +324,7 @@ class RecurrentPolicy(Picklable):
 
     def masking_on_host(self) -> float:
         """Reading :attr:`masking` at every call would make ``predict`` wait twice for a GPU."""
-        masking = self.masking
+        masking: Any = self._buffers["masking"]
         if masking.is_cpu:
             return masking.item()
         version = masking.data_ptr(), masking._version
@@ -334,7 +339,7 @@ class RecurrentPolicy(Picklable):
     get_distribution = recurrent_ppo.get_distribution
     predict_values = recurrent_ppo.predict_values
     evaluate_actions = recurrent_ppo.evaluate_actions
-    _predict = recurrent_ppo.predict_tensors
+    _predict: Any = recurrent_ppo.predict_tensors
 
 
 _UNROLL = RecurrentPolicy.unroll

@@ -84,14 +84,15 @@ def _with_q_values(policy: Any, output: PolicyOutput, rows: Any, actions: Tensor
     encoded = policy.head.actions.encoded(actions)
     if policy.role.critic is None:
         return output._replace(values=(output.distribution.q_values * encoded.flatten(0, 1)).sum(1))
-    last_action, *parts = output.state.critic or [None]
+    last_action = output.state.critic[0] if output.state.critic else None
+    parts = output.state.critic[1:]
     previous = shifted(encoded, last_action) * ~starts.to(encoded.device).unsqueeze(2)
     is_present = encoded.new_ones(*starts.shape, 1) if policy.role.n_context else None
     view = CriticView(tree_map(lambda part: part.unflatten(0, starts.shape), rows), is_present, previous, starts)
     recalled = []
     n_parts = len(parts) // len(policy.critics)
     for index, network in enumerate(policy.critic_networks):
-        memory = recall(network, view, slice(None), tuple(parts[index * n_parts : (index + 1) * n_parts]) or None)
+        memory = recall(network, view, slice(None), parts[index * n_parts : (index + 1) * n_parts] or None)
         memory.parts.extend([output.actor.memory.detach().unflatten(0, starts.shape)] * policy.shared_lstm)
         recalled.append((network, memory))
     critic_state = (encoded[-1], *(part for _, memory in recalled for part in memory.state))

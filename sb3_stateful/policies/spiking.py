@@ -19,7 +19,8 @@ class SpikingPolicy(RecurrentPolicy):
 
     It trains under every algorithm of this package, and under stock ``sb3_contrib.RecurrentPPO``.
 
-    :param core: ``"spiking"``, the default, for :class:`SpikingCore`, ``"snntorch"`` for :class:`SnnTorchCore`, or a class.
+    :param core: ``"spiking"``, the default, for :class:`SpikingCore`, ``"snntorch"`` for :class:`SnnTorchCore`, or a
+        class.
     :param core_kwargs: The core's arguments. Those of ``SpikingCore`` start from one layer of 128 neurons
         with recurrent synapses and learned decays.
     :param encoder: ``"population"``, ``"rate"``, ``"direct"``, or an :class:`Encoder` subclass. ``None`` is

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sb3_stateful._finite import check_finite
 from sb3_stateful._values import flag
+from sb3_stateful.compat.upgrade import built_policy
 from sb3_stateful.compat.versions import stamp_format_version
 from sb3_stateful.cores import State
 from sb3_stateful.cores.base import start_state
@@ -91,6 +92,8 @@ class TeamPolicy(Picklable):
         self._is_unmasked = np.ones(team.mask_width, bool)
         self._dropped_state = DroppedStateWatch()
         stamp_format_version(self)
+
+    _from_contents: Any = classmethod(built_policy)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         spaces = {"observation_space": self.observation_space, "action_space": self.action_space}
@@ -179,7 +182,7 @@ class TeamPolicy(Picklable):
         policy.masking.copy_(self.masked[self.team.index(agent)])
 
         def as_input(obs: Any) -> Any:
-            rows = policy.as_input(obs)
+            rows: Any = policy.as_input(obs)
             if self.normalizer is None:
                 return rows
             columns = self.team.member(agent).features
@@ -203,7 +206,7 @@ class TeamPolicy(Picklable):
             raise ValueError("A MultiAgentEnv's observation already holds the masks. Leave out action_masks.")
         for agent in self.fixed:
             self.require_learner(agent)
-        rows = np.array(observation, self.team.dtype)
+        rows: Any = np.array(observation, self.team.dtype)
         if rows.ndim not in (1, 2) or rows.shape[-1] != self.team.row_width:
             raise ValueError(
                 f"The observation must have shape ({self.team.row_width},) or (n_envs, {self.team.row_width}), but got "

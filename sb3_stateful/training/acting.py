@@ -59,7 +59,7 @@ class Acting:
         return Turn(record, masks, decision.actions, decision.state, decision)
 
     def env_actions(self, turn: Turn, env: Any) -> Any:
-        return self.policy._modules["head"].actions.to_env(turn.actions)
+        return self.policy.actions.to_env(turn.actions)
 
 
 class TeamActing(Acting):

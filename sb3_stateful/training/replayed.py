@@ -13,7 +13,7 @@ from sb3_stateful.data.windows import Batch, Steps
 from sb3_stateful.envs.games import Game
 from sb3_stateful.envs.team import Agent, Member
 from sb3_stateful.networks.network import PolicyOutput
-from sb3_stateful.networks.q_critic import CriticView, recall_all, rows_of, shifted
+from sb3_stateful.networks.q_critic import CriticView, Recalled, recall_all, rows_of, shifted
 
 
 class Learner(NamedTuple):
@@ -53,7 +53,7 @@ class Learner(NamedTuple):
         masks = rows_of(self.masks(steps), slice(None))
         return policy.unroll(rows_of(observations, slice(burn_in, None)), state, starts[burn_in:], masks)
 
-    def recall(self, policy: Any, steps: Steps, view: CriticView, n_critics: int | None = None) -> Any:
+    def recall(self, policy: Any, steps: Steps, view: CriticView, n_critics: int | None = None) -> Recalled:
         """:func:`recall_all`, for this group's policy or its target."""
         actor_memory = torch.no_grad()(self.replay)(policy, steps).actor.memory if policy.shared_lstm else None
         return recall_all(policy, view, steps.burn_in, actor_memory, n_critics)
