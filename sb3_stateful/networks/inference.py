@@ -73,8 +73,8 @@ def act(
         return (actions, *env_on_axis_1(output.state.actor), output.actor.parameters), ()
 
     flat = _flat(obs, starts, masks, state or ())
-    results = _inference(policy, "predict", step, obs, masks, flat, (deterministic, state is None))(flat)[0]
-    _refuse_nan(results.pop())
+    *results, outputs = _inference(policy, "predict", step, obs, masks, flat, (deterministic, state is None))(flat)[0]
+    _refuse_nan(outputs)
     return results
 
 
