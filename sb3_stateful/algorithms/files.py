@@ -15,7 +15,7 @@ from stable_baselines3.common.utils import get_system_info
 from sb3_stateful._files import PathOrFile, atomic_write
 from sb3_stateful._options import reject_unknown
 from sb3_stateful._values import flag
-from sb3_stateful.compat.upgrade import upgrade_parameters
+from sb3_stateful.compat.upgrade import fit_progress, upgrade_parameters
 from sb3_stateful.envs.games import Game
 from sb3_stateful.envs.normalization import Statistics
 from sb3_stateful.networks.reparametrized import picklable
@@ -86,9 +86,8 @@ def load(
         print("== CURRENT SYSTEM INFO ==")
         get_system_info()
     custom_objects = custom_objects or {}
-    saved = saving.read_model(path, cls.algorithm_name, device, custom_objects, print_system_info)
-    attributes = dict(saved.attributes)
-    record = {name: attributes.pop(name, None) for name in saving.RECORD}
+    saved = saving.read_model(path, cls, device, custom_objects, print_system_info)
+    attributes = {name: value for name, value in saved.attributes.items() if name not in saving.RECORD}
     saved_env = attributes.pop("env", None)
     model = unbuilt(cls, attributes, device)
     _take_options(model, saved.config, custom_objects, kwargs)
@@ -101,9 +100,10 @@ def load(
     model._setup_model()
     model._warn_of_unused(kwargs)
 
-    saved = upgrade_parameters(saved, model)
+    fit_progress(saved, model)
+    parameters = upgrade_parameters(saved.parameters, saved.parts["structure"]["optimizers"], model)
     saving.restore_structure(model, saved.parts["structure"])
-    model.set_parameters(saved.parameters, device=device)
+    model.set_parameters(parameters, device=device)
     for name, variable in saved.variables.items():
         if variable is not None:
             recursive_setattr(model, f"{name}.data", variable.data)
@@ -111,8 +111,7 @@ def load(
     model._returns.restore(saved.parts["returns"])
     model._restore_parts(saved.parts)
     if env is None or not flag("force_reset", force_reset):
-        initial_state = model.policy.initial_state(model.n_envs)
-        model.collector.record = saving.record_from_data(record, model.n_envs, initial_state, model.env is not None)
+        model.collector.record = saving.record_from_data(saved.attributes, model)
     for name in ("ep_info_buffer", "ep_success_buffer"):
         if (episodes := getattr(model, name)) is not None:
             setattr(model, name, deque(episodes, model.stats_window_size))
@@ -161,12 +160,14 @@ def set_parameters(
     exact_match = flag("exact_match", exact_match)
     self.policy.prepare()
     if isinstance(load_path_or_dict, dict):
-        saved = saving.SavedModel.of_parameters(load_path_or_dict)
+        parameters = dict(upgrade_parameters(load_path_or_dict, {}, self))
+        statistics = None
         source = "The state_dict"
     else:
-        saved = saving.read_model(load_path_or_dict, self.algorithm_name, device, {"env": None}, False)
+        saved = saving.read_model(load_path_or_dict, type(self), device, {"env": None}, False)
+        parameters = upgrade_parameters(saved.parameters, saved.parts["structure"]["optimizers"], self)
+        statistics = _statistics_in(saved)
         source = f"{load_path_or_dict}, saved with policy_kwargs={saved.config.get('policy_kwargs')},"
-    parameters = dict(upgrade_parameters(saved, self).parameters)
     if "policy" in parameters:
         saving.check_weights_fit(
             getattr(self.policy, "_orig_mod", self.policy), parameters["policy"], exact_match, source
@@ -174,7 +175,7 @@ def set_parameters(
     for name, optimizer in self._optimizers().items():
         if name in parameters:
             parameters[name] = saving.with_local_execution(parameters[name], optimizer)
-    if (statistics := _statistics_in(saved)) is not None and statistics.observations is not None:
+    if statistics is not None and statistics.observations is not None:
         _adopt(self, statistics)
     BaseAlgorithm.set_parameters(self, parameters, exact_match, device)
 

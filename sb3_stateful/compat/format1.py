@@ -3,6 +3,8 @@
 import base64
 import io
 import pickle
+import re
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,15 +12,14 @@ from gymnasium import spaces
 from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
-POLICY_FLAGS = ()
 from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.envs.team import Team
 
-_CORE_FLAGS = ("bias", "recurrent", "learn_beta", "learn_alpha", "learn_threshold", "reset_delay", "detach_reset")
+_FLAGS = re.compile(
+    "shared_lstm|enable_critic_lstm|share_features_extractor|normalize_images|ortho_init|use_sde|full_std|use_expln|"
+    "squash_output|carry_state|bias|recurrent|learn_(beta|alpha|threshold)|reset_delay|detach_reset"
+)
 _STOCK_BUFFERS = (RolloutBuffer, DictRolloutBuffer, MaskableRolloutBuffer, MaskableDictRolloutBuffer)
-_MOVED = {
-    "sb3_stateful.maddpg.team": "sb3_stateful.envs.team",
-    "sb3_stateful.maddpg.actions": "sb3_stateful.envs.actions",
-}
 
 
 def algorithm_of(attributes: dict[str, Any]) -> str | None:
@@ -37,9 +38,17 @@ def replacements(attributes: dict[str, Any]) -> dict[str, Any]:
     return replaced
 
 
+class _Team(Team):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__init__(state["spaces"], state["state_space"])
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(_MOVED.get(module, module), name)
+        """A team is built again from its spaces, so its other parts are not needed."""
+        if module.startswith("sb3_stateful.maddpg."):
+            return _Team if name == "Team" else SimpleNamespace
+        return super().find_class(module, name)
 
 
 def upgrade(data: dict[str, Any], attributes: dict[str, Any]) -> dict[str, Any]:
@@ -93,9 +102,4 @@ def _with_flags_as_they_were_read(options: Any, name: str = "") -> Any:
     """Any text counted as True, even ``"false"``, and the saved weights are those of the network that this gave."""
     if isinstance(options, dict):
         return {key: _with_flags_as_they_were_read(value, key) for key, value in options.items()}
-    is_flag = name in (*POLICY_FLAGS, *_CORE_FLAGS, "carry_state")
-    return bool(options) if is_flag and isinstance(options, str) else options
-
-
-def upgrade_replay(archive: dict[str, Any]) -> dict[str, Any]:
-    return archive | {"truncated": archive["cut"]} if archive["format_version"] == 1 else archive
+    return bool(options) if isinstance(options, str) and _FLAGS.fullmatch(str(name)) else options

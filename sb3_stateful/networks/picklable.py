@@ -10,7 +10,8 @@ from stable_baselines3.common.utils import get_device
 from torch import nn
 
 from sb3_stateful._files import PathOrFile, atomic_write
-from sb3_stateful.networks.reparametrized import picklable, reparametrizations_of, reparametrize
+from sb3_stateful.networks.options import Role, Seat
+from sb3_stateful.networks.reparametrized import Reparametrizations, picklable, reparametrizations_of, reparametrize
 
 
 class Picklable(BasePolicy):
@@ -19,9 +20,12 @@ class Picklable(BasePolicy):
     def save(self, path: PathOrFile) -> None:
         """Save the policy alone, for ``load``. A failed save leaves the old file whole."""
         self.prepare()
+        data = self._get_constructor_parameters()
+        if role := data.get("role"):  # A file names only public classes, since others may move.
+            data["role"] = role._asdict() | {"seat": role.seat and role.seat._asdict()}
         contents = {
             "state_dict": self.state_dict(),
-            "data": picklable(self._get_constructor_parameters()),
+            "data": picklable(data),
             "reparametrizations": reparametrizations_of(self),
         }
         with atomic_write(path, "") as file:
@@ -31,12 +35,22 @@ class Picklable(BasePolicy):
     def load(cls, path: Any, device: torch.device | str = "auto") -> Self:
         """Load a policy that ``save`` wrote."""
         contents = torch.load(path, map_location="cpu", weights_only=False)
-        policy = cls(**contents["data"])
-        policy.prepare()
-        reparametrize(policy, contents.get("reparametrizations", {}))
-        policy.prepare()
+        if role := contents["data"].get("role"):
+            contents["data"]["role"] = Role(**role | {"seat": role["seat"] and Seat(**role["seat"])})
+        policy = cls._from_contents(contents)
+        policy.reparametrize(contents.get("reparametrizations", {}))
         policy.load_state_dict(contents["state_dict"])
         return policy.to(get_device(device))
+
+    @classmethod
+    def _from_contents(cls, contents: dict[str, Any]) -> Any:
+        return cls(**contents["data"])
+
+    def reparametrize(self, changes: Reparametrizations) -> None:
+        """Apply what a file lists. A target is made first, so that pruning leaves it dense."""
+        self.prepare()
+        reparametrize(self, changes)
+        self.prepare()
 
     def prepare(self) -> None:
         """Take in whatever a subclass or a user has added or replaced since the last call."""

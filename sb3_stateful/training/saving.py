@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from sb3_stateful._files import PathOrFile, UnfitFileError, check_format_version, reading, saved_path
 from sb3_stateful._options import option_names
-from sb3_stateful.compat import upgrade
-from sb3_stateful.compat.upgrade import SavedModel
-from sb3_stateful.networks.reparametrized import reparametrizations_of, reparametrize
+from sb3_stateful.compat import format1
+from sb3_stateful.compat.upgrade import SavedModel, split
+from sb3_stateful.networks.reparametrized import reparametrizations_of
 from sb3_stateful.training.collector import Record
 
 RECORD = ("_last_obs", "_last_original_obs", "_last_episode_starts", "_last_masks", "_last_state")
@@ -26,26 +26,29 @@ _EXECUTION_OPTIONS = ("fused", "foreach", "capturable")
 
 
 def read_model(
-    path: PathOrFile, algorithm: str, device: torch.device | str, custom_objects: dict[str, Any], print_info: bool
+    path: PathOrFile, cls: Any, device: torch.device | str, custom_objects: dict[str, Any], print_info: bool
 ) -> SavedModel:
-    """Raise before anything is unpickled, unless the file is whole and ``algorithm`` can open it."""
+    """Raise before anything is unpickled, unless the file is whole and the algorithm ``cls`` can open it."""
+    algorithm = cls.algorithm_name
     with reading(path, "zip", "save") as file, zipfile.ZipFile(file) as archive:
         if (damaged := archive.testzip()) is not None:
             raise zipfile.BadZipFile(f"{damaged} fails its checksum")
         text = dict(json.loads(archive.read("data")))
         with archive.open("policy.pth") as member:
             check_format_version(float(torch.load(member, "cpu", weights_only=True).get("format_version", 1)))
-    if (owner := upgrade.algorithm_of(text)) != algorithm:
+    if (owner := text.get("_algorithm") or format1.algorithm_of(text)) != algorithm:
         remedy = "Load it with the class that saved it" if owner is None else f"Open it with {owner}.load()"
         raise ValueError(f"{path} holds a model of another algorithm, which {algorithm} cannot open. {remedy}.")
-    is_current = "_config" in text
-    replaced = custom_objects if is_current else upgrade.replacements(text) | custom_objects
+    replaced = custom_objects if "_algorithm" in text else format1.replacements(text) | custom_objects
     data, parameters, variables = load_from_zip_file(
         saved_path(path, "zip"), custom_objects=replaced, device=device, print_system_info=print_info
     )
     assert data is not None
-    if not is_current:
-        return upgrade.upgrade_model(data, text, custom_objects, parameters, variables or {})
+    if "_algorithm" not in text:
+        data = format1.upgrade(data, text)
+        data |= {name: value for name, value in custom_objects.items() if name in data}
+    if "_config" not in text:
+        return split(data, cls.Config.model_fields, parameters, variables or {})
     del data["_algorithm"]
     config = json_to_data(json.dumps(data.pop("_config")), custom_objects)
     return SavedModel(data, config, data.pop("_parts"), parameters, variables or {})
@@ -58,15 +61,15 @@ def record_as_data(record: Record | None) -> dict[str, Any]:
     return dict(zip(RECORD, record._replace(state=state), strict=True))
 
 
-def record_from_data(data: Mapping[str, Any], n_envs: int, initial_state: Any, warn: bool) -> Record | None:
-    """The episodes that were in progress, or ``None`` if they cannot go on in ``n_envs`` envs."""
+def record_from_data(data: Mapping[str, Any], model: Any) -> Record | None:
+    """The episodes that were in progress, or ``None`` if they cannot go on in the envs of ``model``."""
     observations, raw, starts, masks, arrays = map(data.get, RECORD)
-    if observations is None or starts is None or len(starts) != n_envs:
+    if observations is None or starts is None or len(starts) != model.n_envs:
         return None
-    parts, structure = tree_flatten(initial_state)
+    parts, structure = tree_flatten(model.policy.initial_state(model.n_envs))
     if arrays is not None:
         parts = [torch.tensor(array, device=like.device) for array, like in zip(arrays, parts, strict=True)]
-    elif parts and warn:
+    elif parts and model.env is not None:
         warnings.warn(
             "RecurrentPPO does not save the memory of the episodes in progress, so they go on without it. "
             "Leave force_reset=True to start new ones.",
@@ -104,8 +107,7 @@ def structure_of(model: Any) -> dict[str, Any]:
 
 def restore_structure(model: Any, structure: dict[str, Any]) -> None:
     policy = model.policy
-    reparametrize(policy, structure["reparametrizations"])
-    policy.prepare()
+    policy.reparametrize(structure["reparametrizations"])
     parameters = dict(policy.named_parameters())
     for name, (optimizer_class, groups) in structure["optimizers"].items():
         built = model._optimizers()[name]
