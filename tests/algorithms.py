@@ -10,10 +10,12 @@ from sb3_stateful import MADDPG, MAPPO, MATD3, StatefulDQN, StatefulPPO, Statefu
 from sb3_stateful.cores import SnnTorchCore
 from tests.envs import Noise
 from tests.fixtures.models import snntorch_net
+from tests.grids import in_turns
 
 ON_POLICY = {"n_steps": 8, "batch_size": 8, "n_epochs": 2}
 OFF_POLICY = {"buffer_size": 500, "learning_starts": 4, "batch_size": 16, "train_freq": 4}
 ONE_AGENT = OFF_POLICY | {"learning_rate": 1e-3}  # Their default falls over each call of learn.
+SHORT_WINDOW = {"bptt_steps": 3, "burn_in": 2}
 
 ALGORITHMS = {
     StatefulPPO: ON_POLICY,
@@ -25,6 +27,7 @@ ALGORITHMS = {
     MAPPO: ON_POLICY,
 }
 _ONLY_ACTIONS = {StatefulSAC: spaces.Box, StatefulTD3: spaces.Box, StatefulDQN: spaces.Discrete}
+TAKE_MASKS = [algorithm for algorithm in ALGORITHMS if _ONLY_ACTIONS.get(algorithm) is not spaces.Box]
 
 SPIKING = {"encoder_kwargs": {"population_size": 4}, "lstm_hidden_size": 4}
 CORES = {
@@ -43,9 +46,21 @@ CORES = {
 
 each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 each_core = pytest.mark.parametrize("core", CORES)
-# PPO gets every core, and the others take turns, which leaves every core with some of them.
-_PAIRS = [(a, core) for i, a in enumerate(ALGORITHMS) for j, core in enumerate(CORES) if not i or (i + j) % 3 == 0]
-some_pairs = pytest.mark.parametrize(("algorithm", "core"), _PAIRS)
+
+
+def with_algorithms(name, values, **options):
+    """PPO and MAPPO get every value. The off-policy algorithms share their collector and replay, and take turns."""
+    off_policy = [algorithm for algorithm in ALGORITHMS if "buffer_size" in ALGORITHMS[algorithm]]
+    off_policy.sort(key=lambda algorithm: algorithm not in TAKE_MASKS)  # So that no value falls only to a skipped case.
+    cases = [(algorithm, value) for algorithm in ALGORITHMS if algorithm not in off_policy for value in values]
+    return pytest.mark.parametrize(("algorithm", name), cases + in_turns(off_policy, values), **options)
+
+
+# PPO gets every core. The others get two each, which leaves every core with one of them.
+_OTHERS = [algorithm for algorithm in ALGORITHMS if algorithm is not StatefulPPO]
+some_pairs = pytest.mark.parametrize(
+    ("algorithm", "core"), [(StatefulPPO, core) for core in CORES] + in_turns(2 * _OTHERS, CORES)
+)
 
 
 def takes(algorithm, action_space):
@@ -71,7 +86,8 @@ def tiny(algorithm, env=None, core="gru", policy_kwargs=None, **settings):
         pytest.skip(f"{algorithm.__name__} is not for {actions}")
     policy, options = CORES[core]
     options = options | {"net_arch": [8]} | (policy_kwargs or {})
-    settings = ALGORITHMS[algorithm] | {"seed": 0, "device": "cpu"} | settings
+    window = SHORT_WINDOW if "buffer_size" in ALGORITHMS[algorithm] and core != "mlp" else {}
+    settings = ALGORITHMS[algorithm] | window | {"seed": 0, "device": "cpu"} | settings
     return algorithm(policy, env, policy_kwargs=options, **settings)
 
 

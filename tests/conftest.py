@@ -1,3 +1,4 @@
+import gc
 import random
 
 import numpy as np
@@ -7,16 +8,31 @@ import torch
 
 def pytest_configure():
     torch.set_num_threads(1)
+    gc.set_threshold(50_000)  # Compilers and tracers make objects by the million.
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A quick run takes only the first case of each test."""
+    """A quick run takes the first case of each test for each algorithm, and a file stays with one worker.
+
+    Workers that shared a file would start the same fixtures, and compile the same kernels at the same moment.
+    """
     seen = set()
     for item in items:
-        if (test := item.nodeid.partition("[")[0]) in seen:
+        item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
+        case = (item.nodeid.partition("[")[0], algorithm_of(item))
+        if case in seen:
             item.add_marker("slow")
-        seen.add(test)
+        seen.add(case)
+
+
+def algorithm_of(item):
+    return item.callspec.params.get("algorithm") if hasattr(item, "callspec") else None
+
+
+def pytest_collection_finish():
+    """The garbage collector takes half a second if it walks all that the imports made."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

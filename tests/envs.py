@@ -6,6 +6,8 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+MASK_SOURCES = ["method", "info", "observation"]
+
 
 class Recall(gym.Env):
     """Shows one of four cues, then pays 1 for naming it `delay` steps later. Guessing earns 1/4.

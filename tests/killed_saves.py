@@ -1,6 +1,6 @@
 """Saves over a file in child processes that are killed part-way, or that run out of room.
 
-Usage: killed_saves.py FOLDER. For each kind of file it leaves `KIND-old` and `KIND-new`, which are whole, and
+For each kind of file, `kill_saves` leaves `KIND-old` and `KIND-new`, which are whole, and
 `KIND-0` to `KIND-19` and `KIND-full`, each a copy of the old one that a child tried to replace with the new one.
 """
 
@@ -11,9 +11,6 @@ import resource
 import shutil
 import signal
 import sys
-from pathlib import Path
-
-import torch
 
 from sb3_stateful import MATD3, StatefulPPO
 from tests.envs import Noise
@@ -65,8 +62,7 @@ def exit_code_in_child(function, *args):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-def main(folder):
-    torch.set_num_threads(1)
+def kill_saves(folder):
     for kind, make, method in (("ppo", ppo, "save"), ("matd3", matd3, "save"), ("replay", matd3, "save_replay_buffer")):
         model = make().learn(8)
         save, old = getattr(model, method), folder / f"{kind}-old.file"
@@ -78,7 +74,3 @@ def main(folder):
             path, moment = shutil.copy(old, folder / f"{kind}-{kill}.file"), kill * (n_moments - 1) // (N_KILLS - 1)
             assert exit_code_in_child(run_counting_file_calls, save, path, moment) == -signal.SIGKILL
         assert exit_code_in_child(run_out_of_room, save, shutil.copy(old, folder / f"{kind}-full.file")) == 28
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

@@ -34,6 +34,7 @@ from sb3_stateful.plans import graphs
 from tests.algorithms import ALGORITHMS, each_algorithm, takes, tiny
 from tests.devices import DEVICES, OneDevice
 from tests.envs import Counters, Noise, Recall
+from tests.grids import in_turns
 from tests.kernels.cuda_cases import cuda_scan
 from tests.training import assert_close, collect, small_model, weights
 
@@ -70,7 +71,7 @@ CORE_OPTIONS = {name: {"core": name, "core_kwargs": {"hidden_size": 6}} for name
 BOX, IMAGE = spaces.Box(-2, 2, (2,)), spaces.Box(0, 255, (1, 36, 36), np.uint8)
 RECURRENT, SPIKING = (
     (RecurrentPolicy, {"core": "mingru", "net_arch": []}),
-    (SpikingPolicy, {"net_arch": [6], "enable_critic_lstm": False}),
+    (SpikingPolicy, {"net_arch": [6], "enable_critic_lstm": False, "ticks": 2}),
 )
 ACTIONS = {
     "Discrete": spaces.Discrete(3, start=5),
@@ -83,7 +84,8 @@ OBSERVATIONS = spaces.Dict(image=IMAGE, one=spaces.Discrete(3, start=2), two=spa
 # Each is the policy and its options, the observation and action spaces, and the algorithm's options.
 RUNS = {f"{name} core": ((RecurrentPolicy, options), None, None, {}) for name, options in CORE_OPTIONS.items()}
 RUNS |= {
-    f"{p[0].__name__}, {name}": (p, None, space, {}) for p in (RECURRENT, SPIKING) for name, space in ACTIONS.items()
+    f"{p[0].__name__}, {name}": (p, None, space, {})
+    for p, (name, space) in in_turns([RECURRENT, SPIKING], ACTIONS.items())
 }
 RUNS |= {
     "Dict observations": ((RecurrentPolicy, RECURRENT[1] | {"critic_only_keys": ["box"]}), OBSERVATIONS, None, {}),

@@ -1,10 +1,7 @@
 import io
 import os
-import subprocess
-import sys
 import warnings
 import zipfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +11,8 @@ from sb3_stateful import MATD3, StatefulPPO
 from sb3_stateful._files import FORMAT_VERSION, atomic_write
 from tests.envs import Noise
 from tests.episodes import predicted, random_episode
-from tests.killed_saves import N_KILLS, matd3, ppo
+from tests.killed_saves import N_KILLS, kill_saves, matd3, ppo
+from tests.processes import new_process
 
 
 def loaded_replay(path):
@@ -39,8 +37,8 @@ def saved(kind, path):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.slow
 def test_a_kill_or_a_full_disk_leaves_a_file_that_loads(tmp_path):
-    command, root = [sys.executable, "-m", "tests.killed_saves", tmp_path], Path(__file__).parents[1]
-    subprocess.run(command, cwd=root, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)  # CUDA cannot fork
+    with new_process(CUDA_VISIBLE_DEVICES="") as call:  # CUDA cannot fork
+        call(kill_saves, tmp_path)
     for kind, steps_in in STEPS_IN.items():
         steps = [steps_in(tmp_path / f"{kind}-{kill}.file") for kill in range(N_KILLS)]
         assert steps == sorted(steps) and set(steps) == {8, 16}  # the old file, until the new one is whole

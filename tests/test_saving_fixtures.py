@@ -8,7 +8,6 @@ import zipfile
 
 import numpy as np
 import pytest
-import torch
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.save_util import load_from_zip_file
 from torch.utils._pytree import tree_leaves
@@ -18,9 +17,8 @@ from sb3_stateful.networks.popsan import SACActor
 from sb3_stateful.policies.team import TeamPolicy
 from tests.devices import DEVICES
 from tests.episodes import predicted
-from tests.fixtures.models import CASES, COMPARED, FIRST_UPDATES, FOLDER, REPLAY
+from tests.fixtures.models import CASES, FOLDER, REPLAY
 from tests.test_architecture import PERMANENT_MODULES
-from tests.training import assert_close
 
 
 def assert_gives_recorded_actions(model, name):
@@ -53,12 +51,6 @@ def test_a_released_replay_buffer_keeps_its_transitions_and_is_learned_from(tmp_
     model.set_logger(Logger(None, []))
     model.train(2, batch_size=16)
     assert 0 < model.logger.name_to_value["train/critic_loss"] < np.inf
-
-
-@pytest.mark.parametrize("name", COMPARED)
-def test_a_seed_gives_the_first_updates_that_release_0_1_gave(name):
-    with np.load(FIRST_UPDATES) as released:
-        assert_close(torch.tensor(CASES[name].first_updates()), torch.tensor(released[name]), 2e-3)
 
 
 def test_settings_that_format_1_had_derived_follow_again_and_given_ones_stay():

@@ -1,6 +1,10 @@
+import contextlib
+import io
 import os
+import runpy
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -16,20 +20,36 @@ if "--child" in sys.orig_argv:
 """
 
 
-def selftest(*arguments, **environment):
-    command = [sys.executable, "-m", "sb3_stateful.selftest", "--device", "cpu", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+def selftest(*arguments):
+    """The exit code and the output of the command, run in this process."""
+    with (
+        mock.patch.object(sys, "argv", ["selftest", *arguments]),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+        pytest.raises(SystemExit) as ended,
+    ):
+        runpy.run_module("sb3_stateful.selftest", run_name="__main__")
+    return ended.value.code, printed.getvalue()
 
 
-def test_every_part_passes_on_the_cpu():
-    ended = selftest()
-    assert ended.returncode == 0 and "FAILED" not in ended.stdout, ended.stdout
-    assert all(f"| {part} |" in ended.stdout for part in ("scans", "routes", "training", "speed"))
+def test_every_part_passes_on_the_cpu(monkeypatch):
+    """The parts run in this process too. The next test gives them their own."""
+
+    def run_here(command, run=subprocess.run, **options):
+        if "--child" not in command:
+            return run(command, **options)
+        code, output = selftest(*command[3:])
+        return subprocess.CompletedProcess(command, code, output.encode(), b"")
+
+    monkeypatch.setattr(subprocess, "run", run_here)
+    code, output = selftest("--device", "cpu")
+    assert code == 0 and "FAILED" not in output, output
+    assert all(f"| {part} |" in output for part in ("scans", "routes", "training", "speed"))
 
 
-def test_a_wrong_kernel_and_a_crash_fail_it_and_hide_no_other_check(tmp_path):
+def test_a_wrong_kernel_and_a_crash_fail_it_and_hide_no_other_check(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
-    ended = selftest("--parts", "scans", "routes", PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))
-    assert ended.returncode == 1
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+    code, output = selftest("--device", "cpu", "--parts", "scans", "routes")
+    assert code == 1
     for row in ("lstm, numba | ok", "gru, numba | FAILED", "spiking, numba | ok", "the rest | FAILED", "| routes |"):
-        assert row in ended.stdout
+        assert row in output

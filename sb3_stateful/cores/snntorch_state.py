@@ -23,6 +23,10 @@ Slot = tuple[nn.Module, str]
 """An attribute of a module."""
 
 _ABSENT = object()
+# One probe can miss a network's memory: a reset wipes a charge that is above the threshold or that the input lifts
+# above it, quantisation rounds a small charge away, and an input can close a gate.
+_CHARGES = (0.3, -0.3, 1e-3, 1e3, -1e3)
+_INPUT_LEVELS = (1.0, 0.0)
 _ONE_TICK = (
     "Its forward must run one tick on x, [B, ...], with no loop over time, and return [B, ...]. If it "
     "takes state, as in forward(x, mem1, mem2), it must accept None for each part and return (output, mem1, mem2)."
@@ -165,22 +169,30 @@ class Stepper:
                     "Clear it, or write a Core with an initial_state of its own."
                 )
 
-        x, before = self._input(2), module_contents(self._net)
-        from_rest, from_charged = (
-            self.step(x, tuple(x.new_full((2, *shape), value) for shape in self.shapes))[1] for value in (0.0, 0.3)
-        )
+        before = module_contents(self._net)
+        has_memory = any(self._charge_shows(charge, level) for level in _INPUT_LEVELS for charge in _CHARGES)
         after = module_contents(self._net)
         if changed := sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name)):
             raise ValueError(
                 f"net changes {changed[0].replace('self', 'net', 1)} at each tick, and that cannot be reset for one "
                 "env. Keep state in neurons, in tensor attributes with the batch axis first, or in arguments."
             )
-        if all(map(torch.equal, from_rest, from_charged)):
+        if not has_memory:
             warnings.warn(
                 "net has no memory: a tick does not depend on the one before. If its forward calls reset_mem() or "
                 "init_leaky(), remove that; the state is reset for you when an episode starts.",
                 stacklevel=4,
             )
+
+    def _charge_shows(self, charge: float, input_level: float) -> bool:
+        """Whether a tick's output or new state differs between a state of zeros and one filled with ``charge``."""
+        x = input_level * self._input(2)
+        from_rest, from_charged = (
+            tree_leaves(self.step(x, tuple(x.new_full((2, *shape), value) for shape in self.shapes)))
+            for value in (0.0, charge)
+        )
+        pairs = zip(from_rest, from_charged, strict=True)
+        return not all(torch.allclose(a, b, rtol=0, atol=0, equal_nan=True) for a, b in pairs)
 
     def _input(self, batch_size: int) -> Tensor:
         like = self.like()

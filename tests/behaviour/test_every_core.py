@@ -11,24 +11,24 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import set_random_seed
 
 from sb3_stateful import evaluate_policy
-from tests.algorithms import each_algorithm, each_core, noise_for, some_pairs, tiny
-from tests.envs import Noise, Recall
+from tests.algorithms import TAKE_MASKS, each_algorithm, noise_for, some_pairs, tiny
+from tests.envs import MASK_SOURCES, Noise, Recall
 from tests.episodes import predicted, random_episode
+from tests.grids import covering
 from tests.training import weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:The spiking layer", "ignore:Feature")
 
 
-@some_pairs
+@each_algorithm
 @pytest.mark.slow
-def test_a_seed_fixes_the_weights_and_another_gives_others(algorithm, core):
-    untrained = weights(tiny(algorithm, core=core))
-    first, again, other = (weights(tiny(algorithm, core=core, seed=seed).learn(16)) for seed in (0, 0, 1))
+def test_a_seed_fixes_the_weights_and_another_gives_others(algorithm):
+    untrained = weights(tiny(algorithm))
+    first, again, other = (weights(tiny(algorithm, seed=seed).learn(16)) for seed in (0, 0, 1))
     assert torch.equal(first, again) and not torch.equal(first, other) and not torch.equal(first, untrained)
 
 
-@each_algorithm
-@each_core
+@some_pairs
 def test_a_loaded_model_acts_the_same_and_trains_on_as_if_it_had_not_been_saved(algorithm, core):
     model = tiny(algorithm, noise_for(algorithm, prefers_box=True), core).learn(16)
     model.save(file := io.BytesIO(), include=["replay_buffer"])
@@ -69,9 +69,7 @@ def test_a_policy_saved_alone_acts_the_same(algorithm, core, tmp_path):
     np.testing.assert_array_equal(predicted(loaded, *episode), predicted(policy, *episode))
 
 
-@each_algorithm
-@pytest.mark.parametrize("core", ["gru", "spiking"])
-@pytest.mark.parametrize("masks", ["method", "info", "observation"])
+@pytest.mark.parametrize(("algorithm", "core", "masks"), covering(TAKE_MASKS, ["gru", "spiking"], MASK_SOURCES))
 def test_no_illegal_action_is_played_in_training_or_evaluation(algorithm, core, masks):
     model = tiny(algorithm, lambda: Recall(masks), core).learn(32)
     assert evaluate_policy(model, Recall(masks), 5, False, return_episode_rewards=True, warn=False)[1] == [4] * 5

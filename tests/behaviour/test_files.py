@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn.utils import parametrizations, prune
 
 from sb3_stateful import MADDPG, StatefulDQN, evaluate_policy
-from tests.algorithms import each_algorithm, optimizers, tiny
+from tests.algorithms import each_algorithm, optimizers, tiny, with_algorithms
 from tests.envs import Noise
 from tests.episodes import predicted, random_episode
 from tests.maddpg.games import Game, box, play, vectorised
@@ -79,12 +79,11 @@ def test_a_loaded_team_scores_on_a_bare_game_what_predict_agents_does(tmp_path):
     assert evaluate_policy(team, FarGame(actions), 1)[0] == pytest.approx(expected, abs=1e-4)
 
 
-@each_algorithm
-@pytest.mark.parametrize(
-    "change",
-    [parametrizations.weight_norm, lambda cell, name: prune.l1_unstructured(cell, name, 0.5)],
-    ids=["parametrised", "pruned"],
-)
+def pruned(cell, name):
+    prune.l1_unstructured(cell, name, 0.5)
+
+
+@with_algorithms("change", [parametrizations.weight_norm, pruned])
 @pytest.mark.slow
 def test_a_reparametrised_model_loads_again_and_trains_on(algorithm, change, tmp_path):
     model = tiny(algorithm, lambda: Far(algorithm))

@@ -15,7 +15,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecMonitor, VecNormalize
 
 from sb3_stateful import MADDPG, MultiAgentEnv, StatefulPPO, evaluate_policy
-from tests.algorithms import each_algorithm, noise_for, takes, tiny
+from tests.algorithms import each_algorithm, noise_for, takes, tiny, with_algorithms
 from tests.envs import Noise, Recall
 from tests.maddpg.games import Game, Mixed
 from tests.training import weights
@@ -67,8 +67,7 @@ class Strict(gym.Env):
         return np.float32([self.serial]), {"action_mask": self.mask} if self.in_info else {}
 
 
-@each_algorithm
-@pytest.mark.parametrize("seed", range(2))
+@with_algorithms("seed", range(2))
 @pytest.mark.slow
 def test_no_sequence_of_calls_leaves_a_model_out_of_step(algorithm, seed, monkeypatch):
     rng, masks = random.Random(seed), ("info", "method")[seed % 2] if takes(algorithm, Strict.action_space) else None
@@ -207,8 +206,7 @@ def test_minigrids_raw_observation_gets_the_name_of_a_wrapper(algorithm):
         tiny(algorithm, Noise(raw))
 
 
-@each_algorithm
-@pytest.mark.parametrize("wrapper", [VecMonitor, VecNormalize])
+@with_algorithms("wrapper", [VecMonitor, VecNormalize])
 def test_an_env_that_gave_nan_at_reset_trains_once_it_is_mended(algorithm, wrapper):
     class Broken(Noise):
         offset = np.nan

@@ -18,6 +18,7 @@ from sb3_stateful.networks.distributions import DiscreteDistribution
 from sb3_stateful.networks.stacked import clip_each
 from tests.algorithms import ALGORITHMS, each_algorithm, optimizers, tiny
 from tests.envs import Noise
+from tests.grids import covering
 from tests.maddpg.games import Game
 from tests.training import weights
 
@@ -33,9 +34,13 @@ def reloaded(model, **changes):
     return type(model).load(file, model.get_env(), device="cpu", **changes)
 
 
-@each_algorithm
-@pytest.mark.parametrize("spell", SPELLINGS.values(), ids=SPELLINGS)
-def test_every_number_and_flag_may_be_spelled_in_another_way(algorithm, spell):
+@pytest.mark.parametrize(
+    ("algorithm", "spelling"),
+    [(each, "text") for each in ALGORITHMS] + covering([StatefulPPO, MADDPG], ["NumPy", "float"]),
+)
+def test_every_number_and_flag_may_be_spelled_in_another_way(algorithm, spelling):
+    """Text fails any option that is not converted, so every algorithm gets it."""
+    spell = SPELLINGS[spelling]
     given = option_defaults(algorithm) | ALGORITHMS[algorithm] | {"seed": 3}
     given |= {"ent_coef": 0.01, "normalize_advantage": False} if "clip_range" in given else {}
     taken = option_defaults(algorithm).keys() & ALGORITHM_OPTIONS.keys()

@@ -13,7 +13,7 @@ from examples.tensor_env import TensorCartPole
 from sb3_stateful import EvalCallback, StatefulPPO, evaluate_policy
 from sb3_stateful.diagnostics import gradient_reach
 from sb3_stateful.training.device_rollout import DeviceRollout
-from tests.algorithms import each_algorithm, tiny
+from tests.algorithms import tiny, with_algorithms
 from tests.envs import Counters
 from tests.training import assert_close, collect, in_torch, weights
 
@@ -39,8 +39,7 @@ def test_a_rollout_on_the_device_equals_that_through_numpy(mode, kind, monkeypat
     assert episodes[0] == episodes[1] and set(episodes[0]) == {(2, 2), (3, 3), (4, 4)}
 
 
-@each_algorithm
-@pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
+@with_algorithms("mode", AutoresetMode)
 def test_every_algorithm_trains_evaluates_and_resumes(algorithm, mode):
     env = Counters(3, mode, "info")
     model = tiny(algorithm, env).learn(48, EvalCallback(Counters(3, mode, "info"), eval_freq=5, verbose=0))

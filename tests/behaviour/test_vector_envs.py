@@ -14,8 +14,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
 
 from sb3_stateful import MADDPG, EvalCallback, MultiAgentEnv, StatefulPPO, evaluate_policy
-from tests.algorithms import each_algorithm, noise_for, tiny
-from tests.envs import Noise, Recall
+from tests.algorithms import TAKE_MASKS, each_algorithm, noise_for, tiny, with_algorithms
+from tests.envs import MASK_SOURCES, Noise, Recall
+from tests.grids import covering
 from tests.maddpg.games import Game, Mixed
 from tests.training import collect, weights
 
@@ -38,9 +39,7 @@ def vectorised(make, mode, kind=SyncVectorEnv):
     return kind([make] * 2, autoreset_mode=mode)
 
 
-@each_algorithm
-@each_mode
-@pytest.mark.parametrize("masks", ["method", "info", "observation"])
+@pytest.mark.parametrize(("algorithm", "mode", "masks"), covering(TAKE_MASKS, AutoresetMode, MASK_SOURCES))
 def test_masks_and_episode_statistics_are_right_in_every_autoreset_mode(algorithm, mode, masks):
     env = vectorised(lambda: Ending(masks), mode)
     model = tiny(algorithm, env).learn(48)
@@ -128,8 +127,7 @@ def unimplemented():
     raise NotImplementedError
 
 
-@pytest.mark.parametrize("stub", [lambda: None, lambda: [None] * 2, unimplemented])
-@each_algorithm
+@with_algorithms("stub", [lambda: None, lambda: [None] * 2, unimplemented])
 def test_a_vec_env_with_only_the_required_methods_trains(algorithm, stub):
     class Minimal(VecEnv):
         def __init__(self):
@@ -169,8 +167,7 @@ def from_supersuit(**options):
     return supersuit.concat_vec_envs_v1(supersuit.pettingzoo_env_to_vec_env_v1(game), 2, base_class="stable_baselines3")
 
 
-@each_algorithm
-@pytest.mark.parametrize("masks", ["info", "observation"])
+@with_algorithms("masks", ["info", "observation"])
 def test_supersuits_env_trains_from_a_seed_with_its_masks_and_statistics(algorithm, masks):
     first, second = (tiny(algorithm, from_supersuit(masks=masks)).learn(64) for _ in range(2))
     assert torch.equal(weights(first), weights(second))

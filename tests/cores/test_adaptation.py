@@ -1,7 +1,5 @@
 """ALIF and adLIF, against their equations written out for one neuron at a time."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -9,6 +7,7 @@ import torch
 from sb3_stateful.cores import SpikingCore, check_core
 from sb3_stateful.kernels.neuron import RESET_MECHANISMS
 from tests.cores.test_spiking import single_neuron, unroll
+from tests.grids import covering
 
 KINDS = ["threshold", "current"]
 
@@ -59,7 +58,7 @@ def test_spikes_are_those_of_the_papers_equations(equations, options, dtype):
 @pytest.mark.parametrize("reset", RESET_MECHANISMS)
 @pytest.mark.slow
 def test_every_adaptive_neuron_is_fused_correctly(reset, kind):
-    for recurrent, synaptic, delay, detach in itertools.product([False, True], repeat=4):
+    for recurrent, synaptic, delay, detach in covering(*[[False, True]] * 4, strength=3):
         options = {"reset_mechanism": reset, "reset_delay": delay, "detach_reset": detach, "recurrent": recurrent}
         options |= {"alpha": 0.6 if synaptic else None, "learn_beta": True, "learn_threshold": True}
         check_core(SpikingCore(4, 9, adaptation=kind, **options))

@@ -2,8 +2,6 @@
 
 import copy
 import pickletools
-import subprocess
-import sys
 
 import cloudpickle
 import pytest
@@ -33,6 +31,8 @@ from sb3_stateful.cores.plain import is_plain
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from tests.cores.test_protocol import Elman, graph_modules
 from tests.envs import Noise
+from tests.grids import covering, in_turns
+from tests.processes import run_script
 from tests.training import assert_close
 
 pytestmark = pytest.mark.filterwarnings(
@@ -120,18 +120,16 @@ def wrap_forward(module, hook):
     module.forward = lambda *args: hook(module) or forward(*args)
 
 
-@every_core
-@pytest.mark.parametrize("run", [unroll, step])
-@pytest.mark.parametrize(
-    "register",
-    [
-        nn.Module.register_forward_pre_hook,
-        nn.Module.register_forward_hook,
-        nn.Module.register_full_backward_pre_hook,
-        nn.Module.register_full_backward_hook,
-        wrap_forward,
-    ],
-)
+REGISTERS = [
+    nn.Module.register_forward_pre_hook,
+    nn.Module.register_forward_hook,
+    nn.Module.register_full_backward_pre_hook,
+    nn.Module.register_full_backward_hook,
+    wrap_forward,
+]
+
+
+@pytest.mark.parametrize(("kind", "register", "run"), covering(CORES, REGISTERS, [unroll, step]))
 def test_a_hook_on_any_part_runs_and_changes_no_result(kind, register, run):
     expected = run(build(kind))
     for name in callable_parts(kind):
@@ -223,8 +221,7 @@ def test_a_weight_that_is_computed_from_another_follows_its_source(kind, change)
             assert_same_results(torch.autograd.grad(actual.output.sum(), source), [by_chain_rule])
 
 
-@every_core
-@pytest.mark.parametrize("change", [pruned, parametrised, weight_normed])
+@pytest.mark.parametrize(("kind", "change"), in_turns(CORES, [pruned, parametrised, weight_normed]))
 def test_a_core_with_computed_weights_can_be_copied_and_checked(kind, change):
     core = build(kind)
     for path, weight in list(core.named_parameters()):
@@ -341,13 +338,13 @@ def test_a_class_that_is_saved_by_value_names_no_private_module_and_runs_its_hoo
     Local(3)
     saved = cloudpickle.dumps(Local)
     assert not any("cores.hooks" in str(argument) for _, argument, _ in pickletools.genops(saved))
-    script = """
-import pickle, sys, torch
-core = pickle.load(sys.stdin.buffer)(3)
+    script = f"""
+import pickle, torch
+core = pickle.loads({saved!r})(3)
 core.register_forward_pre_hook(lambda _, args: (args[0] + 1, *args[1:]))
 assert core.step(torch.zeros(2, 3), ())[0].all()
 """
-    subprocess.run([sys.executable, "-c", script], input=saved, check=True)
+    run_script(script)
 
 
 def test_only_an_untouched_module_of_the_very_class_is_plain():
@@ -415,9 +412,7 @@ AVERAGED = CORES | {
 }
 
 
-@pytest.mark.parametrize("kind", AVERAGED)
-@pytest.mark.parametrize("share", [0.5, 0.9, 0.995])
-@pytest.mark.parametrize("is_loaded_again", [False, True])
+@pytest.mark.parametrize(("kind", "share", "is_loaded_again"), covering(AVERAGED, [0.5, 0.9, 0.995], [False, True]))
 def test_averaging_state_dicts_in_place_averages_the_parameters(kind, share, is_loaded_again):
     core, other = AVERAGED[kind](3), AVERAGED[kind](3)
     expected, ours, theirs = copy.deepcopy(core), core.state_dict(), other.state_dict()
@@ -439,9 +434,11 @@ def test_snntorchs_own_state_dict_and_the_cores_load_into_each_other():
     net.load_state_dict(core.net.state_dict())
 
 
-@every_core
+@pytest.mark.parametrize("kind", ["snntorch", "actor", "memoryless actor", "chain", "own unroll"])
 @pytest.mark.slow
 def test_a_core_is_traced_for_any_batch_size(kind):
+    """`export/test_programs.py` traces the other cores, and the actors hold the spiking one."""
+
     class Act(nn.Module):
         def forward(self, x, starts):
             return core.unroll(x, core.initial_state(x.shape[1]), starts).output

@@ -99,6 +99,7 @@ def test_gradient_reach_ends_with_the_window():
 def test_it_learns_to_recall_a_cue_from_before_the_chunk():
     options = {"core": "attention", "core_kwargs": {"hidden_size": 16, "window": 8}, "enable_critic_lstm": False}
     settings = {"n_steps": 16, "batch_size": 64, "n_epochs": 4, "learning_rate": 3e-3, "bptt_steps": 1, "seed": 0}
+    settings["ent_coef"] = 0.1  # Without it, a run now and then settles on three of the four cues.
     env = make_vec_env(Recall, 16, 0)
     model = StatefulPPO("RecurrentPolicy", env, policy_kwargs=options, refresh_states=False, **settings)
     assert evaluate_policy(model.learn(8000), env, 200)[0] > 0.9

@@ -101,11 +101,13 @@ def test_lru_refuses_an_impossible_ring(options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("core", ["mingru", "lru"])
-@pytest.mark.parametrize("algorithm", [StatefulPPO, RecurrentPPO])
+@pytest.mark.parametrize(
+    ("algorithm", "core"), [(StatefulPPO, "mingru"), (StatefulPPO, "lru"), (RecurrentPPO, "mingru")]
+)
 def test_core_learns_to_recall_a_cue(algorithm, core):
     env = make_vec_env(lambda: Recall(masks=None), 16, seed=0)
     options = {"core": core, "core_kwargs": {"hidden_size": 32}, "net_arch": []}
     settings = {"n_steps": 16, "batch_size": 256, "n_epochs": 4, "learning_rate": 1e-2, "seed": 0}
-    model = algorithm(RecurrentPolicy, env, policy_kwargs=options, **settings).learn(5000)
+    # Without the entropy bonus, a run now and then settles on three of the four cues.
+    model = algorithm(RecurrentPolicy, env, ent_coef=0.1, policy_kwargs=options, **settings).learn(6000)
     assert evaluate_policy(model, env, 100)[0] > 0.95  # Guessing earns 0.25.

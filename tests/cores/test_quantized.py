@@ -44,7 +44,9 @@ def test_a_bad_number_of_bits_is_named(bits):
 
 @pytest.mark.slow
 def test_a_quantised_population_readout_exports_to_onnx(tmp_path):
-    export_onnx(tiny(StatefulPPO, core="adaptive"), tmp_path / "actor")  # It is checked against predict.
+    export_onnx(
+        tiny(StatefulPPO, core="adaptive", policy_kwargs={"ticks": 1}), tmp_path / "actor"
+    )  # It is checked against predict.
     assert (tmp_path / "actor.onnx").exists()
 
 

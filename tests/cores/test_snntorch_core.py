@@ -331,6 +331,37 @@ def test_a_forward_that_clears_its_neurons_gets_a_warning():
         SnnTorchCore(4, Wrapped(lambda net, x: (net.lif.reset_mem(), net.lif(x))[1]))
 
 
+def delays(net, x):
+    earlier, net.last = net.last, x + 0
+    net.lif.reset_mem()
+    return net.lif(x) + earlier
+
+
+def forgets_on_a_spike(net, x):
+    net.lif.reset_mem()
+    net.trace = (1 - x) * net.trace + x
+    return net.lif(net.trace)
+
+
+@pytest.mark.filterwarnings("error:net has no memory")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: snn.Leaky(0.9, threshold=0.2, reset_mechanism="zero"),
+        lambda: snn.Leaky(0.9, threshold=1e-4, reset_mechanism="zero"),
+        lambda: snn.Leaky(0.9, threshold=-0.5, reset_mechanism="zero"),
+        lambda: snn.Leaky(0.9, threshold=0.2, reset_mechanism="zero", reset_delay=False),
+        lambda: snn.Lapicque(0.5, threshold=0.2, reset_mechanism="zero"),
+        lambda: snn.Leaky(0.9, threshold=8, state_quant=torch.round),
+        lambda: Wrapped(delays, last=torch.zeros(4)),
+        lambda: Wrapped(forgets_on_a_spike, trace=torch.zeros(4)),
+    ],
+    ids=["low", "tiny", "negative", "immediate", "Lapicque", "quantised", "delay line", "gated"],
+)
+def test_a_memory_that_a_reset_or_rounding_can_hide_gets_no_warning(make):
+    SnnTorchCore(4, make())
+
+
 def test_an_rsynaptic_without_a_delay_warns_and_does_what_snntorch_does():
     neuron, x = snn.RSynaptic(0.5, 0.8, linear_features=4, reset_delay=False), torch.randn(8, 3, 4) + 0.5
     with pytest.warns(UserWarning, match="snntorch ignores"):

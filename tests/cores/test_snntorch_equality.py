@@ -9,6 +9,7 @@ from snntorch import surrogate
 from torch import nn
 
 from sb3_stateful.cores import Core, SnnTorchCore, SpikingCore
+from tests.grids import in_turns
 
 STEPS, BATCH, INPUTS, WIDTH = 12, 3, 4, 6
 RESETS = ["subtract", "zero", "none"]
@@ -26,9 +27,8 @@ OTHERS = {
     "SLSTM": lambda **options: snn.SLSTM(WIDTH, WIDTH, threshold=0.1, **options),
 }
 # snntorch's RSynaptic has no immediate reset.
-GRID = [
-    case for case in itertools.product(FUSED, RESETS, [True, False], SURROGATES) if case[0] != "RSynaptic" or case[2]
-]
+EQUATIONS = [case for case in itertools.product(FUSED, RESETS, [True, False]) if case[0] != "RSynaptic" or case[2]]
+GRID = [(*equations, name) for equations, name in in_turns(EQUATIONS, SURROGATES)]
 
 
 def make_layers(make_neuron, **options):

@@ -1,11 +1,10 @@
-import itertools
-
 import numpy as np
 import pytest
 import torch
 
 from sb3_stateful.cores import SpikingCore, check_core
 from sb3_stateful.kernels.neuron import SURROGATES
+from tests.grids import covering
 
 RESETS = [("subtract", True), ("subtract", False), ("zero", True), ("zero", False), ("none", True)]
 
@@ -42,7 +41,7 @@ def test_a_steady_input_gives_the_spikes_of_the_equations(options, expected):
 @pytest.mark.slow
 def test_every_layer_starts_at_a_healthy_rate(reset, delay, recurrent):
     inputs = torch.randn(40, 4, 20), (torch.rand(40, 4, 20) < 0.1).float()
-    for beta, alpha, threshold in itertools.product([0, 0.5, 0.95, 1], [None, 0.5, 0.95, 1], [0.1, 5.0]):
+    for beta, alpha, threshold in covering([0, 0.5, 0.95, 1], [None, 0.5, 0.95, 1], [0.1, 5.0]):
         core = SpikingCore(20, 48, 6, recurrent, beta, alpha, threshold, reset_mechanism=reset, reset_delay=delay)
         with torch.no_grad():
             rates = [float(spikes.mean()) for x in inputs for spikes in unroll(core, x).stats.values()]

@@ -44,8 +44,10 @@ def make_model(env, core=Decay, policy="RecurrentPolicy", **settings):
     return StatefulPPO(policy, env, policy_kwargs=options, **settings)
 
 
-@pytest.mark.parametrize("plays", [False, True])
-@pytest.mark.parametrize(("n_steps", "bptt_steps"), [(16, 16), (16, 4), (16, 1), (17, 7), (100, 100)])
+@pytest.mark.parametrize(
+    ("n_steps", "bptt_steps", "plays"),
+    [(16, 16, False), (16, 4, False), (16, 1, False), (17, 7, False), (100, 100, False), (16, 1, True), (17, 7, True)],
+)
 @pytest.mark.slow
 def test_fixed_decay_gives_its_powers_and_then_exactly_zero(n_steps, bptt_steps, plays):
     model = make_model(Noise(length=1000), n_steps=n_steps, bptt_steps=bptt_steps).learn(1)

@@ -36,7 +36,7 @@ def predicted_for(model, agent, obs, starts, masks):
 @pytest.mark.parametrize(
     ("agent", "sizes", "export", "load"),
     [
-        ("mover_1", None, export_onnx, onnx_step),
+        ("mover_1", None, export_torch, torch_step),
         ("chooser", [4], export_torch, torch_step),
         ("dialler", [2, 3], export_onnx, onnx_step),
     ],

@@ -104,13 +104,15 @@ def onnx_inputs(folder):
 
 
 def test_every_core_acts_as_predict_in_a_process_without_this_package(tmp_path, caplog):
-    depths = {"lstm": 2, "gru": 1, "mingru": 1, "lru": 2, "mlp": 1, "attention": 2}
+    depths = {"lstm": 2, "gru": 1, "mingru": 1, "lru": 1, "mlp": 1, "attention": 1}
     cases = {core: {"core": core, "core_kwargs": {"hidden_size": 8, "n_layers": n}} for core, n in depths.items()}
     cases["attention"]["core_kwargs"]["clock"] = True
     cases["own"] = {"core": OwnCore, "core_kwargs": {}}
-    cases["spiking"] = {"policy": "SpikingPolicy", "core_kwargs": {"hidden_size": 16, "alpha": 0.5}}
+    cases["spiking"] = {"policy": "SpikingPolicy", "ticks": 2, "core_kwargs": {"hidden_size": 16, "alpha": 0.5}}
     cases["snntorch_fused"] = {"core": SnnTorchCore, "core_kwargs": {"net": snntorch_stack}}
     cases["snntorch_own"] = {"core": SnnTorchCore, "core_kwargs": {"net": OwnSnnTorchNet}}
+    # An ONNX file is converted from the torch program, so it proves the trace too. Other tests convert a GRU.
+    formats = {"gru": ["pt2"], "mlp": ["pt2"], "snntorch_fused": ["pt2"], "lstm": ["onnx", "pt2"]}
     expected = {}
     for name, options in cases.items():
         model = ppo(Noise(action_space=WIDE), **options)
@@ -119,13 +121,13 @@ def test_every_core_acts_as_predict_in_a_process_without_this_package(tmp_path, 
         without_reset = predicted(model, obs, np.zeros_like(starts))
         assert name == "mlp" or np.abs(without_reset - expected[name]).max() > 1e-3
         np.savez(tmp_path / name, **recording(obs, starts, state_size(model.policy)))
-        export_onnx(model, tmp_path / name)
-        export_torch(model, tmp_path / name)
+        for suffix in formats.get(name, ["onnx"]):
+            (export_onnx if suffix == "onnx" else export_torch)(model, tmp_path / name)
     assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
 
     subprocess.run([sys.executable, "-I", run_alone.__file__, tmp_path], check=True)
     for name, actions in expected.items():
-        for suffix in ("onnx", "pt2"):
+        for suffix in formats.get(name, ["onnx"]):
             np.testing.assert_allclose(np.load(tmp_path / f"{name}.{suffix}.npy"), actions, atol=1e-5, err_msg=name)
 
 
@@ -199,9 +201,12 @@ def test_squashed_gsde_actions_are_rescaled_and_raw_observations_normalised(tmp_
     ],
     ids=["PPO", "TD3", "SAC", "DQN"],
 )
+@pytest.mark.filterwarnings("error:This model was trained under VecNormalize")
 def test_policies_for_stock_algorithms_export_with_an_empty_state(algorithm, policy, space, options, tmp_path):
     buffer = {} if algorithm is PPO else {"buffer_size": 8}
     model = algorithm(policy, Noise(action_space=space), policy_kwargs=TINY_POPSAN | options, seed=0, **buffer)
+    if algorithm is TD3:  # Learning sets the attribute that marks an on-policy model as normalised.
+        model.learn(3)
     assert_exports(model, tmp_path, suffix="onnx" if algorithm is TD3 else "pt2")
 
 
@@ -268,9 +273,3 @@ def test_a_key_may_have_the_name_of_an_operation(tmp_path):
     keys = ["linear", "view", "val_0"]
     assert_exports(ppo(Noise(spaces.Dict(dict.fromkeys(keys, WIDE)), WIDE)), tmp_path)
     assert set(keys) < onnx_inputs(tmp_path).keys()
-
-
-@pytest.mark.filterwarnings("error:This model was trained under VecNormalize")
-def test_an_off_policy_model_is_not_taken_for_a_normalised_one(tmp_path):
-    model = TD3(PopSANTD3Policy, Noise(action_space=WIDE), buffer_size=10, policy_kwargs=TINY_POPSAN).learn(3)
-    assert_exports(model, tmp_path, suffix="pt2")

@@ -5,13 +5,11 @@ Triton decides between compiling and interpreting when it is first imported, so 
 
 import contextlib
 import importlib
-import multiprocessing
 import re
 import subprocess
 import tempfile
 import types
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -20,6 +18,7 @@ import torch
 
 from sb3_stateful.kernels import Neuron, NeuronState, NeuronWeights, backend, cuda, reference
 from sb3_stateful.kernels.cuda.self_check import results_and_gradients
+from tests.processes import new_process
 
 CPU = torch.device("cpu")
 NEURON = Neuron("subtract", True, True, "atan", 1.0)
@@ -125,10 +124,8 @@ def triton_process(**environment):
     """Yield `call(function, *args)`, which runs it in a new process with these environment variables."""
     if importlib.util.find_spec("triton") is None:
         pytest.skip("needs Triton, which is built only for Linux")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict("os.environ", environment):
-            pool.submit(torch.set_num_threads, 1).result()
-        yield lambda function, *args: pool.submit(function, *args).result()
+    with new_process(**environment) as call:
+        yield call
 
 
 def differentiate_twice(name, inputs):

@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numba
@@ -11,13 +9,7 @@ import pytest
 
 import sb3_stateful
 from sb3_stateful.kernels.cpu import jit
-
-
-def run(script, folder=None, **environment):
-    command = [sys.executable, "-B", "-c", script]
-    result = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.strip()
+from tests.processes import run_script
 
 
 def double(x):
@@ -80,10 +72,10 @@ print(matmul.pack(torch.ones(1, 1))[0, 0, 1], len(matmul.fill_panels.stats.cache
 def test_importing_loads_no_compiler_and_a_cached_kernel_follows_what_it_inlines(tmp_path):
     package = tmp_path / "sb3_stateful"
     shutil.copytree(Path(sb3_stateful.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    assert [run(PADDING, tmp_path, NUMBA_CACHE_DIR="cache") for _ in range(2)] == ["0.0 0", "0.0 1"]
+    assert [run_script(PADDING, tmp_path, NUMBA_CACHE_DIR="cache") for _ in range(2)] == ["0.0 0", "0.0 1"]
     source = package / "kernels/cpu/jit.py"
     source.write_text(source.read_text().replace("ZERO, HALF, ONE = float32(0)", "ZERO, HALF, ONE = float32(7)"))
-    assert run(PADDING, tmp_path, NUMBA_CACHE_DIR="cache") == "7.0 0"
+    assert run_script(PADDING, tmp_path, NUMBA_CACHE_DIR="cache") == "7.0 0"
 
 
 WITHOUT_JIT = """
@@ -98,4 +90,4 @@ print(model.logger.name_to_value["train/replay_error"])
 
 @pytest.mark.slow
 def test_with_numbas_jit_disabled_every_core_is_right_and_trains():
-    assert float(run(WITHOUT_JIT, NUMBA_DISABLE_JIT="1")) < 1e-5
+    assert float(run_script(WITHOUT_JIT, NUMBA_DISABLE_JIT="1")) < 1e-5

@@ -1,5 +1,4 @@
 import importlib
-import itertools
 
 import numba
 import numpy as np
@@ -10,6 +9,7 @@ from sb3_stateful import kernels
 from sb3_stateful.cores import GRUCore, LSTMCore, SpikingCore, check_core
 from sb3_stateful.kernels.cpu import jit, matmul
 from sb3_stateful.kernels.neuron import RESET_MECHANISMS, SURROGATES
+from tests.grids import covering, in_turns
 from tests.training import assert_close
 
 
@@ -47,11 +47,10 @@ def test_linear_over_a_sequence_equals_torch(n_in, n_out, has_bias, use_tiles, m
         assert_close(actual, expected, 1e-5)
 
 
-@pytest.mark.parametrize("surrogate", SURROGATES)
-@pytest.mark.parametrize("reset", RESET_MECHANISMS)
+@pytest.mark.parametrize(("reset", "surrogate"), in_turns(RESET_MECHANISMS, SURROGATES))
 @pytest.mark.slow
 def test_every_neuron_is_fused_correctly(reset, surrogate):
-    for recurrent, synaptic, delay, detach in itertools.product([False, True], repeat=4):
+    for recurrent, synaptic, delay, detach in covering(*[[False, True]] * 4, strength=3):
         options = {"reset_mechanism": reset, "reset_delay": delay, "detach_reset": detach, "recurrent": recurrent}
         options |= {"alpha": 0.6 if synaptic else None, "learn_alpha": synaptic, "surrogate": surrogate}
         check_core(SpikingCore(4, 9, learn_beta=True, learn_threshold=True, surrogate_width=0.7, **options))

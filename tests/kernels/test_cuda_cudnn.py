@@ -1,8 +1,6 @@
 """The cuDNN route. On CPU tensors the same packed call goes to torch's own LSTM and GRU."""
 
 import itertools
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -14,6 +12,7 @@ from sb3_stateful.kernels.cuda import cudnn
 from sb3_stateful.kernels.cuda.self_check import results_and_gradients
 from tests.devices import DEVICES, OneDevice
 from tests.kernels import cuda_cases as cases
+from tests.processes import run_script
 
 NAMES = ["lstm", "gru"]
 
@@ -117,5 +116,4 @@ for setting in ("pass", "backends.fp32_precision = 'tf32'", "cudnn.allow_tf32 = 
 @pytest.mark.slow
 def test_the_users_precision_settings_are_left_as_they_were():
     # This runs in a process of its own, because torch's default for these settings cannot be set again.
-    result = subprocess.run([sys.executable, "-c", SETTINGS], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    run_script(SETTINGS)

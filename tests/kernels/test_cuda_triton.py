@@ -10,22 +10,17 @@ import torch
 
 from sb3_stateful.kernels import Neuron
 from sb3_stateful.kernels.neuron import RESET_MECHANISMS, SURROGATES
+from tests.grids import covering, in_turns
 from tests.kernels import cuda_cases as cases
 
 pytestmark = pytest.mark.slow
 
 BOTH = [False, True]
-# These are all combinations of the equations' options. The surrogates take turns, since one function reads them.
+# Any three of the equations' options meet in every combination. The surrogates take turns: one function reads them.
+EQUATIONS = covering(RESET_MECHANISMS, [None, "threshold", "current"], *[BOTH] * 4, strength=3)
 NEURONS = [
-    (Neuron(reset, delay, detach, SURROGATES[(index + index // 4) % 4], 0.7), synaptic, recurrent)
-    for index, (reset, delay, detach, synaptic, recurrent) in enumerate(
-        itertools.product(RESET_MECHANISMS, *[BOTH] * 4)
-    )
-]
-NEURONS += [
-    (replace(neuron, adaptation=("threshold", "current")[(index + index // 4) % 2]), synaptic, recurrent)
-    for index, (neuron, synaptic, recurrent) in enumerate(NEURONS)
-    if synaptic == recurrent or neuron.reset_mechanism == "subtract"
+    (Neuron(reset, delay, detach, surrogate, 0.7, adaptation), synaptic, recurrent)
+    for (reset, adaptation, delay, detach, synaptic, recurrent), surrogate in in_turns(EQUATIONS, SURROGATES)
 ]
 INPUTS = {"spiking": cases.spiking_inputs, "affine": cases.affine_inputs}
 INPUTS |= {name: partial(cases.gated_inputs, name) for name in ("lstm", "gru")}
@@ -111,17 +106,16 @@ def test_the_kernels_pass_their_self_check(interpreter, name):
     cases.assert_equals_reference(name, inputs, interpreter(cases.run_dispatched, name, inputs))
 
 
-@pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "options", "capability"),
     [
-        ("spiking", {"synaptic": False, "recurrent": False, "width": 1}),
-        ("spiking", {"synaptic": True, "recurrent": True, "width": 300}),
-        ("spiking", {"neuron": replace(cases.NEURON, adaptation="current")}),
-        ("affine", {"turn": False, "fixed_decay": False, "width": 1}),
-        ("affine", {"turn": True, "width": 256}),
-        ("lstm", {"width": 256}),
-        ("gru", {"width": 1, "bias": False}),
+        ("spiking", {"synaptic": False, "recurrent": False, "width": 1}, 80),
+        ("spiking", {"synaptic": True, "recurrent": True, "width": 300}, 90),
+        ("spiking", {"neuron": replace(cases.NEURON, adaptation="current")}, 80),
+        ("affine", {"turn": False, "fixed_decay": False, "width": 1}, 80),
+        ("affine", {"turn": True, "width": 256}, 90),
+        ("lstm", {"width": 256}, 90),
+        ("gru", {"width": 1, "bias": False}, 80),
     ],
 )
 def test_the_kernels_compile_ahead_of_time(compiler, name, options, capability):
@@ -132,9 +126,7 @@ def test_the_kernels_compile_ahead_of_time(compiler, name, options, capability):
         assert ".f64" not in ptx
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("width", [32, 64, 128])
-@pytest.mark.parametrize("name", ["lstm", "gru"])
+@pytest.mark.parametrize(("name", "width", "capability"), covering(["lstm", "gru"], [32, 64, 128], [80, 90]))
 def test_the_gated_kernels_spill_no_registers(compiler, name, width, capability):
     assert compiler(cases.spilled_bytes, name, INPUTS[name](width=width), capability) == {"_forward": 0, "_backward": 0}
 

@@ -55,12 +55,6 @@ def test_sb3s_noise_goes_to_the_continuous_actions_in_order():
     assert [*last["mover_0"], *last["mover_1"]] == [5, -3, -3, 5]
 
 
-@pytest.mark.slow
-def test_a_seed_fixes_the_weights():
-    first, again, other = (trained(seed=seed).policy.critic[0].head.weights for seed in (1, 1, 2))
-    assert first.equal(again) and not first.equal(other)
-
-
 def test_the_log_has_returns_and_losses_by_agent_and_follows_the_schedule(tmp_path):
     model = MADDPG("MlpPolicy", Clock(lives={"a": (0, 2)}), learning_rate=lambda left: 1e-3 * left, **BRIEF)
     model.set_logger(configure(str(tmp_path), ["csv"]))

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -12,6 +9,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNo
 
 from sb3_stateful import MADDPG, MultiAgentEnv
 from tests.maddpg.games import Clock, Game, Mixed, WithState, box, vectorised
+from tests.processes import run_script
 
 
 @pytest.mark.filterwarnings("ignore:.*(Box|spec)")
@@ -133,7 +131,7 @@ def test_a_plain_env_trains_without_pettingzoo():
         "import sys; sys.modules['pettingzoo'] = None; from sb3_stateful import MADDPG;"
         "MADDPG('MlpPolicy', 'CartPole-v1', learning_starts=4, batch_size=4).learn(8)"
     )
-    subprocess.run([sys.executable, "-c", script], check=True)
+    run_script(script)
 
 
 def test_an_attribute_named_state_is_no_state():

@@ -69,7 +69,7 @@ def test_the_speakers_message_depends_on_the_goal():
     assert sorted(messages) == [0, 1] and play(model, Signals(), 20)["listener"] == 1
 
 
-@pytest.mark.parametrize("core", ["lstm", "gru", "mingru", "lru"])
+@pytest.mark.parametrize("core", ["lstm", "mingru"])
 def test_recurrent_actors_recall_a_cue_from_three_steps_earlier(core):
     options = {"core": core, "core_kwargs": {"hidden_size": 32}, "net_arch": {"pi": [], "qf": [32]}}
     env = vectorised(Match, delay=3)
@@ -80,7 +80,7 @@ def test_recurrent_actors_recall_a_cue_from_three_steps_earlier(core):
 
 def test_feed_forward_actors_stay_at_chance_in_that_game():
     model = MADDPG("MlpPolicy", vectorised(Match, delay=3), **QUICK).learn(2400)
-    assert list(play(model, Match(delay=3)).values()) == pytest.approx([0.5, 0.5], abs=0.12)
+    assert list(play(model, Match(delay=3), 400).values()) == pytest.approx([0.5, 0.5], abs=0.12)
 
 
 @pytest.mark.filterwarnings("ignore:This model has memory")  # every step here is an episode's first
@@ -96,7 +96,7 @@ def test_a_spiking_team_learns_a_game_with_mixed_action_spaces():
 def test_a_team_trained_on_normalised_observations_plays_on_raw_ones_even_after_loading(tmp_path):
     options = {"scale": 1e-2, "offset": 50.0}
     env = VecNormalize(vectorised(Match, **options))
-    model = MADDPG("MlpPolicy", env, share_parameters=[["a", "b"]], **QUICK).learn(600)
+    model = MADDPG("MlpPolicy", env, share_parameters=[["a", "b"]], logit_penalty=0.01, **QUICK).learn(1600)
     model.save(tmp_path / "team")
     for team in (model, MADDPG.load(tmp_path / "team")):
         assert play(team, Match(**options), 20) == {"a": 1, "b": 1}

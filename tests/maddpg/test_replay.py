@@ -74,10 +74,10 @@ def test_no_state_or_target_mixes_episodes_when_windows_are_longer_and_cross_the
 
 def test_every_stored_transition_is_drawn_equally_often_and_stored_once():
     buffer = collected(Clock(length=2), steps=7).replay_buffer
-    batch = buffer.sample(7000, Sampling(1, 0.9, CPU))
+    batch = buffer.sample(21_000, Sampling(1, 0.9, CPU))
     seen, counts = batch.now.features[0, :, :2].unique(dim=0, return_counts=True)
     assert seen.tolist() == [[1, 0], [1, 1], [2, 0], [2, 1], [3, 0], [3, 1], [4, 0]]
-    assert counts.tolist() == pytest.approx([1000] * 7, rel=0.1)
+    assert counts.tolist() == pytest.approx([3000] * 7, rel=0.1)
     stored = buffer.features[buffer.features.any(-1)]
     assert buffer.size() == 7 and len(stored) == len(np.unique(stored, axis=0)) == 7 + 4
 

@@ -14,6 +14,7 @@ from sb3_stateful.algorithms.ddpg_update import actor_losses, critic_losses
 from sb3_stateful.envs import actions as actions_module
 from sb3_stateful.training.descent import Descent
 from tests.devices import OneDevice
+from tests.grids import in_turns
 from tests.maddpg.games import Game, Mixed, WithState, box, vectorised
 from tests.training import in_torch
 
@@ -154,8 +155,7 @@ def test_each_network_is_clipped_by_its_own_norm(policy):
         assert [float(v.norm()) for v in weights_by_agent(modules, gradient)] == pytest.approx([1e-4] * 4, rel=0.02)
 
 
-@pytest.mark.parametrize("policy", SMALL)
-@pytest.mark.parametrize("game", [Mixed, WithState])
+@pytest.mark.parametrize(("policy", "game"), in_turns(SMALL, [Mixed, WithState]))
 @pytest.mark.slow
 def test_a_dead_agents_later_rows_change_no_gradient(policy, game):
     gradients = []

@@ -132,7 +132,7 @@ def test_each_side_of_a_zero_sum_game_gets_its_score_and_one_decides_the_best(al
 
 
 def test_a_snapshot_plays_one_side_in_its_share_of_episodes_and_is_saved():
-    model = team(Script, 4, snapshot_share=0.5, snapshot_interval=10**6, n_steps=500, share_parameters=[["a", "b"]])
+    model = team(Script, 4, snapshot_share=0.5, snapshot_interval=10**6, n_steps=1250, share_parameters=[["a", "b"]])
     bias = model.policy.networks[0].action_net.bias.detach()
     bias[:] = torch.tensor([50.0, 0])
     collect(model)
@@ -143,7 +143,7 @@ def test_a_snapshot_plays_one_side_in_its_share_of_episodes_and_is_saved():
     moves = np.array([action for env in model.get_env().envs for _, action in env.unwrapped.parallel_env.moves])
     episodes, counts = np.unique(moves.reshape(-1, 5), axis=0, return_counts=True)
     assert episodes.tolist() == [[0, 1, 1, 0, 1], [1, 0, 0, 1, 0], [1, 1, 1, 1, 1]]
-    assert counts / 400 == pytest.approx([0.25, 0.25, 0.5], abs=0.07)
+    assert counts / 1000 == pytest.approx([0.25, 0.25, 0.5], abs=0.07)
     assert buffer.played.sum() == moves.sum() and buffer.actions[buffer.played].all()
 
 

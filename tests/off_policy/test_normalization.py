@@ -8,7 +8,7 @@ from sb3_stateful.export import export_torch
 from tests.envs import Noise
 
 FAR = spaces.Dict(x=spaces.Box(1000, 1004, (2,)), card=spaces.Discrete(3))
-SMALL = {"learning_starts": 100, "batch_size": 64, "bptt_steps": 2, "burn_in": 1, "train_freq": 1, "seed": 0}
+SMALL = {"learning_starts": 290, "batch_size": 64, "bptt_steps": 2, "burn_in": 1, "train_freq": 1, "seed": 0}
 
 
 def noise_for(algorithm):
@@ -19,7 +19,7 @@ def noise_for(algorithm):
 @pytest.mark.slow
 def test_updates_acting_and_exports_see_a_box_at_mean_0_and_deviation_1(algorithm, tmp_path):
     options = {"normalize_observations": True, "lstm_hidden_size": 4, "net_arch": [4]}
-    model = algorithm("RecurrentPolicy", noise_for(algorithm), policy_kwargs=options, **SMALL).learn(200)
+    model = algorithm("RecurrentPolicy", noise_for(algorithm), policy_kwargs=options, **SMALL).learn(300)
     batch = model._sample(2000)
     for steps in (batch.now, batch.ahead):
         x, card = steps.features[1].split([2, 3], 1)
@@ -31,7 +31,8 @@ def test_updates_acting_and_exports_see_a_box_at_mean_0_and_deviation_1(algorith
     states = [each.predict(observation)[1] for each in (model, algorithm.load(tmp_path / "model"))]
     np.testing.assert_equal(*states)
     assert np.abs(states[0][0]).max() < 0.99
-    export_torch(model, tmp_path / "actor.pt2")  # This checks the file against predict.
+    if algorithm in (StatefulSAC, MATD3):  # One agent and a team are exported by two routes.
+        export_torch(model, tmp_path / "actor.pt2")  # This checks the file against predict.
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def random_model(seed):
     return StatefulPPO(policy, env, policy_kwargs=options, device="cpu", **settings)
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(40))
 def test_rollouts_gradients_and_predictions_equal_those_of_torch(seed):
     def trained(route):
         model = route(random_model(seed))

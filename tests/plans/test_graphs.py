@@ -67,13 +67,13 @@ def env_for(algorithm):
 
 
 def trained(algorithm, device, cuda_graphs, env=None, core="gru", between=lambda model: None, **settings):
-    settings |= {"learning_rate": LinearSchedule(3e-3, 1e-4, 1), "device": device, "cuda_graphs": cuda_graphs}
+    settings |= {"learning_rate": LinearSchedule(6e-3, 2e-3, 1), "device": device, "cuda_graphs": cuda_graphs}
     env = env or env_for(algorithm)
     if algorithm in (StatefulPPO, MAPPO):
         settings |= {"clip_range": LinearSchedule(0.2, 0.0005, 1), "bptt_steps": 4, "ent_coef": 0.01}
-    model = tiny(algorithm, env, core, **settings).learn(64)
+    model = tiny(algorithm, env, core, **settings).learn(48)
     between(model)
-    return model.learn(32, reset_num_timesteps=False)
+    return model.learn(16, reset_num_timesteps=False)
 
 
 def assert_equals_eager(make, **options):
@@ -104,7 +104,12 @@ def test_gsde_with_target_kl_and_a_team_whose_agents_leave_equal_eager_steps(dev
 
 @each_algorithm
 def test_a_steered_firing_penalty_is_an_input_of_the_graph(algorithm, device):
-    assert_equals_eager(partial(trained, algorithm, device), core="spiking", target_firing_rate=lambda _: 0.01)
+    assert_equals_eager(
+        partial(trained, algorithm, device),
+        core="spiking",
+        policy_kwargs={"ticks": 1},
+        target_firing_rate=lambda _: 0.01,
+    )
 
 
 @each_algorithm
@@ -120,7 +125,7 @@ def test_weights_and_settings_that_change_after_the_capture_take_effect(algorith
 
 def test_a_schedule_that_is_kept_as_a_number_would_be_noticed(device, monkeypatch):
     eager, original = trained(StatefulPPO, device, False), ppo.ppo_loss
-    first = ppo.LossSettings(eager.clip_range(0.75), np.inf, 0.01, 0.5)
+    first = ppo.LossSettings(eager.clip_range(2 / 3), np.inf, 0.01, 0.5)
     monkeypatch.setattr(ppo, "ppo_loss", lambda *args: original(*args[:-1], first))
     with pytest.raises(AssertionError):
         assert_close(weights(trained(StatefulPPO, device, True)), weights(eager), 1e-4)
@@ -151,7 +156,7 @@ def test_a_model_that_cannot_be_captured_says_why_and_trains_without(options, re
         model = trained(StatefulPPO, device, True, policy_kwargs=options)
     if reason != "first replay differs":
         assert_close(weights(model), weights(trained(StatefulPPO, device, False, policy_kwargs=options)), 1e-4)
-        assert logged(model, "train/n_updates") == 12
+        assert logged(model, "train/n_updates") == 8
 
 
 @each_algorithm

@@ -14,6 +14,7 @@ from torch import nn
 from sb3_stateful import RecurrentPolicy, SpikingPolicy, StatefulPPO
 from tests.cores.test_protocol import Elman
 from tests.envs import Noise, Recall
+from tests.grids import covering
 from tests.training import logged, small_model, weights
 
 POLICIES = [RecurrentPolicy, SpikingPolicy]
@@ -61,37 +62,40 @@ def assert_replays_and_trains(model):
         assert not old.equal(new), f"{name} did not train"
 
 
+@pytest.mark.parametrize(("algorithm", "policy", "name"), covering([StatefulPPO, RecurrentPPO], POLICIES, OBSERVATIONS))
+def test_every_observation_space_trains(policy, algorithm, name):
+    env = partial(Noise, OBSERVATIONS[name], truncates=True)
+    model = small_model(env, policy=policy, algorithm=algorithm, n_epochs=1)
+    assert_replays_and_trains(model)
+    assert model.predict(OBSERVATIONS[name].sample())[0].shape == ()
+
+
+@pytest.mark.parametrize(("algorithm", "policy", "name"), covering([StatefulPPO, RecurrentPPO], POLICIES, ACTIONS))
+def test_every_action_space_trains_and_is_covered(policy, algorithm, name):
+    space, options = ACTIONS[name]
+    model = small_model(partial(Noise, None, space), policy=policy, algorithm=algorithm, **options)
+    assert_replays_and_trains(model)
+    taken = np.concatenate(model.env.get_attr("actions"))
+    if isinstance(space, spaces.Box):
+        margin = (space.high - space.low) / 3
+        assert (taken.min(0) < space.low + margin).all() and (taken.max(0) > space.high - margin).all()
+    else:
+        assert set(taken.ravel()) == set(np.ravel([space.sample() for _ in range(100)]))
+    assert space.contains(model.predict(np.zeros(3))[0])
+
+
+@pytest.mark.parametrize(("algorithm", "policy", "critic"), covering([StatefulPPO, RecurrentPPO], POLICIES, CRITICS))
+def test_every_critic_mode_replays_its_values(policy, algorithm, critic):
+    model = small_model(policy=policy, algorithm=algorithm, policy_kwargs=CRITICS[critic], batch_size=None)
+    model.lr_schedule = lambda _: 0
+    buffer = model.learn(64).rollout_buffer
+    assert logged(model, "train/value_loss") == pytest.approx(np.mean(buffer.advantages**2), rel=1e-4)
+    assert_replays_and_trains(model)
+
+
 @pytest.mark.parametrize("algorithm", [StatefulPPO, RecurrentPPO])
 @pytest.mark.parametrize("policy", POLICIES)
 class TestUnderBothAlgorithms:
-    @pytest.mark.parametrize("name", OBSERVATIONS)
-    def test_every_observation_space_trains(self, policy, algorithm, name):
-        env = partial(Noise, OBSERVATIONS[name], truncates=True)
-        model = small_model(env, policy=policy, algorithm=algorithm, n_epochs=1)
-        assert_replays_and_trains(model)
-        assert model.predict(OBSERVATIONS[name].sample())[0].shape == ()
-
-    @pytest.mark.parametrize("name", ACTIONS)
-    def test_every_action_space_trains_and_is_covered(self, policy, algorithm, name):
-        space, options = ACTIONS[name]
-        model = small_model(partial(Noise, None, space), policy=policy, algorithm=algorithm, **options)
-        assert_replays_and_trains(model)
-        taken = np.concatenate(model.env.get_attr("actions"))
-        if isinstance(space, spaces.Box):
-            margin = (space.high - space.low) / 3
-            assert (taken.min(0) < space.low + margin).all() and (taken.max(0) > space.high - margin).all()
-        else:
-            assert set(taken.ravel()) == set(np.ravel([space.sample() for _ in range(100)]))
-        assert space.contains(model.predict(np.zeros(3))[0])
-
-    @pytest.mark.parametrize("critic", CRITICS)
-    def test_every_critic_mode_replays_its_values(self, policy, algorithm, critic):
-        model = small_model(policy=policy, algorithm=algorithm, policy_kwargs=CRITICS[critic], batch_size=None)
-        model.lr_schedule = lambda _: 0
-        buffer = model.learn(64).rollout_buffer
-        assert logged(model, "train/value_loss") == pytest.approx(np.mean(buffer.advantages**2), rel=1e-4)
-        assert_replays_and_trains(model)
-
     def test_a_mask_in_the_observation_is_honoured(self, policy, algorithm):
         model = small_model(
             partial(Recall, "observation"), policy=policy, algorithm=algorithm, n_steps=14, ent_coef=0.1
@@ -109,10 +113,12 @@ class TestUnderBothAlgorithms:
             algorithm.load(tmp_path / "model")
 
 
-@pytest.mark.parametrize("algorithm", [StatefulPPO, RecurrentPPO])
-@pytest.mark.parametrize("core", ["lstm", "gru", "mlp", Elman])
-@pytest.mark.parametrize(("n_envs", "width"), [(2, 2), (3, 5)])
-def test_layers_envs_and_units_are_never_confused(core, n_envs, width, algorithm):
+@pytest.mark.parametrize(
+    ("algorithm", "core", "sizes"),
+    covering([StatefulPPO, RecurrentPPO], ["lstm", "gru", "mlp", Elman], [(2, 2), (3, 5)]),
+)
+def test_layers_envs_and_units_are_never_confused(algorithm, core, sizes):
+    n_envs, width = sizes
     options = {"core": core, "lstm_hidden_size": width, "n_lstm_layers": None if core is Elman else 2}
     assert_replays_and_trains(
         small_model(n_envs=n_envs, policy=RecurrentPolicy, algorithm=algorithm, policy_kwargs=options)

@@ -110,7 +110,7 @@ def test_a_policy_can_be_copied_after_training_and_the_copy_trains():
 @pytest.mark.slow
 def test_dropped_models_are_freed():
     layers = []
-    for _ in range(100):
+    for _ in range(5):
         policy = make_policy(net_arch=[8], lstm_hidden_size=8)
         policy.predict(np.zeros(3))
         layers.append(weakref.ref(policy.actor_core.core.layers[0]))

@@ -41,4 +41,4 @@ def test_memory_solves_recall_within_16k_steps_and_survives_saving(core, device,
 
 def test_a_memoryless_policy_stays_at_chance():
     model = train("RecurrentPolicy", {"core": "mlp", "lstm_hidden_size": 64})
-    assert evaluate_policy(model, make_vec_env(Recall, 8, seed=99), 400)[0] == pytest.approx(0.25, abs=0.07)
+    assert evaluate_policy(model, make_vec_env(Recall, 8, seed=99), 1000)[0] == pytest.approx(0.25, abs=0.07)

@@ -14,7 +14,7 @@ from tests.envs import Recall
 from tests.ppo.ranks_worker import ONE_UPDATE
 from tests.training import assert_close, collect, logged, small_model, weights
 
-pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.slow]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
