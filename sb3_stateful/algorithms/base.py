@@ -90,6 +90,7 @@ class StatefulAlgorithm(BaseAlgorithm):
     config: Any
     game: Game
     use_masking = True
+    _needs_masks = False
     _flattens_images: ClassVar[bool] = False
     """Whether ``"MlpPolicy"`` gives an image no CNN."""
 
@@ -346,8 +347,7 @@ class StatefulAlgorithm(BaseAlgorithm):
             self._returns.recent.clear()
         with KeptFinite(self._vec_normalize_env):  # SB3 resets the envs here if there is no record.
             total_and_callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
-        if self.game.is_solo:
-            playing.note_masking(self, vars(self).get("_needs_masks", False))
+        playing.note_masking(self, self._needs_masks)
         return total_and_callback
 
     def _learn_from(self, env: VecEnv) -> None:

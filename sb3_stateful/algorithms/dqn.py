@@ -56,7 +56,7 @@ class StatefulDQN(OffPolicy):
 
     @exploration_rate.setter
     def exploration_rate(self, rate: float) -> None:
-        self.policy._modules["head"]._buffers["exploration_rate"].fill_(rate)
+        self.policy.head.exploration_rate.fill_(rate)
 
     def _role(self) -> Role:
         return Role("action_values", None)

@@ -94,12 +94,16 @@ def note_masking(model: Any, needs_masks: bool) -> None:
     """Tell a single agent's policy whether it trains with masks, so that ``predict`` can insist on them."""
     model.collector.current()
     has_masks = model.collector.mask_source() is not None
+    if needs_masks and not model.game.is_solo:
+        observations, infos = model.env.get_attr("latest", 0)[0]
+        has_masks = any(given_mask(observations[agent], infos.get(agent)) is not None for agent in observations)
     if needs_masks and not has_masks:
         raise ValueError(
             "learn got use_masking=True, but the env gives no action mask. Give it one as action_masks(), "
             "obs['action_mask'] or info['action_mask'], or leave out use_masking."
         )
-    model.policy.masking.fill_(1 if has_masks else 0 if model.use_masking else -1)
+    if model.game.is_solo:
+        model.policy.masking.fill_(1 if has_masks else 0 if model.use_masking else -1)
 
 
 def warn_of_layers_outside_the_policy(model: Any) -> None:

@@ -15,7 +15,7 @@ from sb3_stateful._options import warn_of_no_effect
 from sb3_stateful.cores import MLPCore
 from sb3_stateful.cores.chain import NoCore
 from sb3_stateful.envs.rows import columns_of, row_space
-from sb3_stateful.envs.spaces import parts_of, without
+from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.networks.features import Extraction, Pixels
 from sb3_stateful.networks.network import hidden_layers, init_orthogonally, scale_weights
 from sb3_stateful.networks.normalizer import ObservationNormalizer, ValueScale
@@ -154,14 +154,3 @@ def _warn_of_unreplayable_layers(policy: nn.Module) -> None:
                 "so PPO cannot replay its own actions (see train/replay_error). Remove it; LayerNorm is safe.",
                 stacklevel=4,
             )
-
-
-def actor_space_of(space: spaces.Space, keys: list[Any], is_in_game: bool) -> spaces.Space:
-    """In a game, the agents may have different keys, and the team checks that each is someone's."""
-    known = parts_of(space).keys()
-    if keys and (known <= set(keys) or not (is_in_game or known >= set(keys))):
-        raise ValueError(
-            f"critic_only_keys must be some, but not all, of a Dict observation's keys. Got {keys}, "
-            f"and the observation's keys are {[key for key in known if key is not None]}."
-        )
-    return without(space, keys)

@@ -12,6 +12,7 @@ from torch import nn
 from sb3_stateful._options import as_declared, merged, reject_unknown, warn_of_no_effect
 from sb3_stateful._values import is_none, plain_number
 from sb3_stateful.cores import Core
+from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.masking.layout import MASK_KEY
 from sb3_stateful.networks.features import Extraction, Pixels, channels_first
 from sb3_stateful.networks.named_cores import build_core, default_core_kwargs
@@ -85,6 +86,13 @@ class NetworkSpec:
             return Extraction.of(space, Pixels, {}, options.normalize_images)
         chosen = options.features_extractor_class, options.features_extractor_kwargs
         return Extraction.of(space, *chosen, options.normalize_images)
+
+    def check_keys(self, observed: list[spaces.Space]) -> None:
+        """In a game, the agents may have different keys, and each that an option names must be someone's."""
+        keys = [key for space in observed for key in parts_of(space)]
+        for name in ("critic_only_keys", "normalize_observations"):
+            if isinstance(named := getattr(self.options, name), list) and not set(named) <= set(keys):
+                raise ValueError(f"{name} names {named}, but the observation's keys are {list(filter(None, keys))}.")
 
     def normalizes(self, key: Any, space: spaces.Space) -> bool:
         """Whether that part of an observation gets running statistics."""

@@ -18,9 +18,9 @@ from sb3_stateful.compat.versions import stamp_format_version
 from sb3_stateful.cores import Core, State
 from sb3_stateful.cores.base import start_state
 from sb3_stateful.cores.states import PolicyState, checked_arrays
-from sb3_stateful.envs.spaces import check_action_space, check_observation_space, parts_of, storage
+from sb3_stateful.envs.spaces import check_action_space, check_observation_space, parts_of, storage, without
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout
-from sb3_stateful.networks.building import actor_space_of, build_networks
+from sb3_stateful.networks.building import build_networks
 from sb3_stateful.networks.features import Extraction, Observation, preprocess
 from sb3_stateful.networks.heads import Head, SDEHead, make_head
 from sb3_stateful.networks.inference import act
@@ -103,6 +103,7 @@ class RecurrentPolicy(Picklable):
         check_action_space(action_space)
         if role.seat is None:
             check_observation_space(observation_space)
+            spec.check_keys([observation_space])
         super().__init__(observation_space, action_space, normalize_images=spec.options.normalize_images)
         self.spec = spec
         self.role = role
@@ -110,7 +111,9 @@ class RecurrentPolicy(Picklable):
         self.shared_lstm = spec.options.shared_lstm
         self.enable_critic_lstm = spec.options.enable_critic_lstm
         self.skip_connection = spec.options.skip_connection
-        self.actor_space = actor_space_of(observation_space, spec.options.critic_only_keys, role.seat is not None)
+        self.actor_space = without(observation_space, spec.options.critic_only_keys)
+        if not parts_of(self.actor_space):
+            raise ValueError("critic_only_keys must be some, but not all, of a Dict observation's keys.")
         with WeightBudget(options):
             self.head = self.make_head()
             build_networks(self)
@@ -249,9 +252,17 @@ class RecurrentPolicy(Picklable):
         if (seat := self.role.seat) is not None and self.role.critic == "v":
             obs = nn.functional.pad(obs, (0, sum(map(spaces.flatdim, seat.view)) + seat.n_more))
         elif isinstance(obs, dict):
-            missing = {key: part for key, part in parts_of(self.observation_space).items() if key not in obs}
-            obs = obs | {key: _blank(part, starts.numel(), self.device) for key, part in missing.items()}
+            blanks = {key: torch.tensor(blank, device=self.device) for key, blank in self.completed({}).items()}
+            obs = {key: blank.expand(starts.numel(), *blank.shape) for key, blank in blanks.items()} | obs
         return self.unroll(obs, self.initial_state(starts.shape[1])._replace(actor=state), starts, masks)
+
+    def completed(self, observation: Any) -> Any:
+        """One observation, with a blank for each key that only critics read and that it lacks."""
+        if not isinstance(observation, dict):
+            return observation
+        parts = parts_of(self.observation_space)
+        keys = parts.keys() - parts_of(self.actor_space).keys()
+        return {key: storage(parts[key]) + getattr(parts[key], "start", 0) for key in keys} | observation
 
     def state_after(self, obs: Observation, state: PolicyState, starts: Tensor) -> PolicyState:
         """Off policy, that of :meth:`unroll`, with no work on outputs that nobody reads."""
@@ -343,11 +354,6 @@ class RecurrentPolicy(Picklable):
 
 
 _UNROLL = RecurrentPolicy.unroll
-
-
-def _blank(space: spaces.Space, n_rows: int, device: torch.device) -> Tensor:
-    row = torch.tensor(storage(space, 1) + getattr(space, "start", 0), device=device)
-    return row.expand(n_rows, *row.shape[1:])
 
 
 def _follow_weights(policy: RecurrentPolicy, *_: Any) -> None:

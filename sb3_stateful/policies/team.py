@@ -19,7 +19,6 @@ from sb3_stateful.cores.states import TeamState, env_on_axis_0, state_from_array
 from sb3_stateful.envs.actions import ActionMap
 from sb3_stateful.envs.games import Game, Observed
 from sb3_stateful.envs.groups import Group
-from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.envs.team import Agent, given_mask
 from sb3_stateful.networks.critic_inputs import CriticInputs
 from sb3_stateful.networks.inference import act
@@ -77,9 +76,7 @@ class TeamPolicy(Picklable):
                 policy_class(*team.spaces[team.agents[group.agents[0]]], lr_schedule, role=seated, **options)
             )
         spec = self.groups[0].spec
-        keys = {key for member in team.members for key in parts_of(member.observation_space)}
-        if unknown := [key for key in spec.options.critic_only_keys if key not in keys]:
-            raise ValueError(f"critic_only_keys names {unknown}, which no agent's observation has.")
+        spec.check_keys([member.observation_space for member in team.members])
         # Every Q critic reads all the features, so they are normalised once, here.
         tracked = team.columns_of(spec.normalizes)
         self.normalizer = ObservationNormalizer({None: tracked}) if role.critic == "q" and tracked.any() else None
@@ -227,7 +224,10 @@ class TeamPolicy(Picklable):
                     f"Agent {agent!r} was trained with action masks, but got none, so it could choose an illegal "
                     "action. Pass the infos, which hold its action_mask."
                 )
-        return self.game.observe(self.team.pack(observations, infos, list(acting))[None])
+        whole = {
+            agent: self.of(agent).completed(observations[agent]) for agent in observations.keys() & self.team.agents
+        }
+        return self.game.observe(self.team.pack(whole, infos, list(acting))[None])
 
     def decide(
         self, observed: Observed, state: tuple[np.ndarray, ...] | None, episode_start: Any, deterministic: bool
