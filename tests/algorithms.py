@@ -4,7 +4,6 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.save_util import recursive_getattr
 
 from sb3_stateful import MADDPG, MAPPO, MATD3, StatefulDQN, StatefulPPO, StatefulSAC, StatefulTD3
 from sb3_stateful.cores import SnnTorchCore
@@ -92,4 +91,4 @@ def tiny(algorithm, env=None, core="gru", policy_kwargs=None, **settings):
 
 
 def optimizers(model):
-    return [recursive_getattr(model.policy, name) for name in model._optimizer_names()]
+    return list(model._optimizers().values())
