@@ -8,7 +8,6 @@ The functions are the methods that it calls, with its signatures, in terms of a 
 """
 
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -142,11 +141,12 @@ def evaluate_actions(
     episode_starts: Any = None,
     action_masks: Any = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    if policy.training and lstm_states is not None:
-        if policy.normalizer is not None and not policy.normalizer.is_used:
-            warnings.warn("normalize_observations has no effect, because RecurrentPPO does not move it.", stacklevel=2)
-        if policy.value_scale is not None and not policy.value_scale.count:
-            raise ValueError("normalize_values needs StatefulPPO, which moves the statistics. Use it, or VecNormalize.")
+    counts = (count for name, count in policy.named_buffers() if name.endswith(("parts.0.count", "value_scale.count")))
+    if policy.training and lstm_states is not None and not all(counts):
+        raise ValueError(
+            "normalize_observations and normalize_values need StatefulPPO, since RecurrentPPO does not move their "
+            "statistics. Use it, or VecNormalize."
+        )
     layout = policy.head.actions.layout
     if action_masks is None and layout is not None and has_mask_key(policy.observation_space) and policy.masking >= 0:
         action_masks = layout.newest(obs[MASK_KEY]).bool()

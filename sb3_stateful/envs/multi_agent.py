@@ -1,7 +1,6 @@
 """A PettingZoo game as one Gymnasium env."""
 
 import sys
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -85,13 +84,10 @@ class MultiAgentEnv(gym.Env):
         # Some envs drop an agent from env.agents only at the next step.
         self._acting = {a for a in self.parallel_env.agents if not (terminations.get(a) or truncations.get(a))}
         truncated = {a: truncations.get(a) and not terminations.get(a) for a in present}
-        for agent in [a for a in present if truncated[a] and a not in observations]:
-            truncated[agent] = False
-            warnings.warn(
-                f"Agent {agent!r} was truncated without a final observation, so it cannot bootstrap and counts as "
-                "terminated. Return its observation from that step too.",
-                stacklevel=2,
-            )
+        # A truncated agent bootstraps from its final observation. If the game gives none, its last one stands in.
+        observations = {a: self.latest[0][a] for a in present & self.latest[0].keys() if truncated[a]} | dict(
+            observations
+        )
         info: dict[str, Any] = {
             "rewards": reward,
             "mean_reward": float(reward.sum()) / len(reward),
@@ -125,7 +121,7 @@ class MultiAgentEnv(gym.Env):
                 "List every agent that can ever play there."
             )
         state = _state_of(self.parallel_env) if with_state and team.state_space is not None else None
-        self.latest = observations, infos
+        self.latest = dict(observations), infos
         return team.pack(observations, infos, self._movers(), state)
 
 

@@ -27,10 +27,6 @@ class ObservationNormalizer(nn.Module):
         self.keys = list(tracked)
         self.parts: Any = nn.ModuleList(map(RunningScale, tracked.values()))
 
-    @property
-    def is_used(self) -> bool:
-        return any(part.count for part in self.parts)
-
     def forward(self, obs: Any) -> Any:
         """``obs`` may lack some keys."""
         if not isinstance(obs, dict):
