@@ -29,6 +29,7 @@ PERMANENT_MODULES = {
     "algorithms.dqn": "StatefulDQN",
     "algorithms.maddpg": "MADDPG MATD3",
     "algorithms.mappo": "MAPPO",
+    "algorithms.policy_classes": "PopSANActorPolicy",
     "algorithms.ppo": "StatefulPPO",
     "algorithms.sac": "StatefulSAC",
     "algorithms.td3": "StatefulTD3",

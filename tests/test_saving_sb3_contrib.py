@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from sb3_contrib import RecurrentPPO
+from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_stateful import StatefulPPO
@@ -104,6 +104,12 @@ def test_a_mask_in_the_observation_is_ignored_until_training_uses_it(tmp_path):
     obs["action_mask"] = np.eye(6, dtype=np.float32)[legal]
     assert (predicted(ours, obs, starts) == predicted(theirs, obs, starts)).all()
     assert (predicted(ours.learn(8), obs, starts) == legal).all()
+
+
+def test_a_checkpoint_of_maskable_ppo_insists_on_masks(tmp_path):
+    MaskablePPO("MlpPolicy", Recall()).save(tmp_path / "theirs")
+    with pytest.raises(ValueError, match="trained with action masks"):
+        StatefulPPO.load(tmp_path / "theirs").predict(Recall().reset()[0])
 
 
 @pytest.mark.parametrize("source", ["file", "dict"])

@@ -102,7 +102,7 @@ def load(
 
     fit_progress(saved, model)
     parameters = upgrade_parameters(saved.parameters, saved.parts["structure"]["optimizers"], model)
-    saving.restore_structure(model, saved.parts["structure"])
+    saving.restore_structure(model.policy, saved.parts["structure"])
     model.set_parameters(parameters, device=device)
     for name, variable in saved.variables.items():
         if variable is not None:

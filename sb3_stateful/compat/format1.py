@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
-from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
 from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.envs.team import Team
@@ -19,7 +17,7 @@ _FLAGS = re.compile(
     "shared_lstm|enable_critic_lstm|share_features_extractor|normalize_images|ortho_init|use_sde|full_std|use_expln|"
     "squash_output|carry_state|bias|recurrent|learn_(beta|alpha|threshold)|reset_delay|detach_reset"
 )
-_STOCK_BUFFERS = (RolloutBuffer, DictRolloutBuffer, MaskableRolloutBuffer, MaskableDictRolloutBuffer)
+_STOCK_BUFFERS = "stable_baselines3.common.buffers", "sb3_contrib.common.maskable.buffers"
 
 
 def algorithm_of(attributes: dict[str, Any]) -> str | None:
@@ -63,7 +61,8 @@ def upgrade(data: dict[str, Any], attributes: dict[str, Any]) -> dict[str, Any]:
         return _upgrade_team(data) | {"_last_state": state}
     data["_last_state"] = None if state is None else [part for network in state for part in network]
     data["_statistics"] = None if data.get("_last_original_obs") is None else {}  # They were not saved.
-    if data.get("rollout_buffer_class") in _STOCK_BUFFERS:  # PPO and MaskablePPO save the class that they chose.
+    # PPO and MaskablePPO save the class that they chose.
+    if getattr(data.get("rollout_buffer_class"), "__module__", None) in _STOCK_BUFFERS:
         data["rollout_buffer_class"] = None
     if "bptt_steps" in attributes:  # It held the values in use. One that equals its default counts as derived.
         is_given = attributes["bptt_steps"] != min(attributes["n_steps"], attributes["batch_size"] or np.inf)

@@ -16,6 +16,7 @@ from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout
 from sb3_stateful.networks.options import Role
 
+_EPSILON = 1e-8  # VecNormalize's default
 _HEADS: dict[str, Any] = {"actions": "differentiable", "gaussian": "squashed_gaussian", "values": "action_values"}
 
 
@@ -26,50 +27,52 @@ def policy_class(saved: Any) -> Any:
     return pkgutil.resolve_name(f"sb3_stateful:{saved.replace('Mlp', 'FeedForward')}")
 
 
-def options_of(options: dict[str, Any], game: Game, is_mappo: bool) -> dict[str, Any]:
-    """On policy, ``options`` that give statistics to the parts that had them: under MAPPO all, and else no image."""
-    if not options.get("normalize_observations") or (options.get("normalize_images", True) and not is_mappo):
-        return options
-    parts: dict[Any, Any] = {}
-    game.team.columns_of(parts.__setitem__)  # type: ignore[arg-type]
-    boxes = [key for key, part in parts.items() if isinstance(part, spaces.Box) and not is_image_space(part)]
-    return options | {"normalize_observations": list(parts) if is_mappo else [key for key in boxes if key != MASK_KEY]}
+def name_normalized_keys(options: dict[str, Any], game: Game, is_mappo: bool) -> None:
+    """On policy, have ``options`` give statistics to the parts that had them: under MAPPO all, and else no image."""
+    if options.get("normalize_observations") and (is_mappo or not options.get("normalize_images", True)):
+        parts: Any = {}
+        game.team.columns_of(parts.__setitem__)
+        boxes = (key for key, part in parts.items() if isinstance(part, spaces.Box) and not is_image_space(part))
+        options["normalize_observations"] = list(parts) if is_mappo else [key for key in boxes if key != MASK_KEY]
 
 
-def team_defaults(saved: Any, options: dict[str, Any], defaults: dict[str, Any], flat_critics: bool) -> dict[str, Any]:
-    """A team's defaults, with those that went without saying. A user's ``net_arch`` replaced a default one whole.
+def complete_defaults(defaults: dict[str, Any], saved: Any, options: dict[str, Any], flat_critics: bool) -> None:
+    """Add those that went without saying in a team. A user's ``net_arch`` replaced a default one whole.
 
     :param saved: The policy's class, which off policy is a name.
     """
     net_arch = defaults.get("net_arch") if is_none(options.get("net_arch")) else {}
-    if not isinstance(saved, str):
-        return defaults | ({} if saved._spiking else {"net_arch": [64, 64] if net_arch is None else net_arch})
-    if not isinstance(net_arch, list):
-        net_arch = {"pi": [64, 64] if saved == "MlpPolicy" else [64], "qf": [64, 64]}
-    implied = {"activation_fn": "silu", "ortho_init": False, "share_features_extractor": False}
-    implied |= {"critic_extractor_class": FlattenExtractor} if flat_critics else {}
-    return implied | defaults | {"net_arch": net_arch}
+    if isinstance(saved, str):
+        implied = {"pi": [64, 64] if saved == "MlpPolicy" else [64], "qf": [64, 64]}
+        defaults["net_arch"] = net_arch if isinstance(net_arch, list) else implied
+        defaults.setdefault("activation_fn", "silu")
+        defaults["share_features_extractor"] = False
+        defaults["critic_extractor_class"] = FlattenExtractor if flat_critics else None
+    elif not saved._spiking:
+        defaults["net_arch"] = [64, 64] if net_arch is None else net_arch
 
 
 def policy_arguments(cls: Any, data: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The class and the arguments of a policy that was saved alone."""
-    first = {name: data[name] for name in ("observation_space", "action_space", "lr_schedule")}
     if "game" not in data:
-        return cls, options_of(data, Game.solo(data["observation_space"], data["action_space"]), False)
+        name_normalized_keys(data, Game.solo(data["observation_space"], data["action_space"]), is_mappo=False)
+        return cls, data
     game = Game.from_data({"turns": False} | data["game"])
     saved = data.get("name") or data["policy_class"]
     options = data["options"]
-    role = Role(defaults=team_defaults(saved, options, {}, data.get("flat_critics", True)))
+    defaults = {"n_critics": data.get("n_critics") or 1}
+    complete_defaults(defaults, saved, options, data.get("flat_critics", True))
+    role = Role(defaults=defaults)
     if "name" in data:
         role = role._replace(
             head=_HEADS[data.get("outputs", "actions")],
             critic="q" if data["n_critics"] else None,
-            defaults={**role.defaults, "n_critics": data["n_critics"] or 1},
-            n_context=int(data.get("has_flags", True)),
+            n_context=data.get("has_flags", 1),
             action_width=game.team.action_width,
         )
     else:
-        options = options_of(options, game, True)
+        name_normalized_keys(options, game, is_mappo=True)
+    first = {name: data[name] for name in ("observation_space", "action_space", "lr_schedule")}
     if game.is_solo:
         return policy_class(saved), first | options | {"role": role}
     team = {"game": game.as_data(), "policy_class": policy_class(saved), "options": options, "role": role}
@@ -77,36 +80,37 @@ def policy_arguments(cls: Any, data: dict[str, Any]) -> tuple[Any, dict[str, Any
     return pkgutil.resolve_name("sb3_stateful.policies.team:TeamPolicy"), first | team | sharing
 
 
-def statistics_of(saved: dict[Any, Any], count: int, returns: Any) -> Statistics:
-    """From ``(mean, std, limit)`` by key. Only a team kept the moments of its ``returns``."""
+def statistics_of(saved: dict[Any, Any], count: int, returns: dict[str, Any]) -> Statistics:
+    """From ``(mean, std, limit)`` by key. Only a team kept the moments of its returns."""
     if not saved:
         return UNKNOWN
-    epsilon = 1e-8
-    moments = {key: {"mean": mean, "var": std**2 - epsilon, "count": count} for key, (mean, std, _) in saved.items()}
-    settings = {"epsilon": epsilon, "clip_obs": min(float(limit.min()) for _, _, limit in saved.values())}
-    settings |= {"norm_obs_keys": None if None in saved else list(saved)}
-    if returns is None:
+    moments = {key: {"mean": mean, "var": std**2 - _EPSILON, "count": count} for key, (mean, std, _) in saved.items()}
+    settings: Any = {"clip_obs": min(limit.min() for _, _, limit in saved.values()), "epsilon": _EPSILON}
+    settings["norm_obs_keys"] = None if None in saved else list(saved)
+    if "moments" not in returns:
         return Statistics(settings, moments, {})
-    of_returns = {name: np.mean(value) for name, value in vars(returns).items()}
-    return Statistics(settings | {"norm_reward": returns.count >= 1}, moments, of_returns)
+    of_returns = {name: np.mean(value) for name, value in vars(returns["moments"]).items()}
+    return Statistics(settings | {"norm_reward": of_returns["count"] >= 1}, moments, of_returns)
 
 
-def by_group(state: list[np.ndarray], policy: Any) -> list[np.ndarray]:
-    """The parts of a :class:`TeamState`, from those of each agent in turn. One that waited had its initial state."""
+def by_group(state: list[np.ndarray], model: Any) -> list[np.ndarray]:
+    """The parts of a :class:`TeamState`, from each agent's in turn. All count as moved, since none needs a reset."""
     parts = iter(state)
-    by_agent = [[next(parts) for _ in own] for own in policy.actor_state(1)]
-    by_part = (zip(*(by_agent[agent] for agent in group.agents), strict=True) for group in policy.layout)
-    return [np.concatenate(np.stack(part, 1)) for group in by_part for part in group]
+    by_agent = [[next(parts) for _ in own] for own in model.policy.actor_state(1)]
+    by_part = (zip(*(by_agent[agent] for agent in group.agents), strict=True) for group in model.policy.layout)
+    has_moved = np.ones((model.n_envs, len(by_agent)), np.float32)
+    return [np.concatenate(np.stack(part, 1)) for group in by_part for part in group] + [has_moved]
 
 
 def upgrade_replay(archive: dict[str, Any], game: Game) -> dict[str, Any]:
-    """Observations were flat rows, of which format 2 kept the pixels apart, and choices were one-hot."""
+    """Observations were flat rows, whose pixels may be kept apart, and choices were one-hot."""
     if "features" not in archive:
         return archive
     members = game.team.members
-    if "cut" in archive:
+    archive = {"truncated": archive.get("cut")} | archive  # Format 1's name
+    if "pixels" not in archive:
         packed = Packing(game._replace(is_solo=False)).packed(archive["features"])
-        archive = archive | {"truncated": archive["cut"], "features": packed["floats"], "pixels": packed.get("pixels")}
+        archive |= {"features": packed["floats"], "pixels": packed.get("pixels")}
     parts = [archive["features"], archive["pixels"]]
     if game.is_solo:
         unread = parts
@@ -115,7 +119,7 @@ def upgrade_replay(archive: dict[str, Any], game: Game) -> dict[str, Any]:
             is_image = is_image_space(space)
             flat, unread[is_image] = np.split(unread[is_image], [spaces.flatdim(space)], 2)
             values = _choices(flat, space) + space.start if hasattr(space, "start") else flat
-            parts.append(values.reshape(flat.shape[:2] + space.shape).astype(space.dtype, copy=False))
+            parts.append(values.reshape(*flat.shape[:2], *space.shape or ()).astype(space.dtype, copy=False))
     actions = [_choices(archive["actions"][..., member.encoded], member.actions.space) for member in members]
     observations = {f"observations_{index}": part for index, part in enumerate(parts)}
     return archive | observations | {"actions": np.concatenate(actions, 2)}

@@ -1,11 +1,11 @@
 """Turning a file of an earlier format, or one that a stock algorithm saved, into today's form at the door."""
 
+import copy
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from stable_baselines3.common.vec_env.patch_gym import _convert_space
 
 from sb3_stateful._files import FORMAT_VERSION, UnfitFileError
@@ -13,7 +13,23 @@ from sb3_stateful.compat import format2
 from sb3_stateful.compat.weights import Translation
 from sb3_stateful.envs.games import Game
 
-_STALE = ("_algorithm", "lr_schedule", "exploration_rate", "_mid_step", "rollout_buffer_class", "rollout_buffer_kwargs")
+_PARTS: dict[str, Any] = {
+    **dict.fromkeys(("statistics", "replay", "snapshots")),
+    "policy_defaults": {},
+    "fixed": frozenset(),
+    "returns": {},
+    "firing_penalty": {},
+    "structure": {"reparametrizations": {}, "optimizers": {}},
+}
+_STALE = (
+    "_algorithm",
+    "lr_schedule",
+    "exploration_rate",
+    "policy_delay",
+    "_mid_step",
+    "rollout_buffer_class",
+    "rollout_buffer_kwargs",
+)
 
 
 class SavedModel(NamedTuple):
@@ -28,41 +44,29 @@ class SavedModel(NamedTuple):
 def split(data: dict[str, Any], options: Collection[str], parameters: Any, variables: Any) -> SavedModel:
     """From the flat attributes of format 2. ``options`` are the algorithm's."""
     data["stats_window_size"] = data.pop("_stats_window_size", 100)
+    data["_firing_penalty"] = data.pop("_firing_penalty_state", {})
     config = {name: data.pop(name) for name in options if name in data}
-    data |= {name: _convert_space(data[name]) for name in ("observation_space", "action_space")}
-    description = data.pop("_game_description", None)
-    game = (
-        Game.from_data({"turns": False} | description)
-        if description
-        else Game.solo(data["observation_space"], data["action_space"])
-    )
+    parts = {name: data.pop(f"_{name}", default) for name, default in copy.deepcopy(_PARTS).items()}
+    spaces = {name: _convert_space(data[name]) for name in ("observation_space", "action_space")}
+    team = data.pop("_game_description", None)
+    game = Game.from_data({"turns": False} | team) if team else Game.solo(**spaces)
+    parts["game"] = game.as_data()
     saved_class = data["policy_class"]
-    data["policy_class"] = format2.policy_class(saved_class)
-    defaults = data.pop("_policy_defaults", {})
-    if description:
-        defaults = format2.team_defaults(
-            saved_class, config["policy_kwargs"], defaults, data.pop("_flat_critics", False)
-        )
+    if team:
+        flat_critics = data.pop("_flat_critics", False)
+        format2.complete_defaults(parts["policy_defaults"], saved_class, config["policy_kwargs"], flat_critics)
     if "tau" not in config:
-        config["policy_kwargs"] = format2.options_of(config["policy_kwargs"], game, bool(description))
-        config["use_sde"] = config.get("use_sde", False) and game.team.continuous.any()
+        format2.name_normalized_keys(config["policy_kwargs"], game, is_mappo=bool(team))
+        config["use_sde"] = config.get("use_sde") and game.team.continuous.any()
     elif "share_parameters" in config:
-        defaults["n_critics"] = 2 if "policy_delay" in config else 1
-    if issubclass(data["policy_class"], MaskableActorCriticPolicy):
+        parts["policy_defaults"]["n_critics"] = 2 if "policy_delay" in config else 1
+    if "sb3_contrib.common.maskable" in str(saved_class):
         parameters["policy"]["masking"] = torch.ones(())
-
-    parts = {name: data.pop(f"_{name}", None) for name in ("statistics", "replay", "snapshots")}
-    parts |= {"game": game.as_data(), "policy_defaults": defaults, "fixed": data.pop("_fixed", frozenset())}
-    parts |= {"returns": data.pop("_returns", {}), "firing_penalty": data.pop("_firing_penalty_state", {})}
-    parts["structure"] = structure = data.pop("_structure", {"reparametrizations": {}, "optimizers": {}})
-    structure["optimizers"] = {f"policy.{name}": each for name, each in structure["optimizers"].items()}
-    if parts["statistics"] is not None:
-        count = max(data["num_timesteps"], 1)
-        parts["statistics"] = format2.statistics_of(
-            parts["statistics"], count, parts["returns"].get("moments")
-        )._asdict()
-    attributes = {name: value for name, value in data.items() if name not in _STALE}
-    return SavedModel(attributes, config, parts, parameters, variables)
+    if (statistics := parts["statistics"]) is not None:
+        parts["statistics"] = format2.statistics_of(statistics, data["num_timesteps"], parts["returns"])._asdict()
+    data = {name: value for name, value in data.items() if name not in _STALE}
+    data |= spaces | {"policy_class": format2.policy_class(saved_class)}
+    return SavedModel(data, config, parts, parameters, variables)
 
 
 def _is_earlier_team(weights: dict[str, Any]) -> bool:
@@ -74,26 +78,22 @@ def fit_progress(saved: SavedModel, model: Any) -> None:
     if not _is_earlier_team(weights := saved.parameters["policy"]):
         return
     policy = model.policy
-    parts = saved.parts
-    Translation(policy, weights).reparametrize(parts["structure"]["reparametrizations"])
-    parts["structure"]["reparametrizations"] = {}
+    Translation(policy, weights).reparametrize(saved.parts["structure"].pop("reparametrizations"))
     state = saved.attributes.get("_last_state")
-    if parts["snapshots"] is not None:  # MAPPO
-        for index, snapshot in enumerate(parts["snapshots"]["weights"]):
-            tensors = {f"networks.{name}": torch.from_numpy(x) for name, x in snapshot.items()}
+    if snapshots := saved.parts["snapshots"]:  # MAPPO
+        for snapshot in snapshots["weights"]:
+            tensors = {f"networks.{name}": torch.from_numpy(snapshot.pop(name)) for name in list(snapshot)}
             ours = Translation(policy, weights | tensors).weights()
-            parts["snapshots"]["weights"][index] = {
-                name: ours[f"groups.{name}"].numpy(force=True) for name in policy.groups.state_dict()
-            }
-        if state is not None and model.game.is_solo:
-            state.pop()  # Whether each agent has moved
+            snapshot |= {name: ours[f"groups.{name}"].numpy(force=True) for name in policy.groups.state_dict()}
+        if state and model.game.is_solo:
+            state.pop()  # Whether the agent has moved
     elif not model.game.is_solo:
-        for name, by_agent in parts["firing_penalty"].items():
+        penalty = saved.parts["firing_penalty"]
+        for name, by_agent in penalty.items():
             if np.ndim(by_agent):
-                parts["firing_penalty"][name] = np.array([by_agent[group.agents].mean() for group in policy.layout])
+                penalty[name] = np.array([by_agent[group.agents].mean() for group in policy.layout])
         if state is not None:
-            has_moved = np.ones((len(saved.attributes["_last_episode_starts"]), len(model.agents)), np.float32)
-            saved.attributes["_last_state"] = [*format2.by_group(state, policy), has_moved]
+            saved.attributes["_last_state"] = format2.by_group(state, model)
 
 
 def upgrade_parameters(parameters: dict[str, Any], described: dict[str, Any], model: Any) -> dict[str, Any]:
@@ -108,16 +108,16 @@ def upgrade_parameters(parameters: dict[str, Any], described: dict[str, Any], mo
     if not (is_stock or _is_earlier_team(weights)):
         return parameters
     translation = Translation(getattr(model.policy, "_orig_mod", model.policy), weights)
-    theirs = {path.removeprefix("policy."): (each, described.pop(path, None)) for path, each in parameters.items()}
     ours = {path: each for path, each in parameters.items() if not path.startswith("policy.")}
+    theirs = {path.removeprefix("policy."): None for path in parameters} | described
+    described.clear()
     try:
         ours["policy"] = translation.weights()
         for path, live in model._optimizers().items():
-            if source := translation.source(path.removeprefix("policy."), theirs):
-                saved, description = theirs[source]
-                optimizer_class, groups = description or (type(live), None)
-                ours[path] = translation.optimizer(live, source, saved, groups)
-                described[path] = optimizer_class, [group["params"] for group in ours[path]["param_groups"]]
+            if source := translation.source(name := path.removeprefix("policy."), theirs):
+                optimizer_class, groups = theirs[source] or (type(live), None)
+                ours[path] = translation.optimizer(live, source, parameters[f"policy.{source}"], groups)
+                described[name] = optimizer_class, [group["params"] for group in ours[path]["param_groups"]]
     except (IndexError, RuntimeError, ValueError) as error:
         raise UnfitFileError(
             "The saved policy is another network than this model has, or its optimiser was replaced. Build the model "

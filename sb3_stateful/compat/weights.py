@@ -5,6 +5,7 @@ import re
 from collections.abc import Container
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
@@ -63,12 +64,12 @@ class Translation:
         place = {"group": len(firsts) - 1, "block": len(set(firsts)) - 1, "row": firsts.count(firsts[-1]) - 1}
         return own, place | {"target": "_target" if target else ""}
 
-    def source(self, name: str, known: Container[str]) -> str | None:
-        """Which of the file's names stands for ours. A target that the file lacks is a copy of what it follows."""
+    def source(self, name: str, known: Container[str]) -> str:
+        """The file's name for ours, if it has one. A target that the file lacks is a copy of what it follows."""
         own, place = self._place(name)
         found = (re.sub(f"^(?:{ours})", theirs.format(**place), own) for ours, theirs in _SOURCES)
-        source = next((each for each in found if each in known), None)
-        return source or (self.source(name.replace("target.policy.", ""), known) if place["target"] else None)
+        source = next((each for each in found if each in known), "")
+        return source or (place["target"] and self.source(name.replace("target.policy.", ""), known))
 
     def _part(self, name: str, source: str, whole: Any, is_moment: bool = False) -> Any:
         """Ours, from the file's tensor or from one of its optimiser's moments."""
@@ -78,10 +79,14 @@ class Translation:
             return copy.deepcopy(whole)  # An optimiser counts each weight's steps in place.
         if re.fullmatch(r"\w+\.\d+\.head\.weights\w*", source):
             return _unstacked(group, own, whole[place["group" if own.startswith("critics") else "row"]])
-        if self._is_solo and own.startswith("normalizer."):
+        if own.startswith("normalizer.") and not group.normalize_images:
+            raise ValueError("The file's images are divided by 255, and this policy's get statistics.")
+        if own.startswith("normalizer.") and self._is_solo:
             index = int(own.split(".")[2])
-            columns = columns_of(lambda key, _: key == group.normalizer.keys[index], group.observation_space)
-            return whole[columns].view_as(group.normalizer.parts[index].mean)
+            keys = columns_of(lambda key, _: key, group.observation_space)
+            if own.endswith("mean") and whole[~np.isin(keys, group.normalizer.keys)].any():
+                raise ValueError("The file has statistics for more of the observation.")
+            return whole[keys == group.normalizer.keys[index]].view_as(group.normalizer.parts[index].mean)
         has_bits = own.startswith("action_net") and isinstance(group.action_space, spaces.MultiBinary)
         if has_bits and len(whole) == 2 * group.head.n_outputs:
             # The file has logits for off and on. Ours is their difference, whose gradient is that of the second.
@@ -91,16 +96,17 @@ class Translation:
     def weights(self) -> dict[str, Any]:
         """Those that the policy has no place for keep their names, so that loading reports them."""
         sources = {name: self.source(name, self._weights) for name in self._policy.state_dict()}
-        unread = {name: x for name, x in self._weights.items() if not _MAY_BE_UNREAD.match(name)}
-        unread = {name: unread[name] for name in unread.keys() - sources.values()}
+        unread = {
+            old: x for old, x in self._weights.items() if not (old in sources.values() or _MAY_BE_UNREAD.match(old))
+        }
         return unread | {name: self._part(name, old, self._weights[old]) for name, old in sources.items() if old}
 
     def reparametrize(self, changes: dict[tuple[str, str], Any]) -> None:
         """Make the file's changes to the policy's weights. Its target takes them from those."""
         by_name = {".".join(key): change for key, change in changes.items()}
         names = (name for name, _ in self._policy.named_parameters() if "target.policy." not in name)
-        sources = {name.rpartition(".")[::2]: self.source(name, by_name) for name in names}
-        self._policy.reparametrize({key: by_name[source] for key, source in sources.items() if source})
+        ours = {name.rpartition(".")[::2]: by_name[old] for name in names if (old := self.source(name, by_name))}
+        self._policy.reparametrize(ours)
 
     def optimizer(self, live: Any, source: str, saved: dict[str, Any], groups: Any) -> dict[str, Any]:
         """The ``state_dict`` for ``live``, which knows its parameters by our names, from the file's optimiser.
@@ -108,7 +114,7 @@ class Translation:
         :param groups: The file's names for the parameters in each of its groups, if it has them.
         """
         names = {weight: name for name, weight in self._policy.named_parameters()}
-        sources = {name: self.source(name, self._weights) or "" for name in names.values()}
+        sources = {name: self.source(name, self._weights) for name in names.values()}
         owner = source.removesuffix("optimizer").replace("_", ".")
         groups = groups or [[name for name in self._weights if name.startswith(owner) and name in sources.values()]]
         trained = [names[weight] for group in live.param_groups for weight in group["params"] if weight in names]
@@ -127,28 +133,24 @@ class Translation:
 def _unstacked(policy: Any, name: str, row: Tensor) -> Tensor:
     """One weight from the row of a whole MLP, in which each layer is its bias and then its transposed matrix."""
     path, _, kind = name.rpartition(".")
-    critic = policy.critics[int(name.split(".")[1])] if name.startswith("critics") else None
-    hidden, last = policy.actor_network.layers if critic is None else (critic.hidden, critic.output)
-    pieces = {}
+    network = policy.critic_networks[int(name.split(".")[1])] if name.startswith("critics") else policy.actor_network
+    hidden, last = network.layers
+    extracts = getattr(network.extractor, "nets", None) or not network.extraction.only_flattens
+    pieces: Any = {}
     for layer in (*hidden[::2], last):
         parts = getattr(layer, "parts", [layer])
         widths = [part.in_features for part in parts]
         size = parts[0].out_features
-        n_actions = policy.role.action_width
-        is_joined = len(parts) > 1
-        extracts = is_joined and (getattr(critic.extractor, "nets", None) or not policy.extractions[1].only_flattens)
-        # Without an extractor, only a critic's core read the previous actions.
-        n_unread = n_actions if is_joined and critic.core is not None and not extracts else 0
+        n_actions = policy.role.action_width * (len(parts) > 1)
+        # A critic with an extractor read the actions first. One without read the previous actions only in its core.
+        n_unread = 0 if extracts or network.core is None else n_actions
         bias, matrix, row = row.tensor_split([size, size * (1 + sum(widths) - n_unread)])
-        matrix = matrix.view(sum(widths) - n_unread, size).T
-        if extracts:
-            matrix = matrix.roll(-n_actions, 1)
-        elif n_unread:
-            view, actions, memory = matrix.tensor_split(
-                [-critic.core.output_size - n_actions, -critic.core.output_size], 1
-            )
+        matrix = matrix.view(-1, size).T.roll(-n_actions if extracts else 0, 1)
+        if n_unread:
+            matrix, memory = matrix.tensor_split([-network.core.output_size], 1)
+            view, actions = matrix.tensor_split([-n_actions], 1)
             matrix = torch.cat([view, 0 * actions, memory, actions], 1)
         pieces |= {part: (bias, weight) for part, weight in zip(parts, matrix.split(widths, 1), strict=True)}
     if len(row):
-        raise ValueError("its layers are larger")
+        raise ValueError("The file's layers are larger.")
     return pieces[policy.get_submodule(path)][kind.startswith("weight")].clone(memory_format=torch.contiguous_format)

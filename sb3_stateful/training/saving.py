@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.save_util import json_to_data, load_from_zip_file, recursive_setattr
+from stable_baselines3.common.save_util import json_to_data, load_from_zip_file, recursive_getattr, recursive_setattr
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -101,23 +101,24 @@ def with_local_execution(saved: dict[str, Any], optimizer: Optimizer) -> dict[st
 def structure_of(model: Any) -> dict[str, Any]:
     """What a user may have changed since the policy was built, and its ``state_dict``s only fit with."""
     policy = getattr(model.policy, "_orig_mod", model.policy)  # torch.compile wraps it.
-    optimizers = {name: _describe_optimizer(optimizer, policy) for name, optimizer in model._optimizers().items()}
+    optimizers = {
+        path.removeprefix("policy."): _describe_optimizer(each, policy) for path, each in model._optimizers().items()
+    }
     return {"reparametrizations": reparametrizations_of(policy), "optimizers": optimizers}
 
 
-def restore_structure(model: Any, structure: dict[str, Any]) -> None:
-    policy = model.policy
-    policy.reparametrize(structure["reparametrizations"])
+def restore_structure(policy: Any, structure: dict[str, Any]) -> None:
+    policy.reparametrize(structure.get("reparametrizations", {}))
     parameters = dict(policy.named_parameters())
     for name, (optimizer_class, groups) in structure["optimizers"].items():
-        built = model._optimizers()[name]
+        built = recursive_getattr(policy, name)
         if _describe_optimizer(built, policy) != (optimizer_class, groups):
             # A parameter that is not the policy's keeps its place, so that the others find their saved state.
             placeholder = torch.empty(0, device=policy.device)
             params = [[parameters.get(each, placeholder.clone()) for each in group] for group in groups]
             options = {key: value for key, value in built.defaults.items() if key in ("lr", "fused")}
             options = options if "fused" in option_names(optimizer_class) else {"lr": options["lr"]}
-            recursive_setattr(model, name, optimizer_class([{"params": group} for group in params], **options))
+            recursive_setattr(policy, name, optimizer_class([{"params": group} for group in params], **options))
 
 
 def _describe_optimizer(optimizer: Optimizer, policy: nn.Module) -> tuple[type[Any], list[list[str | None]]]:

@@ -9,8 +9,8 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn.utils import parametrizations, prune
 
-from sb3_stateful import MADDPG, StatefulDQN, evaluate_policy
-from tests.algorithms import each_algorithm, optimizers, tiny, with_algorithms
+from sb3_stateful import MADDPG, StatefulDQN, StatefulPPO, StatefulSAC, evaluate_policy
+from tests.algorithms import each_algorithm, tiny, with_algorithms
 from tests.envs import Noise
 from tests.episodes import predicted, random_episode
 from tests.maddpg.games import Game, box, play, vectorised
@@ -64,6 +64,35 @@ def test_a_loaded_model_scores_on_a_bare_env_what_it_did_under_its_statistics(al
     assert score == pytest.approx(evaluate_policy(model, env, 2)[0], abs=1e-5) != pytest.approx(unnormalized, abs=1e-4)
 
 
+def far_envs(algorithm):
+    return make_vec_env(lambda: Far(algorithm), 2)
+
+
+def moments(env):
+    return [vars(each) for each in (env.obs_rms, env.ret_rms)]
+
+
+@pytest.mark.parametrize("algorithm", [StatefulPPO, StatefulSAC])
+@pytest.mark.parametrize("wrapper", ["none", "new", "used"])
+def test_an_env_gets_a_files_statistics_unless_it_is_loaded_onto_with_its_own(algorithm, wrapper, tmp_path):
+    def make_env():
+        env = far_envs(algorithm) if wrapper == "none" else VecNormalize(far_envs(algorithm), clip_obs=3)
+        if wrapper == "used":
+            env.reset()
+        return env
+
+    trained = VecNormalize(far_envs(algorithm), clip_obs=3)
+    tiny(algorithm, trained).learn(16).save(tmp_path / "model")
+    env = algorithm.load(tmp_path / "model", make_env()).get_env()
+    np.testing.assert_equal(moments(env), moments(make_env() if wrapper == "used" else trained))
+    assert env.clip_obs == 3
+
+    model = tiny(algorithm, make_env())
+    model.set_parameters(tmp_path / "model")
+    np.testing.assert_equal(moments(model.get_env()), moments(trained))
+    assert model.learn(16).get_env().obs_rms.count > trained.obs_rms.count
+
+
 def test_a_loaded_team_scores_on_a_bare_game_what_predict_agents_does(tmp_path):
     class FarGame(Game):
         def observe(self, agent):
@@ -88,9 +117,10 @@ def pruned(cell, name):
 def test_a_reparametrised_model_loads_again_and_trains_on(algorithm, change, tmp_path):
     model = tiny(algorithm, lambda: Far(algorithm))
     change(cell := next(each for each in model.policy.modules() if isinstance(each, torch.nn.GRUCell)), "weight_hh")
-    known = {weight for each in optimizers(model) for weight in each.param_groups[0]["params"]}
+    optimizers = list(model._optimizers().values())
+    known = {weight for each in optimizers for weight in each.param_groups[0]["params"]}
     if new := [weight for weight in cell.parameters() if weight not in known]:
-        optimizers(model)[0].add_param_group({"params": new})
+        optimizers[0].add_param_group({"params": new})
     model.learn(16).save(tmp_path / "model")
     model.policy.save(tmp_path / "policy")
     loaded, episode = (
