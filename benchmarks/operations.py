@@ -9,20 +9,16 @@ from torch import nn
 from benchmarks.experiments import Settings, evaluation_env
 from sb3_stateful import StatefulPPO
 from sb3_stateful.cores import GRUCore
-from sb3_stateful.diagnostics.activity import activity_of
-from sb3_stateful.diagnostics.episodes import play, subject_of
-from sb3_stateful.diagnostics.spike_report import energy_of
+from sb3_stateful.diagnostics.spike_report import measure
 
 
 def evaluate(model: BaseAlgorithm, settings: Settings, episodes: int) -> dict[str, float]:
     """The mean return of deterministic actions, and the energy of each by the rules of ``spike_report``."""
-    played = play(model, evaluation_env(model, settings, min(episodes, 20)), None, n_eval_episodes=episodes)
-    subject = subject_of(model, None)
-    scores = {"score": played.mean_return, "energy_pj": round(energy_of(subject, played))}
-    ticks, counts, *_ = activity_of(subject, played.episodes)
-    if counts:
-        chances = ticks * sum(map(len, counts.values())) * sum(map(len, played.episodes))
-        scores["firing_rate"] = round(sum(int(layer.sum()) for layer in counts.values()) / chances, 4)
+    report = measure(model, evaluation_env(model, settings, min(episodes, 20)), n_eval_episodes=episodes)
+    scores = {"score": report.mean_return, "energy_pj": round(report.energy_pj)}
+    if sizes := report.n_neurons:
+        n_spikes = sum(report.firing_rates[layer] * size for layer, size in sizes.items())
+        scores["firing_rate"] = round(n_spikes / sum(sizes.values()), 4)
     return scores
 
 

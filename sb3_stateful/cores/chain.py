@@ -24,7 +24,7 @@ class NoCore(Core):
 
 
 class Chain(Core):
-    """``before``, then ``core``, then ``after``. Any of the three may be missing.
+    """``before``, then ``core``, then ``after``. The first and the last may be missing.
 
     :param skips: Whether ``after`` gets the core's input too, in front of its output.
     """
@@ -33,40 +33,30 @@ class Chain(Core):
         self,
         input_size: int,
         before: nn.Module | None,
-        core: Core | None,
+        core: Core,
         after: nn.Module | None,
         output_size: int,
         skips: bool = False,
     ) -> None:
         super().__init__(input_size)
-        self._skips = skips and core is not None
-        self.before, self.after = (nn.Identity() if part is None else part for part in (before, after))
-        self.core, self.output_size = core, output_size
+        self._skips = skips
+        self.before = nn.Identity() if before is None else before
+        self.core = core
+        self.after = nn.Identity() if after is None else after
+        self.output_size = output_size
 
     def initial_state(self, batch_size: int) -> State:
-        return () if self.core is None else self.core.initial_state(batch_size)
+        return self.core.initial_state(batch_size)
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         x = self.before(x)
-        output, state = (x, state) if self.core is None else self.core.step(x, state)
+        output, state = self.core.step(x, state)
         return self._after(x, output), state
 
     def unroll(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
         x = self.before(x.flatten(0, 1)).unflatten(0, x.shape[:2])
-        output, state, stats = (x, state, {}) if self.core is None else self.core.unroll(x, state, starts)
+        output, state, stats = self.core.unroll(x, state, starts)
         return Unrolled(self._after(x, output), state, stats)
 
     def _after(self, x: Tensor, output: Tensor) -> Tensor:
         return self.after(torch.cat([x, output], -1) if self._skips else output)
-
-
-def preceded(core: Core, input_size: int, *layers: nn.Module | None) -> Core:
-    """``core`` behind those of ``layers`` that are given. Only the last may change the width."""
-    for layer in reversed(layers):
-        core = core if layer is None else Chain(input_size, layer, core, None, core.output_size)
-    return core
-
-
-def innermost(core: Core) -> Core:
-    """``core`` without any chains around it."""
-    return innermost(core.core) if isinstance(core, Chain) and core.core is not None else core

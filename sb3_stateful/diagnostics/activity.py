@@ -1,67 +1,47 @@
-"""What the neurons of an actor did in some episodes."""
+"""What the neurons of an actor did in some episodes. Each result is by layer."""
 
 import contextlib
-from typing import Any, NamedTuple
+from collections import defaultdict
+from typing import Any
 
 import numpy as np
 import snntorch as snn
 import torch
-from torch import Tensor, nn
 
-from sb3_stateful.cores import Core
-from sb3_stateful.cores.base import start_state
+from sb3_stateful.cores import Decoder
 from sb3_stateful.cores.spikes import spikes_in
-from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.cores.spiking_layer import SpikingLayer
-from sb3_stateful.diagnostics.episodes import Subject, batched
-
-_RASTER_STEPS = 200
-_CPU = torch.device("cpu")
+from sb3_stateful.diagnostics.episodes import batched
+from sb3_stateful.networks.actor import Actor
 
 
-class Activity(NamedTuple):
-    """Each dict is by layer, and is empty for an actor that does not spike."""
-
-    ticks: int
-    counts: dict[str, Tensor]
-    """Each neuron's number of spikes."""
-    raster: dict[str, np.ndarray]
-    membranes: dict[str, np.ndarray]
-
-
-@torch.no_grad()
-def activity_of(subject: Subject, episodes: list[list[Any]]) -> Activity:
-    core, counts, raster = subject.core, dict[str, Any](), dict[str, np.ndarray]()
-    if core is None or subject.features is None:
-        return Activity(1, {}, {}, {})
-    actor = next((part for part in core.modules() if isinstance(part, SpikingActor)), None)
-    ticks = 1 if actor is None else actor.ticks
-    for episode in episodes:
-        x, starts = subject.features(batched(episode)).unsqueeze(1), torch.zeros(len(episode), 1, dtype=torch.bool)
-        for name, layer in spikes_in(core.unroll(x, start_state(core, 1, _CPU), starts).stats).items():
-            fired = layer.reshape(len(episode) * ticks, -1) != 0
-            counts[name] = counts.get(name, 0) + fired.sum(0)
-            raster.setdefault(name, fired[: _RASTER_STEPS * ticks].numpy().copy())
-    voltages = _voltages(core, subject.features(batched(episodes[0][:_RASTER_STEPS])))
-    decoding = set() if actor is None else set(actor.decoder.modules())
-    membranes = {"decoder" if layer in decoding else f"layer_{i}": voltages[layer] for i, layer in enumerate(voltages)}
-    known = {name: each for name, each in membranes.items() if name in raster and each.shape == raster[name].shape}
-    return Activity(ticks, counts, raster, known)
+def spikes_of(actor: Actor, episode: list[Any], ticks: int) -> dict[str, np.ndarray]:
+    """bool ``[steps * ticks, N]``, and nothing for an actor that does not spike."""
+    if not hasattr(actor.policy, "actor_core"):
+        return {}
+    x = actor.policy.actor_features(batched(actor, episode)).unsqueeze(1)
+    stats = actor.core.unroll(x, actor.core.initial_state(1), torch.zeros(len(x), 1)).stats
+    return {name: layer.reshape(len(x) * ticks, -1).numpy() != 0 for name, layer in spikes_in(stats).items()}
 
 
-def _voltages(core: Core, features: Tensor) -> dict[nn.Module, np.ndarray]:
-    """The membranes after each tick, ``[ticks, N]``, of our layers and snntorch's, in the order that they run."""
-    ticks: dict[nn.Module, list[Tensor]] = {}
+def raster_and_membranes(actor: Actor, episode: list[Any], ticks: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """:func:`spikes_of`, and the voltages after those ticks."""
+    voltages = defaultdict(list)
 
     def record(layer: Any, _: Any, result: Any) -> None:
         membrane = result[1].membrane if isinstance(layer, SpikingLayer) else layer.mem
-        ticks.setdefault(layer, []).append(membrane.flatten().clone())
+        voltages[layer].append(membrane.clone())
 
-    state = start_state(core, 1, _CPU)
     with contextlib.ExitStack() as hooks:
-        for layer in core.modules():
+        for layer in actor.core.modules():
             if isinstance(layer, SpikingLayer) or (isinstance(layer, snn.SpikingNeuron) and hasattr(layer, "mem")):
                 hooks.enter_context(layer.register_forward_hook(record))
-        for x in features:
-            _, state = core.step(x.unsqueeze(0), state)
-    return {layer: torch.stack(membranes).numpy() for layer, membranes in ticks.items()}
+        raster = spikes_of(actor, episode, ticks)
+    decoding = [layer for part in actor.core.modules() if isinstance(part, Decoder) for layer in part.modules()]
+    membranes = {}
+    for index, (layer, calls) in enumerate(voltages.items()):
+        name = "decoder" if layer in decoding else f"layer_{index}"
+        by_tick = torch.stack(calls, 1).flatten(0, 1).flatten(1)  # Without memory, the steps ran side by side.
+        if name in raster and by_tick.shape == raster[name].shape:
+            membranes[name] = by_tick.numpy()
+    return raster, membranes

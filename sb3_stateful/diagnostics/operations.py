@@ -1,5 +1,6 @@
 """Counting an actor's effective synaptic operations, as NeuroBench does, and its other arithmetic."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,18 +12,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sb3_stateful.cores import AttentionCore, GRUCore, LRUCore, LSTMCore, MinGRUCore
-from sb3_stateful.cores.base import start_state
 from sb3_stateful.cores.decoders import PopulationDecoder
 from sb3_stateful.cores.encoders import PopulationEncoder, RangedEncoder
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.cores.spiking_layer import SpikingLayer
-from sb3_stateful.diagnostics.episodes import Subject, batched
+from sb3_stateful.diagnostics.episodes import batched
 from sb3_stateful.kernels.backend import unfused
+from sb3_stateful.networks.actor import Actor
 
 aten = torch.ops.aten
 
-# Where each product's two factors start among its arguments. Those before them are the bias.
-_FIRST_FACTOR = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1}
+# A product's last two arguments are its factors.
+_PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
 # The elementwise products in one step of a unit, or of a neuron's adaptation.
 _PRODUCTS_PER_UNIT = {LSTMCore: 3, GRUCore: 3, MinGRUCore: 2, LRUCore: 4}
 _PRODUCTS_OF_ADAPTATION = {None: 0, "threshold": 1, "current": 2}
@@ -56,10 +57,10 @@ class OperationCounter(TorchDispatchMode):
         self.n_reads = 0
         self.parameters: dict[str, int] = {}
         """The size of each that was used."""
-        self.products: dict[str, tuple[int, int]] = {}
-        """The sizes of the input and the output of each matrix product since the last convolution."""
+        self.products: dict[str, torch.Size] = {}
+        """The sizes of the input and the output of each feed-forward matrix product since the last convolution."""
         self.convolutions: dict[str, int] = {}
-        """What one pass of each would take, if no input and no weight were zero."""
+        """The dense cost of one pass of each feed-forward one, outside the features extractor."""
 
     def add(self, layer: str, count: int, inputs: Tensor | None, n_reads: int | None = None) -> None:
         """:param inputs: What the layer got, or ``None`` if it multiplies whatever it gets."""
@@ -81,21 +82,24 @@ class OperationCounter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         used = (self._weights.get(_address(each)) for each in tree_leaves(args) if isinstance(each, Tensor))
         self.parameters.update(pair for pair in used if pair and not pair[0].startswith(_SPREAD))
-        if func.overloadpacket in _FIRST_FACTOR:
-            left, right = args[_FIRST_FACTOR[func.overloadpacket] :]
+        if func.overloadpacket in _PRODUCTS:
+            left, right = args[-2:]
             count = ((left != 0).sum(-2) * (right != 0).sum(-1)).sum()
             inputs, weight = (right, left.mT) if _address(left) in self._weights else (left, right)
             self.add(layer := self._layer(weight), int(count), inputs)
-            self.products[layer] = weight.shape[-2], weight.shape[-1]
+            if "recurrent" not in layer:
+                self.products[layer] = weight.shape[-2:]
         elif func.overloadpacket is aten.convolution:
             inputs, weight, _, *geometry = args
 
             def count_of(x: Tensor, kernel: Tensor) -> int:
                 return int(func(x.float(), kernel.float(), None, *geometry).round().long().sum())
 
-            layer, n_reads = self._layer(weight), len(inputs) * int(weight.count_nonzero())
+            layer = self._layer(weight)
+            n_reads = len(inputs) * int(weight.count_nonzero())
             self.add(layer, count_of(inputs != 0, weight != 0), inputs, n_reads)
-            self.convolutions[layer] = count_of(torch.ones_like(inputs[:1]), torch.ones_like(weight))
+            if "recurrent" not in layer and not layer.startswith("features."):
+                self.convolutions[layer] = count_of(torch.ones_like(inputs[:1]), torch.ones_like(weight))
             self.products.clear()
         return func(*args, **(kwargs or {}))
 
@@ -109,43 +113,45 @@ def _address(tensor: Tensor) -> int:
 
 
 @torch.no_grad()
-def count_operations(subject: Subject, episodes: list[list[Any]]) -> OperationCounter:
-    """Act again on the observations of ``episodes``, side by side, and count what that takes."""
-    core, modules = subject.core, list(subject.network.modules())
-    if core is not None and any(isinstance(part, AttentionCore) for part in core.modules()):
+def count_operations(subject: Actor, episodes: list[list[Any]]) -> OperationCounter:
+    """Act again on the observations of ``episodes``, side by side, and count what that takes.
+
+    Run the actor no more after this, or the count goes on.
+    """
+    core = subject.core
+    if any(isinstance(part, AttentionCore) for part in core.modules()):
         raise ValueError(
             "An AttentionCore cannot be counted fairly: it computes its window's keys again at each step, where a "
             "deployed one would keep them. Compare with another core."
         )
-    actors = [] if core is None else [part for part in core.modules() if isinstance(part, SpikingActor)]
+    actors = [part for part in core.modules() if isinstance(part, SpikingActor)]
     owners: list[tuple[str, nn.Module]] = [("", actor) for actor in actors]
-    owners += [("features.", part) for part in modules if isinstance(part, BaseFeaturesExtractor)]
-    counter = OperationCounter(*owners, *([] if core is None else [("", core)]), ("", subject.network))
+    owners += [("features.", part) for part in subject.policy.modules() if isinstance(part, BaseFeaturesExtractor)]
+    counter = OperationCounter(*owners, ("", core), ("", subject.policy))
 
-    def count_encoding(encoder: Any, args: Any, _: Any) -> None:
-        if isinstance(encoder, RangedEncoder):  # It multiplies once per receptive field, or per feature's rate.
-            per_action = encoder.output_size if isinstance(encoder, PopulationEncoder) else encoder.input_size
+    def count_ends(part: Any, args: Any, _: Any) -> None:
+        if isinstance(part, RangedEncoder):  # It multiplies once per receptive field, or per feature's rate.
+            per_action = part.output_size if isinstance(part, PopulationEncoder) else part.input_size
             counter.add("encoder", per_action * args[0].shape[:2].numel(), None)
-
-    def count_readout(decoder: Any, args: Any, _: Any) -> None:
-        if isinstance(decoder, PopulationDecoder):  # Its weights are applied one by one, not in a product.
+        elif isinstance(part, PopulationDecoder):  # Its weights are applied one by one, not in a product.
             rates = args[0].mean(1)
-            counter.add("decoder", int(((rates != 0) & (decoder.readout().flatten() != 0)).sum()), rates)
+            counter.add("decoder", int(((rates != 0) & (part.readout().flatten() != 0)).sum()), rates)
 
     for actor in actors:  # These are parts of a copy, so the hooks can stay.
-        actor.encoder.register_forward_hook(count_encoding)
-        actor.decoder.register_forward_hook(count_readout)
-    state = () if core is None else start_state(core, len(episodes), torch.device("cpu"))
+        actor.encoder.register_forward_hook(count_ends)
+        actor.decoder.register_forward_hook(count_ends)
+    state = core.initial_state(len(episodes))
     with unfused(), counter:
         for rows in _in_turn(episodes) if state else _in_batches(episodes):
-            state = subject.act(batched(rows), tuple(part[: len(rows)] for part in state))
+            going_on = tuple(part[: len(rows)] for part in state)
+            _, state = subject.act(batched(subject, rows), going_on, torch.zeros(1, len(rows), dtype=torch.bool))
     return counter
 
 
 def _in_turn(episodes: list[list[Any]]) -> Iterator[list[Any]]:
     """Each step of all the episodes that last that long, with the longest first."""
-    episodes = sorted(episodes, key=len, reverse=True)
-    return ([episode[t] for episode in episodes if t < len(episode)] for t in range(len(episodes[0])))
+    steps = itertools.zip_longest(*sorted(episodes, key=len, reverse=True))
+    return ([row for row in rows if row is not None] for rows in steps)
 
 
 def _in_batches(episodes: list[list[Any]]) -> Iterator[list[Any]]:
@@ -156,8 +162,8 @@ def _in_batches(episodes: list[list[Any]]) -> Iterator[list[Any]]:
 def elementwise_products(core: nn.Module, ticks: int) -> int:
     """Those of gates and of adaptation in one action. No matrix product holds them, and no neuron's leak."""
     total = 0
-    parts: Any = core.modules()
-    for part in parts:
+    part: Any
+    for part in core.modules():
         if isinstance(part, SpikingLayer):
             total += ticks * part.linear.out_features * _PRODUCTS_OF_ADAPTATION[part.neuron.adaptation]
         for cls, per_unit in _PRODUCTS_PER_UNIT.items():

@@ -12,7 +12,8 @@ from sb3_stateful._values import flag
 from sb3_stateful.diagnostics.operations import Operations
 
 # 32-bit floats in 45 nm CMOS: an add costs 0.9 pJ and a multiply 3.7 (Horowitz, ISSCC 2014).
-_ACCUMULATE_PJ, _MULTIPLY_ACCUMULATE_PJ = 0.9, 4.6
+_ACCUMULATE_PJ = 0.9
+_MULTIPLY_ACCUMULATE_PJ = 4.6
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,17 @@ class SpikeReport:
     """That MLP's, with every weight counted, after the same features extractor and convolutions."""
     raster: dict[str, np.ndarray] = field(repr=False)
     """Each layer's spikes in the first 200 steps of the first episode, bool ``[steps * ticks, N]``."""
-    membranes: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    membranes: dict[str, np.ndarray] = field(repr=False)
     """The voltages after those ticks, for our layers and snntorch's."""
-    elementwise_products: int = 0
+    elementwise_products: int
     """Those of the neurons' adaptation."""
-    n_parameters: int = 0
+    n_parameters: int
     """Those that acting uses."""
-    state_bytes: int = 0
+    state_bytes: int
     """What the actor carries from one action to the next, in float32."""
-    weights_read: float = 0.0
+    weights_read: float
     """One for each operation, but a convolution reads each of its weights once in a tick."""
-    mlp_is_convolutional: bool = False
+    mlp_is_convolutional: bool
     baseline_return: float | None = None
     """This and the next are measured on the ``baseline``, if one was given."""
     baseline_energy_pj: float | None = None
@@ -68,11 +69,11 @@ class SpikeReport:
     @property
     def energy_pj(self) -> float:
         """An estimate of the arithmetic alone, in picojoules. A neuron update is priced as a multiply-accumulate."""
-        return energy_pj(self.accumulates, self.multiply_accumulates + self.neuron_updates + self.elementwise_products)
+        return _energy_pj(self.accumulates, self.multiply_accumulates + self.neuron_updates + self.elementwise_products)
 
     @property
     def mlp_energy_pj(self) -> float:
-        return energy_pj(*self.mlp_operations)
+        return _energy_pj(*self.mlp_operations)
 
     def __str__(self) -> str:
         width = max(map(len, [*self.operations, *self.n_neurons, "per action"])) + 2
@@ -147,5 +148,5 @@ class SpikeReport:
         return figure
 
 
-def energy_pj(accumulates: float, multiply_accumulates: float) -> float:
+def _energy_pj(accumulates: float, multiply_accumulates: float) -> float:
     return _ACCUMULATE_PJ * accumulates + _MULTIPLY_ACCUMULATE_PJ * multiply_accumulates

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from sb3_stateful.cores import Core
 from sb3_stateful.export.nir_nodes import TICK, Stage
@@ -18,7 +19,8 @@ _TOLERATED_SHARE = 0.25  # Rounding flips a spike in a few rows at most.
 def check_stages(stages: list[Stage], cores: Sequence[Core], shape: tuple[int, ...], n_steps: int, ticks: int) -> None:
     """Raise unless NIR's equations, read at the last of each step's ``ticks``, give the output of ``cores`` in turn."""
     x = torch.from_numpy(np.random.default_rng(0).random((n_steps, _BATCH_SIZE, *shape)) < 0.3).float()
-    expected, actual = x.flatten(2), x.repeat_interleave(ticks, 0)
+    expected = x.flatten(2)
+    actual = x.repeat_interleave(ticks, 0)
     for core in cores:
         expected = core.unroll(expected, core.initial_state(_BATCH_SIZE), torch.zeros(x.shape[:2])).output
     for node, feedback in stages:
@@ -41,21 +43,23 @@ def _applied(node: Any, x: Tensor) -> Tensor:
         return functional.avg_pool2d(x, *(each.tolist() for each in (node.kernel_size, node.stride, node.padding)))
     if not hasattr(node, "weight"):
         return x.flatten(1)
-    weight, bias = torch.from_numpy(node.weight), torch.from_numpy(node.bias) if hasattr(node, "bias") else None
+    weight = torch.from_numpy(node.weight)
+    bias = torch.from_numpy(node.bias) if hasattr(node, "bias") else None
     if weight.ndim == 2:
         return functional.linear(x, weight, bias)
     return functional.conv2d(x, weight, bias, node.stride, node.padding, node.dilation)
 
 
 def _simulated(neurons: Any, feedback: Any, drives: Tensor) -> Tensor:
-    constants = {name: torch.from_numpy(each) for name, each in vars(neurons).items() if isinstance(each, np.ndarray)}
-    tau, outputs = constants.get("tau_mem", constants.get("tau")), []
+    constants = tree_map_only(np.ndarray, torch.from_numpy, vars(neurons))
+    tau = constants.get("tau_mem", constants.get("tau"))
+    outputs = []
     voltage = current = spikes = torch.zeros_like(drives[0])
     for drive in drives:
         drive = drive if feedback is None else drive + _applied(feedback, spikes)
         if "tau_syn" in constants:
             drive = current = current + TICK / constants["tau_syn"] * (constants["w_in"] * drive - current)
-        voltage = voltage + TICK / tau * (constants["r"] * drive - voltage)  # type: ignore[operator]
+        voltage = voltage + TICK / tau * (constants["r"] * drive - voltage)
         if "v_threshold" in constants:
             spikes = (voltage > constants["v_threshold"]).float()
             voltage = voltage * (1 - spikes)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import nir
 import numpy as np
 import snntorch as snn
 import torch
 from torch import Tensor, nn
 
-from sb3_stateful._options import import_extra
 from sb3_stateful.cores import Core, Decoder, SnnTorchCore, SpikingCore
 from sb3_stateful.cores.decoders import MembraneDecoder, PopulationDecoder
 from sb3_stateful.cores.quantized import applied_weight
@@ -44,7 +44,6 @@ def refusal(where: str, reasons: str) -> ValueError:
 
 
 def linear_node(weight: Tensor | np.ndarray, bias: Tensor | np.ndarray | None) -> Any:
-    nir = import_extra("nir", "nir")
     return nir.Linear(_array(weight)) if bias is None else nir.Affine(_array(weight), _array(bias))
 
 
@@ -65,10 +64,12 @@ def stages_of(core: Core, where: str, whole: bool) -> Iterator[Stage]:
 
 
 def _snntorch_stages(core: SnnTorchCore, whole: bool) -> list[Stage]:
-    x, stages = torch.zeros(1, *core.input_shape), list[Stage]()
+    x = torch.zeros(1, *core.input_shape)
+    stages: list[Stage] = []
     for name, module in chain(core.net):
         if not isinstance(module, snn.SpikingNeuron):
-            shape, x = x.shape[1:], module(x)
+            shape = x.shape[1:]
+            x = module(x)
             if shape != x.shape[1:] or not isinstance(module, nn.Identity | nn.Flatten):
                 stages.append(Stage(_stateless_node(module, shape, name)))
             continue
@@ -87,7 +88,7 @@ def readout_stages(decoder: Decoder, ticks: int) -> Iterator[Stage]:
         neurons: Any = decoder.neurons
         yield Stage(linear_node(applied_weight(neurons.linear), neurons.linear.bias))
         gain = 1 / (1 - _array(neurons.beta()))
-        yield Stage(import_extra("nir", "nir").LI(tau=TICK * gain, r=gain, v_leak=np.zeros_like(gain)))
+        yield Stage(nir.LI(tau=TICK * gain, r=gain, v_leak=np.zeros_like(gain)))
     elif type(decoder) is PopulationDecoder and ticks == 1:
         yield Stage(linear_node(torch.block_diag(*decoder.readout().unsqueeze(1)), decoder.bias))
     else:
@@ -100,7 +101,8 @@ def _array(values: Tensor | np.ndarray) -> np.ndarray:
 
 
 def _our_layer(layer: SpikingLayer, where: str, whole: bool) -> Iterator[Stage]:
-    (beta, threshold, alpha, recurrent, _), neuron = layer.weights(), layer.neuron
+    beta, threshold, alpha, recurrent, _ = layer.weights()
+    neuron = layer.neuron
     feedback = None if recurrent is None else linear_node(recurrent, None)
     settings = neuron.reset_mechanism, neuron.reset_delay, neuron.adaptation, feedback
     yield Stage(linear_node(applied_weight(layer.linear), layer.linear.bias))
@@ -124,7 +126,6 @@ def _per_neuron(shape: torch.Size, *constants: Tensor | None) -> list[Any]:
 
 def _stateless_node(module: Any, shape: torch.Size, where: str) -> Any:
     """:param shape: That of its input, without the batch axis."""
-    nir = import_extra("nir", "nir")
     if isinstance(module, nn.Linear) and len(shape) == 1:
         return linear_node(module.weight, module.bias)
     if isinstance(module, nn.Flatten) and (module.start_dim, module.end_dim) == (1, -1):
@@ -147,7 +148,7 @@ def _stage(layer: _Neurons, where: str, whole: bool) -> Stage:
     """The node whose forward Euler step, one tick long, is the layer's."""
     if reasons := " ".join(_what_nir_would_change(layer, whole)):
         raise refusal(where, reasons)
-    nir, gain = import_extra("nir", "nir"), 1 / (1 - layer.beta)
+    gain = 1 / (1 - layer.beta)
     membrane = {"r": gain, "v_leak": np.zeros_like(gain), "v_threshold": layer.threshold}
     if layer.alpha is None:
         return Stage(nir.LIF(tau=TICK * gain, **membrane), layer.feedback)

@@ -4,20 +4,18 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
-from stable_baselines3.common.vec_env import VecNormalize
+from torch.export import ExportedProgram
 
 from sb3_stateful._files import PathOrFile, atomic_write
 from sb3_stateful._options import import_extra
-from sb3_stateful.envs.normalization import trained_statistics
 from sb3_stateful.export.check import Run, check_against_predict, random_inputs
-from sb3_stateful.export.statistics import Normalization, check_normalization, is_team, normalizer_of
 from sb3_stateful.export.step import OUTPUT_NAMES, Step
-from sb3_stateful.networks.actor import Actor, Model, actor_of, frozen_copy
+from sb3_stateful.export.tracing import trace
+from sb3_stateful.networks.actor import Model, Normalization, actor_of
 
 
 def export_onnx(
@@ -29,11 +27,10 @@ def export_onnx(
     ``[B, S]``) and, if the model uses masks that are not in the observation, ``action_mask`` (bool).
     Its outputs are ``action`` and ``next_state``. Nothing is written unless the file agrees with ``predict``.
 
-    :param model: A model, or its policy.
+    :param model: A model, or its policy together with ``vec_normalize``.
     :param path: Where to write. A path without a suffix gets ``.onnx``.
-    :param vec_normalize: The ``VecNormalize`` whose statistics go inside the file, which then takes raw
-        observations. Without one it takes what ``predict`` takes; ``False`` says that this is meant.
-        A team's or an off-policy model's own statistics go in unless this is ``False``.
+    :param vec_normalize: The ``VecNormalize`` whose statistics go inside the file, which then takes raw observations,
+        or ``False`` for none. By default they are those that the model was trained under.
     :param agent: For a team, whose actor to write.
     """
     for module in ("onnx", "onnxscript", "onnxruntime"):
@@ -57,46 +54,39 @@ def _export(
     vec_normalize: Normalization,
     agent: str | None,
     suffix: str,
-    serialize: Callable[[torch.export.ExportedProgram, Step], tuple[bytes, Run]],
+    serialize: Callable[[ExportedProgram, list[str]], tuple[bytes, Run]],
 ) -> None:
-    check_normalization(vec_normalize)
-    step = Step(*_copy_of_actor(model, agent, vec_normalize))
-    if vec_normalize is None and not is_team(model):
-        _warn_if_trained_normalized(model)
-    content, run = serialize(step.traced(random_inputs(step, 7, np.random.default_rng(0))), step)
-    untouched_by_tracing, _ = _copy_of_actor(model, agent, vec_normalize)
-    check_against_predict(run, step, untouched_by_tracing)
+    step = Step(actor_of(model, agent, vec_normalize))
+    try:
+        program = trace(step, tuple(random_inputs(step, 7, np.random.default_rng(0)).values()))
+    except Exception as error:
+        raise ValueError(
+            f"torch.export could not trace this actor, whose core is {type(step.actor.core).__name__}. A core or a "
+            "features extractor must be made of torch operations that do not depend on a tensor's values "
+            "(`if x > 0`, `.item()`, `.numpy()`). The error above says where."
+        ) from error
+    content, run = serialize(program, step.input_names)
+    untouched_by_tracing = Step(actor_of(model, agent, vec_normalize))
+    check_against_predict(run, untouched_by_tracing)
     with atomic_write(path, suffix) as file:
         file.write(content)
 
 
-def _copy_of_actor(model: Model, agent: Any, vec_normalize: Normalization) -> tuple[Actor, VecNormalize | None]:
-    """The actor, and the wrapper whose statistics are still to be applied to its observations."""
-    if is_team(model):  # A team's statistics are over the joint observation, so only its policy can share them out.
-        return frozen_copy(model).as_actor(agent, normalizer_of(model, vec_normalize, model.observation_space)), None
-    return actor_of(frozen_copy(model), agent), vec_normalize or None
-
-
-def _warn_if_trained_normalized(model: Model) -> None:
-    if trained_statistics(model) is not None:
-        warnings.warn(
-            "This model was trained under VecNormalize, whose statistics the file will not hold. Pass "
-            "vec_normalize=<that wrapper> to include them, or vec_normalize=False to do without.",
-            stacklevel=4,
-        )
-
-
-def _as_onnx(program: torch.export.ExportedProgram, step: Step) -> tuple[bytes, Run]:
+def _as_onnx(program: ExportedProgram, input_names: list[str]) -> tuple[bytes, Run]:
     import onnxruntime
 
-    with _without_exporter_chatter():
+    # The exporter reports its own deprecations, operators that it has no use for, and steps that it skips.
+    with contextlib.ExitStack() as undo, warnings.catch_warnings(action="ignore", category=FutureWarning):
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript")):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
         converted = torch.onnx.export(
-            program, input_names=step.input_names, output_names=OUTPUT_NAMES, opset_version=18, verbose=False
+            program, input_names=input_names, output_names=OUTPUT_NAMES, opset_version=18, verbose=False
         )
     assert converted is not None
     graph = converted.model.graph
     for value in [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]:
-        if value.name in step.input_names:  # A value is named for its operation, and a Dict's key may be "view".
+        if value.name in input_names:  # A value is named for its operation, and a Dict's key may be "view".
             value.name = f"{value.name}/result"
     proto = converted.model_proto
     del proto.graph.value_info[:]  # Runtimes infer these shapes, which use the exporter's name for the batch.
@@ -106,27 +96,12 @@ def _as_onnx(program: torch.export.ExportedProgram, step: Step) -> tuple[bytes, 
         del part.metadata_props[:]  # These notes for debugging the exporter often outweigh the weights.
     content = proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    return content, lambda inputs: session.run(OUTPUT_NAMES, dict(zip(step.input_names, inputs, strict=True)))
+    return content, lambda *inputs: session.run(None, dict(zip(input_names, map(np.asarray, inputs), strict=True)))
 
 
-@contextlib.contextmanager
-def _without_exporter_chatter() -> Iterator[None]:
-    """The ONNX exporter reports its own deprecations, operators that it has no use for, and steps that it skips."""
-    with contextlib.ExitStack() as undo, warnings.catch_warnings(action="ignore", category=FutureWarning):
-        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript")):
-            undo.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
-        yield
-
-
-def _as_torch(program: torch.export.ExportedProgram, step: Step) -> tuple[bytes, Run]:
+def _as_torch(program: ExportedProgram, input_names: list[str]) -> tuple[bytes, Run]:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It holds local paths and source code.
     file = io.BytesIO()
     torch.export.save(program, file)
-    module = torch.export.load(io.BytesIO(file.getvalue())).module()
-
-    def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [output.numpy() for output in module(*map(torch.tensor, inputs))]
-
-    return file.getvalue(), run
+    return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()

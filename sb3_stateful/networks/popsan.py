@@ -11,6 +11,7 @@ from stable_baselines3.dqn import policies as dqn
 from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.networks.picklable import Picklable
@@ -18,8 +19,10 @@ from sb3_stateful.networks.range_watch import RangeWatch
 from sb3_stateful.networks.spiking import POPSAN
 
 
-def run_from_rest(core: SpikingActor, features: Tensor) -> tuple[Tensor, Tensor]:
+def run_from_rest(core: SpikingActor, features: Tensor, watch: RangeWatch) -> tuple[Tensor, Tensor]:
     """One env step on ``[N, F]``. Return the output and the last layer's spikes, ``[N, ticks, H]``."""
+    if not core.training:
+        watch.observe(core.encoder, features)
     starts = torch.ones(1, features.shape[0], dtype=torch.bool)
     unrolled, activity = core.unroll_with_activity(features.unsqueeze(0), (), starts)
     return unrolled.output.squeeze(0), activity.squeeze(0)
@@ -38,6 +41,7 @@ class _SpikingNetwork(Picklable):
         core = POPSAN.with_options(spiking).build(features_dim, n_outputs, options["observation_space"], net_arch)
         # What SB3 builds on top of no hidden layers then fits the last spiking layer.
         super().__init__(net_arch=[], features_dim=core.core.output_size, **options)
+        delattr(self, "q_net" if isinstance(self, dqn.QNetwork) else "mu")  # The decoder gives the outputs.
         self.core = core
         self.range_watch = RangeWatch()
         self.net_arch = list(net_arch)
@@ -45,30 +49,19 @@ class _SpikingNetwork(Picklable):
         self._spiking = spiking
 
     def _run(self, obs: PyTorchObs) -> tuple[Tensor, Tensor]:
-        features = self.extract_features(obs, self.features_extractor)
-        if not self.training:
-            self.range_watch.observe(self.core.encoder, features)
-        return run_from_rest(self.core, features)
+        return run_from_rest(self.core, self.extract_features(obs, self.features_extractor), self.range_watch)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"spiking": self._spiking}
 
 
 class TD3Actor(_SpikingNetwork, td3.Actor):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        del self.mu
-
     def forward(self, obs: PyTorchObs) -> Tensor:
         return self._run(obs)[0].tanh()
 
 
 class SACActor(_SpikingNetwork, sac.Actor):
     """The decoder gives the mean. The spread, which only exploration needs, reads the last layer's rates."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        del self.mu
 
     def get_action_dist_params(self, obs: PyTorchObs) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         mean, spikes = self._run(obs)
@@ -81,16 +74,11 @@ class SACActor(_SpikingNetwork, sac.Actor):
     def __getstate__(self) -> dict[str, Any]:
         # SB3's distribution holds on to its last graph, and a graph cannot be copied.
         distribution = copy.copy(self.action_dist)
-        for name, value in vars(self.action_dist).items():
-            if isinstance(value, Tensor | torch.distributions.Distribution):
-                setattr(distribution, name, value.detach() if isinstance(value, Tensor) else None)
+        detached = tree_map_only(Tensor, Tensor.detach, vars(distribution))
+        vars(distribution).update(detached, distribution=None, weights_dist=None)
         return super().__getstate__() | {"action_dist": distribution}
 
 
 class QNetwork(_SpikingNetwork, dqn.QNetwork):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        del self.q_net
-
     def forward(self, obs: PyTorchObs) -> Tensor:
         return self._run(obs)[0]

@@ -1,6 +1,7 @@
 """Spiking policies for SB3's own algorithms. Those carry no state, so membranes are cleared at every env step."""
 
-from typing import Any, ClassVar, cast
+from operator import attrgetter
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
@@ -15,12 +16,9 @@ from torch import Tensor, nn
 from sb3_stateful._memory import WeightBudget
 from sb3_stateful._options import as_declared, option_names
 from sb3_stateful.compat.versions import stamp_format_version
-from sb3_stateful.cores import State
-from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.envs.spaces import check_observation_space, parts_of
-from sb3_stateful.networks.actor import Actor
-from sb3_stateful.networks.heads import SDEHead, make_head
-from sb3_stateful.networks.network import init_orthogonally
+from sb3_stateful.networks.heads import make_head
+from sb3_stateful.networks.network import Network, init_orthogonally
 from sb3_stateful.networks.options import Role
 from sb3_stateful.networks.picklable import Picklable
 from sb3_stateful.networks.popsan import QNetwork, SACActor, TD3Actor, run_from_rest
@@ -40,6 +38,9 @@ class _StatelessSpikingPolicy(Picklable):
 
     _stock: ClassVar[type[BasePolicy]]
     _defaults: ClassVar[dict[str, Any]]
+    _acting: Any
+    """The network that acts, as opposed to its target."""
+    actor_core: Any
 
     def __init__(
         self, observation_space: spaces.Space, action_space: spaces.Space, lr_schedule: Schedule, **options: Any
@@ -63,8 +64,8 @@ class _StatelessSpikingPolicy(Picklable):
         check_observation_space(observation_space)
         self._extraction = extraction = spec.extraction(observation_space, for_actor=True)
         for_sb3 = {option: value for option, value in spec.given.items() if option in sb3_options}
-        for_sb3 |= {"features_extractor_class": extraction.extractor_class}
-        for_sb3 |= {"features_extractor_kwargs": extraction.kwargs}
+        for_sb3["features_extractor_class"] = extraction.extractor_class
+        for_sb3["features_extractor_kwargs"] = extraction.kwargs
         if spec.options.optimizer_kwargs:
             for_sb3["optimizer_kwargs"] = as_declared(spec.options.optimizer_class, spec.options.optimizer_kwargs)
         with WeightBudget(options):
@@ -74,27 +75,13 @@ class _StatelessSpikingPolicy(Picklable):
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return BaseModel._get_constructor_parameters(self) | {"lr_schedule": self._dummy_schedule} | self.spec.given
 
-    def as_actor(self) -> Actor:
-        return _Actor(self)
+    @property
+    def actor_network(self) -> Network:
+        return Network(self._extraction, None, self._acting.features_extractor, self.actor_core, (), False)
 
-    def deterministic_actions(self, obs: PyTorchObs) -> Tensor:
-        """Before they are clipped or rescaled."""
-        return self._predict(obs, deterministic=True)
-
-
-class _Actor(Actor):
-    def __init__(self, policy: Any) -> None:
-        self._policy, self.core = policy, policy.actor_core
-        self.observation_space, self.action_space = policy.observation_space, policy.action_space
-
-    def features(self, obs: Any) -> Tensor:
-        return self._policy.actor_features(obs)
-
-    def __call__(self, obs: Any, starts: Tensor, masks: Tensor | None, state: State) -> tuple[Tensor, State]:
-        return self._env_actions(self._policy.deterministic_actions(obs), self._policy.squash_output), ()
-
-    def predict(self, obs: Any, starts: np.ndarray, masks: np.ndarray | None, state: Any) -> tuple[np.ndarray, Any]:
-        return self._policy.predict(obs, deterministic=True)[0], ()
+    def actor_features(self, obs: PyTorchObs) -> Tensor:
+        """What ``actor_core`` is fed, ``[N, F]``."""
+        return self.actor_network.features(obs)
 
 
 class PopSANPolicy(_StatelessSpikingPolicy, ActorCriticPolicy):
@@ -110,19 +97,14 @@ class PopSANPolicy(_StatelessSpikingPolicy, ActorCriticPolicy):
 
     _stock = ActorCriticPolicy
     _defaults: ClassVar = {"net_arch": {"vf": [64, 64]}}
-    actor_core: SpikingActor
-
-    def actor_features(self, obs: PyTorchObs) -> Tensor:
-        """What ``actor_core`` is fed, ``[N, F]``."""
-        return BaseModel.extract_features(self, obs, self.pi_features_extractor)
+    _acting = property(lambda self: self)
 
     def _build(self, lr_schedule: Schedule) -> None:
         spec = self.spec
-        self.head = make_head("stochastic", self.action_space, spec.options)
-        self.actor_core = cast(SpikingActor, spec.actor_core(self.features_dim, self.head.n_outputs, self._extraction))
-        self.log_std: Any = self.head.initial_log_std(self.actor_core.core.output_size)
-        if self.log_std is None:  # SB3 logs the spread of any policy that has this attribute.
-            del self.log_std
+        self.head: Any = make_head("stochastic", self.action_space, spec.options)
+        self.actor_core = spec.actor_core(self.features_dim, self.head.n_outputs, self._extraction)
+        if (log_std := self.head.initial_log_std(self.actor_core.core.output_size)) is not None:
+            self.log_std = log_std  # SB3 logs the spread of any policy that has this attribute.
         # With no actor layers here, SB3's "latent" for the actor is the features themselves.
         widths = {"vf": spec.layers("critic", self._extraction)}
         self.mlp_extractor = MlpExtractor(self.features_dim, widths, self.activation_fn, "cpu")
@@ -133,28 +115,19 @@ class PopSANPolicy(_StatelessSpikingPolicy, ActorCriticPolicy):
         self.optimizer = spec.optimizer(self.parameters(), lr_schedule(1), {"eps": 1e-5})
 
     def reset_noise(self, n_envs: int = 1) -> None:
-        cast(SDEHead, self.head).reset_noise(self.log_std, n_envs)
+        self.head.reset_noise(self.log_std, n_envs)
 
     def _get_action_dist_from_latent(self, latent_pi: Tensor) -> Any:
-        if not self.training:
-            self._range_watch.observe(self.actor_core.encoder, latent_pi)
-        output, spikes = run_from_rest(self.actor_core, latent_pi)
+        output, spikes = run_from_rest(self.actor_core, latent_pi, self._range_watch)
         return self.head(output, None, spikes.mean(1) if self.use_sde else output, getattr(self, "log_std", None))
 
 
 class _OffPolicy(_StatelessSpikingPolicy):
     """A policy whose spiking actor is the ``core`` of one of its networks."""
 
-    _acting_network: ClassVar[str] = "actor"
-
-    @property
-    def actor_core(self) -> SpikingActor:
-        """The spiking actor that acts, as opposed to its target."""
-        return getattr(self, self._acting_network).core
-
-    def actor_features(self, obs: PyTorchObs) -> Tensor:
-        """What ``actor_core`` is fed, ``[N, F]``."""
-        return self.extract_features(obs, getattr(self, self._acting_network).features_extractor)
+    _defaults: ClassVar[dict[str, Any]] = {"net_arch": {"pi": [], "qf": [256, 256]}}
+    _acting = property(attrgetter("actor"))
+    actor_core = property(attrgetter("_acting.core"))
 
     def _make(self, network_class: Any, options: dict[str, Any], extractor: BaseFeaturesExtractor | None) -> Any:
         spiking = {name: value for name, value in self.spec.given.items() if name in SPIKING_OPTIONS}
@@ -172,7 +145,6 @@ class PopSANTD3Policy(_OffPolicy, TD3Policy):
     """
 
     _stock = TD3Policy
-    _defaults: ClassVar = {"net_arch": {"pi": [], "qf": [256, 256]}}
 
     def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> TD3Actor:
         return self._make(TD3Actor, self.actor_kwargs, features_extractor)
@@ -188,14 +160,13 @@ class PopSANSACPolicy(_OffPolicy, SACPolicy):
     """
 
     _stock = SACPolicy
-    _defaults: ClassVar = {"net_arch": {"pi": [], "qf": [256, 256]}}
 
     def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> SACActor:
         return self._make(SACActor, self.actor_kwargs, features_extractor)
 
-    def deterministic_actions(self, obs: PyTorchObs) -> Tensor:
+    def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
         """SB3's own route builds a distribution that checks values, which cannot be traced."""
-        return self.actor.get_action_dist_params(obs)[0].tanh()
+        return self.actor.get_action_dist_params(observation)[0].tanh() if deterministic else self.actor(observation)
 
 
 class SpikingDQNPolicy(_OffPolicy, DQNPolicy):
@@ -210,7 +181,7 @@ class SpikingDQNPolicy(_OffPolicy, DQNPolicy):
 
     _stock = DQNPolicy
     _defaults: ClassVar = {"net_arch": [], "decoder": "membrane"}
-    _acting_network = "q_net"
+    _acting = property(attrgetter("q_net"))
 
     def make_q_net(self) -> QNetwork:
         return self._make(QNetwork, self.net_args, None)

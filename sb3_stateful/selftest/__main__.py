@@ -1,7 +1,6 @@
 """Check and time every route on this machine, and print a table for a bug report. Exit with 0 if all are right."""
 
 import argparse
-import json
 import platform
 import subprocess
 import sys
@@ -10,24 +9,24 @@ from importlib.metadata import version
 import torch
 from stable_baselines3.common.utils import get_device
 
-from sb3_stateful.selftest.parts import PARTS, Row, rows_of
+from sb3_stateful.selftest.parts import PARTS, row, rows_of
 
-_MARK = "selftest row: "
 _TIME_LIMIT = 420  # A part that takes more seconds than this has hung.
 
 
-def _in_a_process(part: str, device: torch.device) -> list[Row]:
+def _in_a_process(part: str, device: torch.device) -> list[str]:
     """So that a crash, or a GPU that is left unusable, hides no other part."""
     command = [sys.executable, "-m", __package__, "--device", str(device), "--child", part]
     try:
         ended = subprocess.run(command, capture_output=True, timeout=_TIME_LIMIT)
-        output, last_words = ended.stdout, ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        output = ended.stdout
+        last_words = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         fault = f"its process ended with code {ended.returncode}: {last_words}" if ended.returncode else None
     except subprocess.TimeoutExpired as timeout:
-        output, fault = timeout.stdout or b"", f"it had not ended after {_TIME_LIMIT} s"
-    lines = output.decode(errors="replace").splitlines()
-    rows = [Row(*json.loads(line.removeprefix(_MARK))) for line in lines if line.startswith(_MARK)]
-    return rows if fault is None else [*rows, Row("the rest", False, fault)]
+        output = timeout.stdout or b""
+        fault = f"it had not ended after {_TIME_LIMIT} s"
+    rows = [line for line in output.decode(errors="replace").splitlines() if line.startswith(f"| {part} |")]
+    return rows if fault is None else [*rows, row(part, "the rest", "FAILED", fault)]
 
 
 def _main() -> int:
@@ -41,8 +40,8 @@ def _main() -> int:
     except (RuntimeError, AssertionError) as error:
         parser.error(f"the device {args.device!r} cannot be used: {error}")
     if args.child:
-        for row in rows_of(args.child, device):
-            print(_MARK + json.dumps(row), flush=True)
+        for line in rows_of(args.child, device):
+            print(line, flush=True)
         return 0
 
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
@@ -51,9 +50,9 @@ def _main() -> int:
     print("| Part | Check | Result | Details |\n| --- | --- | --- | --- |", flush=True)
     n_failed = 0
     for part in args.parts:
-        for check, is_right, details in _in_a_process(part, device):
-            n_failed += not is_right
-            print(f"| {part} | {check} | {'ok' if is_right else 'FAILED'} | {details.replace('|', '/')} |", flush=True)
+        for line in _in_a_process(part, device):
+            n_failed += "| FAILED |" in line
+            print(line, flush=True)
     print(f"\n{n_failed} checks failed." if n_failed else "\nAll checks passed.")
     return int(n_failed > 0)
 

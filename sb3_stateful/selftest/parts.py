@@ -1,12 +1,12 @@
 """The parts of the selftest. Each yields checks, which return their details or raise."""
 
-import importlib
 import statistics
-import time
+import timeit
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from pkgutil import resolve_name
+from typing import Any
 
 import torch
 from sb3_contrib import RecurrentPPO
@@ -29,21 +29,19 @@ _SHAPES = {"cpu": [(64, 8), (256, 1)], "cuda": [(width, n) for width in (64, 128
 _STEPS = 32
 
 
-class Row(NamedTuple):
-    check: str
-    is_right: bool
-    details: str
+def row(part: str, check: str, result: str, details: str) -> str:
+    return f"| {part} | {check} | {result} | {details.replace('|', '/')} |"
 
 
-def rows_of(part: str, device: torch.device) -> Iterator[Row]:
+def rows_of(part: str, device: torch.device) -> Iterator[str]:
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "The fused .* scan|cuda_graphs cannot capture")  # A fallback is a failure here.
     torch.set_num_threads(1)
     for name, check in PARTS[part](device):
         try:
-            yield Row(name, True, check())
+            yield row(part, name, "ok", check())
         except Exception as error:  # Whatever goes wrong is this check's result.
-            yield Row(name, False, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+            yield row(part, name, "FAILED", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
 
 
 def _routes(scan: str, device: torch.device) -> dict[str, str]:
@@ -53,17 +51,14 @@ def _routes(scan: str, device: torch.device) -> dict[str, str]:
     return {"triton": "cuda.gated", "cudnn": "cuda.cudnn"} if scan in ("lstm", "gru") else {"triton": f"cuda.{scan}"}
 
 
-def _load(module: str, scan: str) -> Callable[..., Any]:
-    return getattr(importlib.import_module(f"sb3_stateful.kernels.{module}"), scan)
-
-
 def _arguments(scan: str, width: int, n_envs: int, device: torch.device) -> tuple[Any, ...]:
     """The input, and what comes after ``starts``."""
 
     def new(*shape: int) -> torch.Tensor:
         return (torch.rand(shape, device=device) / width).requires_grad_()
 
-    x, h = new(_STEPS, n_envs, width), new(n_envs, width)
+    x = new(_STEPS, n_envs, width)
+    h = new(n_envs, width)
     if scan == "spiking":
         weights = NeuronWeights(new(width), new(width), new(width), new(width, width), new(3, width))
         return x, NeuronState(h, h, h, h), weights, Neuron("subtract", True, False, "atan", 1.0, "current")
@@ -78,7 +73,7 @@ def _scans(device: torch.device) -> Checks:
     def check(module: str, scan: str) -> str:
         for width in (24, 64, 200):
             x, *rest = _arguments(scan, width, 3, device)
-            self_check(_load(module, scan), getattr(reference, scan), x, rest)
+            self_check(resolve_name(f"sb3_stateful.kernels.{module}:{scan}"), getattr(reference, scan), x, rest)
         return "results and gradients equal the reference loop's"
 
     for scan in ("lstm", "gru", "spiking", "affine"):
@@ -87,22 +82,21 @@ def _scans(device: torch.device) -> Checks:
 
 
 def _seconds(job: Callable[[], Any], device: torch.device, repeats: int = 1) -> float:
-    times = []
-    for _ in range(repeats):
-        began = time.perf_counter()
+    def finish() -> None:
         job()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - began)
-    return statistics.median(times)
+
+    return statistics.median(timeit.repeat(finish, "import gc; gc.enable()", repeat=repeats, number=1))
 
 
 def _route_times(device: torch.device) -> Checks:
     def check(scan: str, width: int, n_envs: int) -> str:
-        (x, *rest), starts = _arguments(scan, width, n_envs, device), torch.rand(_STEPS, n_envs) < 0.04
+        x, *rest = _arguments(scan, width, n_envs, device)
+        starts = torch.rand(_STEPS, n_envs) < 0.04
 
         def both_ways(module: str) -> None:
-            outputs = _load(module, scan)(x, starts, *rest)
+            outputs = resolve_name(f"sb3_stateful.kernels.{module}:{scan}")(x, starts, *rest)
             (outputs[0] if isinstance(outputs, tuple) else outputs).sum().backward()
 
         routes = _routes(scan, device) | {"reference": "reference"}
@@ -116,16 +110,16 @@ def _route_times(device: torch.device) -> Checks:
 
 def _training(device: torch.device) -> Checks:
     def check(algorithm: Any, policy: str, options: dict[str, Any], graphs: bool) -> str:
-        is_ppo, is_continuous = algorithm in (StatefulPPO, MAPPO), algorithm in (StatefulSAC, StatefulTD3)
+        is_ppo = algorithm in (StatefulPPO, MAPPO)
         sizes = (
             {"n_steps": 32, "batch_size": 64, "n_epochs": 2} if is_ppo else {"learning_starts": 32, "batch_size": 64}
         )
-        env = make_vec_env("Pendulum-v1" if is_continuous else "CartPole-v1", 4)
-        settings = sizes | {"device": device, "cuda_graphs": graphs, "seed": 0}
-        model = algorithm(policy, env, policy_kwargs=options, **settings)
+        env = make_vec_env("Pendulum-v1" if algorithm in (StatefulSAC, StatefulTD3) else "CartPole-v1", 4)
+        model = algorithm(policy, env, policy_kwargs=options, device=device, cuda_graphs=graphs, seed=0, **sizes)
         before = model.policy.parameters_to_vector()
         change = abs(model.learn(256).policy.parameters_to_vector() - before).max()
-        error, report = model.logger.name_to_value["train/replay_error"] if is_ppo else 0, speed_report(model)
+        error = model.logger.name_to_value.get("train/replay_error", 0)
+        report = speed_report(model)
         if not (0 < change < float("inf") and error < 1e-4) or (graphs and report.reasons):
             raise AssertionError(f"the weights moved by {change:.1e}, the replay error is {error:.1e}; {report.line}")
         ran = ", ".join(job for job, is_compiled in report.compiled.items() if is_compiled) or "nothing"
@@ -149,7 +143,8 @@ def _speed(device: torch.device) -> Checks:
         return _seconds(partial(model.learn(256).learn, n_steps), device) / n_steps
 
     def check() -> str:
-        ours, theirs = seconds(StatefulPPO, 4096), seconds(RecurrentPPO, 1024)
+        ours = seconds(StatefulPPO, 4096)
+        theirs = seconds(RecurrentPPO, 1024)
         details = f"{1 / ours:,.0f} steps/s, {theirs / ours:.1f}x sb3-contrib"
         if device.type == "cuda":
             graphed = seconds(StatefulPPO, 4096, cuda_graphs=True)

@@ -1,21 +1,18 @@
-"""Firing rates for the logger, with a warning for a layer that carries no signal."""
+"""Firing rates for a loss and for the logger, with a warning for a layer that carries no signal."""
 
 import warnings
-from typing import Any
 
-import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.logger import Logger
 from torch import Tensor
 
 from sb3_stateful._values import positive_int
-from sb3_stateful.cores.base import start_state
 from sb3_stateful.cores.spikes import firing_rate, spikes_in
-from sb3_stateful.networks.actor import not_spiking, spiking_actor_of
+from sb3_stateful.networks.actor import not_spiking, policy_of
 from sb3_stateful.training.firing_penalty import NOT_SPIKING
 
-_SILENT, _SATURATED = 0.001, 0.99
+_SILENT = 0.001
+_SATURATED = 0.99
 
 
 def firing_term(weight: Tensor, spikes: dict[str, Tensor], row_weights: Tensor) -> Tensor:
@@ -26,15 +23,10 @@ def firing_term(weight: Tensor, spikes: dict[str, Tensor], row_weights: Tensor) 
 
 
 class FiringRates:
-    """Logs spikes per neuron and tick, and warns once of each layer that is silent or saturated."""
+    """Warns once of each layer whose spikes per neuron and tick show that it is silent or saturated."""
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
-
-    def log(self, logger: Logger, rates: dict[str, float]) -> None:
-        for layer, rate in rates.items():
-            logger.record(f"firing_rate/{layer}", rate)
-            self.check(layer, rate)
 
     def check(self, layer: str, rate: float) -> None:
         if layer not in self._warned and not _SILENT <= rate <= _SATURATED:
@@ -63,25 +55,29 @@ class FiringRateCallback(BaseCallback):
         self._rates = FiringRates()
 
     def _on_training_start(self) -> None:
-        self._actor = spiking_actor_of(self.model, type(self).__name__)
-        self._state = start_state(self._actor.core, self.model.n_envs, self.model.device)
-        self._observations: list[Any] = []
-        self._starts: list[np.ndarray] = []
+        self._policy = policy_of(self.model)
+        if hasattr(self._policy, "team"):
+            raise ValueError("FiringRateCallback is for SB3's own algorithms. This one logs its firing rates itself.")
+        if not hasattr(self._policy, "actor_core"):
+            raise not_spiking(self.model, "FiringRateCallback")
+        self._state = self._policy.actor_core.initial_state(self.model.n_envs)
+        self._steps: list[tuple[Tensor, Tensor]] = []
 
+    @torch.no_grad()
     def _on_step(self) -> bool:
-        self._observations.append(self.model.policy.obs_to_tensor(self.locals["new_obs"])[0])
-        self._starts.append(np.array(self.locals["dones"]))  # After a done, new_obs is an episode's first.
-        if len(self._starts) * self.model.n_envs >= self.window:
+        features = self._policy.actor_features(self._policy.obs_to_tensor(self.locals["new_obs"])[0])
+        starts = torch.tensor(self.locals["dones"])  # After a done, new_obs is an episode's first.
+        self._steps.append((features, starts))
+        if len(self._steps) * self.model.n_envs >= self.window:
             self._measure()
         return True
 
-    @torch.no_grad()
     def _measure(self) -> None:
-        features = torch.stack([self._actor.features(obs) for obs in self._observations])
-        starts = torch.as_tensor(np.stack(self._starts))
-        self._observations = []
-        self._starts = []
-        _, self._state, stats = self._actor.core.unroll(features, self._state, starts)
+        features, starts = map(torch.stack, zip(*self._steps, strict=True))
+        self._steps.clear()
+        _, self._state, stats = self._policy.actor_core.unroll(features, self._state, starts)
         if not (spikes := spikes_in(stats)):
-            raise not_spiking(self.model, type(self).__name__)
-        self._rates.log(self.logger, {name: float(layer.mean()) for name, layer in spikes.items()})
+            raise not_spiking(self.model, "FiringRateCallback")
+        for name, layer in spikes.items():
+            self.logger.record(f"firing_rate/{name}", rate := float(layer.mean()))
+            self._rates.check(name, rate)

@@ -15,6 +15,7 @@ from torch import nn
 
 from sb3_stateful import (
     MADDPG,
+    MAPPO,
     PopSANPolicy,
     PopSANSACPolicy,
     PopSANTD3Policy,
@@ -25,7 +26,9 @@ from sb3_stateful import (
 from sb3_stateful.cores import SnnTorchCore
 from sb3_stateful.diagnostics import spike_report
 from sb3_stateful.diagnostics.operations import OperationCounter
+from tests.algorithms import each_algorithm, noise_for, tiny
 from tests.envs import Noise, Recall
+from tests.maddpg.games import Game, vectorised
 
 
 class Constant(gym.Env):
@@ -170,6 +173,69 @@ def test_the_actor_sees_normalised_input_and_no_statistics_move(wrapped):
     expected = spike_report(model.policy, Constant((1.0, 0.0, -1.0)))
     assert (report.operations, report.mean_return) == (expected.operations, 4)
     assert env.training and env.norm_reward and (env.obs_rms.mean == 50).all()
+
+
+@each_algorithm
+def test_a_loaded_model_and_its_baseline_each_play_under_their_own_statistics(algorithm, tmp_path):
+    def make_env(obs=(51.0, 50.0, 49.0)):
+        env = Constant(obs)
+        env.action_space = noise_for(algorithm)().action_space
+        return env
+
+    def normalized(mean):
+        env = VecNormalize(DummyVecEnv([make_env]))
+        env.obs_rms.mean[:] = mean
+        env.obs_rms.count = 100
+        return env
+
+    tiny(algorithm, normalized(50), "spiking").save(tmp_path / "model")
+    model = algorithm.load(tmp_path / "model", device="cpu")
+    baseline = PPO("MlpPolicy", normalized([51, 50, 0]), policy_kwargs={"net_arch": []}, device="cpu")
+    expected = spike_report(model.policy, make_env((1.0, 0.0, -1.0)), 1)
+    own = normalized(50)
+    for env in (make_env(), own):
+        report = spike_report(model, env, 1, baseline=baseline)
+        assert report.operations == expected.operations
+        assert report.baseline_energy_pj == pytest.approx(4.6 * baseline.policy.action_net.out_features)
+    for moments in (vars(own.obs_rms), model.statistics.observations[None]):
+        assert (moments["mean"] == 50).all() and moments["count"] == 100
+    assert own.training and own.norm_reward
+
+
+def test_a_baseline_whose_statistics_are_lost_is_refused(tmp_path):
+    env = VecNormalize(DummyVecEnv([Constant]))
+    PPO("MlpPolicy", env, n_steps=4, batch_size=4, n_epochs=1, device="cpu").learn(4).save(tmp_path / "baseline")
+    for each in (Constant(), env):
+        with pytest.raises(ValueError, match="lacks the statistics"):
+            spike_report(wired_model(), each, 1, baseline=PPO.load(tmp_path / "baseline", device="cpu"))
+
+
+@pytest.mark.parametrize("algorithm", [MADDPG, MAPPO])
+def test_an_agents_spikes_are_those_of_its_actor_on_the_raw_observations(algorithm):
+    env = VecNormalize(vectorised(Game, 1))
+    options = {"normalize_observations": True}
+    model = tiny(algorithm, env, "spiking", options, fixed_agents={"a": "random"}).learn(16)
+    seen = []
+    game = Game()
+    game.observe = lambda agent: seen.append(np.random.normal(size=3)) or seen[-1]
+    before = copy.deepcopy((model.policy.state_dict(), env.obs_rms.mean))
+    report = spike_report(model, game, 1, agent="b")
+    actor = model.agent_actor("b")
+    x = torch.tensor(np.float32(seen[-14:-4][1::2]))[:, None]  # The game ends with a final step and a reset.
+    spikes = actor.unroll(x, actor.initial_state(1), torch.zeros(5, 1)).stats["spikes/encoder"]
+    np.testing.assert_array_equal(report.raster["encoder"], spikes.detach().flatten(1))
+    torch.testing.assert_close((model.policy.state_dict(), env.obs_rms.mean), before, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="'a' is in fixed_agents"):
+        spike_report(model, game, 1, agent="a")
+
+
+def test_a_stateless_actors_membranes_are_in_the_order_of_its_spikes():
+    neurons = {"reset_mechanism": "none", "threshold": 0.5}
+    model = PPO(PopSANPolicy, Noise(), policy_kwargs={"net_arch": [8], "core_kwargs": neurons}, device="cpu")
+    report = spike_report(model, Noise(length=6), 1)
+    for layer in ("layer_0", "decoder"):
+        assert report.raster[layer].any()
+        np.testing.assert_array_equal(report.membranes[layer] > 0.5, report.raster[layer])
 
 
 def test_the_text_shows_a_loss_as_a_loss():

@@ -70,7 +70,7 @@ def test_a_spiking_agents_own_layers_go_to_nir(tmp_path):
     options = {"core_kwargs": {"hidden_size": 8, "recurrent": False, "reset_mechanism": "zero"}}
     model = MADDPG("SpikingPolicy", Mixed(), policy_kwargs=options, **SMALL)
     export_nir(model, tmp_path / "actor", agent="mover_1")
-    layer = model.policy.actor[0].cores.by_agent[1].core.layers[0]
+    layer = model.policy.of("mover_1").actor_core.core.layers[0]
     assert (nir.read(tmp_path / "actor.nir").nodes["affine"].weight == layer.linear.weight.numpy(force=True)).all()
 
 

@@ -24,7 +24,7 @@ from sb3_stateful import (
 )
 from sb3_stateful.cores import Core, SnnTorchCore
 from sb3_stateful.export import export_onnx, export_torch
-from sb3_stateful.policies.recurrent import _Actor
+from sb3_stateful.networks.actor import Actor
 from tests.envs import Noise, Recall
 from tests.episodes import predicted, random_episode
 from tests.export import run_alone
@@ -140,10 +140,10 @@ def test_a_dict_gives_one_input_per_key_that_the_actor_reads(tmp_path):
         secret=spaces.Box(-1, 1, (2,)),
         state=spaces.Box(-1, 1, (), np.float64),
     )
-    env = Noise(observations, spaces.Box(-0.1, 0.2, (2, 3)))
+    env = Noise(observations, spaces.Box(-0.01, 0.2, (2, 3)))
     model = ppo(env, critic_only_keys=["secret"], features_extractor_kwargs={"cnn_output_dim": 4})
     actions = assert_exports(model, tmp_path, n_envs=1)
-    assert actions.min() == np.float32(-0.1) and actions.max() == np.float32(0.2)
+    assert actions.min() == np.float32(-0.01) and actions.max() == np.float32(0.2)
     inputs = onnx_inputs(tmp_path)
     assert list(inputs) == ["cell", "dials", "image", "lights", "obs_state", "episode_start", "state"]
     assert (inputs["state"].shape, inputs["state"].type) == (["batch", 8], "tensor(float)")
@@ -188,7 +188,7 @@ def test_squashed_gsde_actions_are_rescaled_and_raw_observations_normalised(tmp_
     obs, starts = random_episode(raw)
     expected = predicted(model, env.normalize_obs(obs), starts)
     assert expected.min() > 10 and expected.max() < 20
-    assert_file_acts_as(expected, model, recording(obs, starts, 8), tmp_path, vec_normalize=env)
+    assert_file_acts_as(expected, model, recording(obs, starts, 8), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,6 @@ def test_squashed_gsde_actions_are_rescaled_and_raw_observations_normalised(tmp_
     ],
     ids=["PPO", "TD3", "SAC", "DQN"],
 )
-@pytest.mark.filterwarnings("error:This model was trained under VecNormalize")
 def test_policies_for_stock_algorithms_export_with_an_empty_state(algorithm, policy, space, options, tmp_path):
     buffer = {} if algorithm is PPO else {"buffer_size": 8}
     model = algorithm(policy, Noise(action_space=space), policy_kwargs=TINY_POPSAN | options, seed=0, **buffer)
@@ -244,17 +243,10 @@ def test_a_core_that_would_export_wrongly_is_refused_and_the_old_file_kept(core,
 
 
 def test_the_check_notices_a_lost_reset(tmp_path, monkeypatch):
-    act = _Actor.__call__
-    monkeypatch.setattr(_Actor, "__call__", lambda self, obs, starts, *rest: act(self, obs, starts & False, *rest))
+    act = Actor.act
+    monkeypatch.setattr(Actor, "act", lambda self, obs, state, starts, masks: act(self, obs, state, starts & False))
     with pytest.raises(RuntimeError, match="differs from predict"):
         export_torch(ppo(Noise()), tmp_path / "actor")
-
-
-def test_leaving_out_the_statistics_by_accident_is_warned_of(tmp_path):
-    model = ppo(VecNormalize(DummyVecEnv([Noise])), core="mlp").learn(8)
-    model.save(tmp_path / "model")
-    with pytest.warns(UserWarning, match="vec_normalize=False"):
-        export_torch(StatefulPPO.load(tmp_path / "model"), tmp_path / "actor")
 
 
 def test_what_cannot_be_exported_is_named(tmp_path):

@@ -9,7 +9,7 @@ import snntorch as snn
 import torch
 from gymnasium import spaces
 from snntorch.import_nir import import_from_nir
-from stable_baselines3 import DQN, PPO
+from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.vec_env import VecNormalize
@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from examples.to_a_chip import Simulator
-from sb3_stateful import MADDPG, PopSANPolicy, SpikingDQNPolicy, StatefulPPO
+from sb3_stateful import MADDPG, PopSANPolicy, StatefulPPO
 from sb3_stateful.export import export_nir
 from tests.algorithms import OFF_POLICY, ON_POLICY
 from tests.envs import Noise
@@ -160,10 +160,3 @@ def test_a_pruned_layer_is_written_with_its_latest_weights():
     prune.l1_unstructured(layer, "weight", 0.5)
     written = graph_of(model.learn(16)).nodes["lif_recurrent"].weight
     np.testing.assert_array_equal(written, (layer.weight_orig * layer.weight_mask).detach())
-
-
-def test_a_loaded_off_policy_model_warns_that_it_cannot_know_its_statistics():
-    model = DQN(SpikingDQNPolicy, Noise(), buffer_size=8, policy_kwargs={"encoder": "direct", "net_arch": [8]})
-    model.save(file := io.BytesIO())
-    with pytest.warns(UserWarning, match="does not know whether it was trained under VecNormalize"):
-        graph_of(DQN.load(io.BytesIO(file.getvalue())))

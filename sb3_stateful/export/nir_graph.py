@@ -1,0 +1,123 @@
+"""A spiking actor's nodes, and the scale and shift before them, as a NIR graph."""
+
+import math
+import warnings
+from typing import Any
+
+import nir
+import numpy as np
+import torch
+
+from sb3_stateful.cores import Core
+from sb3_stateful.cores.decoders import MembraneDecoder
+from sb3_stateful.cores.encoders import DirectEncoder
+from sb3_stateful.cores.spiking_actor import SpikingActor
+from sb3_stateful.envs.rows import columns_of
+from sb3_stateful.export.nir_check import check_stages
+from sb3_stateful.export.nir_nodes import REFUSED, TICK, Stage, readout_stages, refusal, stages_of
+from sb3_stateful.networks.actor import Actor, RowFeatures, row_units
+from sb3_stateful.networks.features import channels_first
+
+_CHECKED_STEPS = 8
+_FAR = 2.0**60  # A probe this far from zero loses none of the scale to rounding.
+_LARGEST_FLOAT32_SHIFT = 1e4
+
+
+def graph_of(actor: Actor, whole: bool) -> nir.NIRGraph:
+    """A node is named for its kind: ``affine``, ``affine_1`` and so on."""
+    core = actor.core
+    cores = _spiking_cores(core)
+    shape = getattr(cores["core_kwargs"], "input_shape", (cores["core_kwargs"].input_size,))
+    ticks = getattr(core, "ticks", 1)
+    carry_state = bool(core.initial_state(1))
+    if whole:
+        stages = _from_features_to_values(core, cores)
+        check_stages(stages, [core], shape, _CHECKED_STEPS if carry_state else 1, ticks)
+        stages = _input_stages(actor, shape) + stages
+    else:
+        stages = [stage for where, each in cores.items() for stage in stages_of(each, where, whole)]
+        check_stages(stages, list(cores.values()), shape, _CHECKED_STEPS, 1)
+
+    graph = nir.NIRGraph.from_list(nir.Input(np.array(shape)), *(node for node, _ in stages))
+    for name, (_, feedback) in zip(list(graph.nodes)[1:], stages, strict=False):
+        if feedback is not None:
+            graph.nodes[f"{name}_recurrent"] = feedback
+            graph.edges += [(name, f"{name}_recurrent"), (f"{name}_recurrent", name)]
+    return nir.NIRGraph(graph.nodes, graph.edges, {"dt": TICK, "ticks": ticks, "carry_state": carry_state})
+
+
+def _spiking_cores(core: Core) -> dict[str, Core]:
+    """Each under the name of the option that describes it."""
+    if not isinstance(core, SpikingActor):
+        return {"core_kwargs": core}
+    fires = not isinstance(core.decoder, MembraneDecoder)
+    return {"core_kwargs": core.core} | ({"decoder_kwargs": core.decoder.neurons} if fires else {})
+
+
+def _from_features_to_values(core: Core, cores: dict[str, Core]) -> list[Stage]:
+    """One error names all that is in the way, so that one more training is enough."""
+    if not isinstance(core, SpikingActor):
+        raise ValueError(
+            f"export_nir(whole=True) needs a spiking actor, but this one has {type(core).__name__} and plain layers. "
+            "Train with SpikingPolicy, or use export_onnx or export_torch."
+        )
+    stages: list[Stage] = []
+    faults: list[ValueError] = []
+    if type(core.encoder) is not DirectEncoder:
+        faults.append(refusal("encoder", f"{type(core.encoder).__name__} has no node; train with encoder='direct'."))
+    parts = [stages_of(each, where, True) for where, each in cores.items()]
+    for part in (*parts, readout_stages(core.decoder, core.ticks)):
+        try:
+            stages += part
+        except ValueError as fault:
+            faults.append(fault)
+    if faults:
+        raise ValueError("\n".join([str(faults[0]), *(str(fault).removeprefix(REFUSED) for fault in faults[1:])]))
+    return stages
+
+
+def _input_stages(actor: Actor, shape: tuple[int, ...]) -> list[Stage]:
+    """:param shape: The shape in which the first layer takes its input."""
+    if (limit := min((scaling.limit for _, scaling in actor.scalings), default=math.inf)) < math.inf:
+        warnings.warn(
+            "NIR cannot clip, so the file differs from predict for an observation that VecNormalize clips, at "
+            f"{limit:g} deviations. To be exact, train with clip_obs=np.inf, or normalize_observations=True.",
+            stacklevel=4,
+        )
+    unclipped = [(key, scaling._replace(limit=math.inf)) for key, scaling in actor.scalings]
+    pair = _scale_and_shift(actor._replace(scalings=unclipped), is_convolutional=len(shape) > 1)
+    scale, shift = pair.astype(np.float32) if np.abs(pair[1]).max() < _LARGEST_FLOAT32_SHIFT else pair
+    if not shift.any():
+        return [] if (scale == 1).all() else [Stage(nir.Scale(scale.reshape(shape)))]
+    if len(shape) > 1:
+        raise refusal("the observation", "no node shifts an image; train without normalising it.")
+    return [Stage(nir.Affine(np.diag(scale), shift))]
+
+
+def _scale_and_shift(actor: Actor, is_convolutional: bool) -> np.ndarray:
+    """What the policy does to each entry of the graph's input, which is found by trying."""
+    space = actor.policy.observation_space
+    extract = RowFeatures(actor, "export_nir(whole=True)")
+    units = row_units(space)
+    columns = np.flatnonzero(columns_of(lambda key, _: key not in actor.policy.spec.options.critic_only_keys, space))
+    if is_convolutional and channels_first(space) != space:
+        columns = columns.reshape(space.shape).transpose(2, 0, 1).ravel()
+
+    def features(values: Any) -> np.ndarray:
+        row = np.zeros(len(units))
+        row[columns] = values
+        return extract(torch.tensor(row / units)[None])[0].double().numpy()
+
+    at_zero = features(0)
+    if at_zero.shape == columns.shape:
+        scale = (features(_FAR) - at_zero) / _FAR
+        spread = 1 / (scale + (scale == 0))
+        centre = -at_zero * spread  # Features are float32, so only those near 0 give a large shift exactly.
+        shift = features(centre) - scale * centre
+        probes = np.random.default_rng(0).normal(centre, np.abs(spread), (8, len(columns)))
+        if np.allclose(list(map(features, probes)), scale * probes + shift, atol=1e-3):
+            return np.stack([scale, shift])
+    raise refusal(
+        "features_extractor_class",
+        "this one does more than flatten; train with FlattenExtractor, or with a convolutional snntorch network.",
+    )
