@@ -9,7 +9,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_stateful._options import Kwargs
+from sb3_stateful._options import Kwargs, option_names, reject_unknown
 from sb3_stateful._values import Maybe
 from sb3_stateful.algorithms import files
 from sb3_stateful.algorithms.on_policy import OnPolicy, OnPolicyConfig
@@ -72,6 +72,7 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         :param overrides: ``n_envs``, or the constructor's arguments. Each replaces only what it names, and so does
             each entry of ``policy_kwargs``, at any depth.
         """
+        reject_unknown("recommended", overrides, {"n_envs", *option_names(cls), *PPOConfig.model_fields})
         env = copies_of(env, overrides.pop("n_envs", None), N_ENVS)
         named = class_named(policy, cls.policy_aliases)
         settings = recommended_settings(named, env.action_space, env.num_envs, overrides)

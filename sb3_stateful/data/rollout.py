@@ -23,16 +23,20 @@ class ChunkBuffer(RolloutBuffer):
     After a rollout in an env that gives tensors, it holds tensors, but for ``episode_starts`` and ``played``.
     """
 
-    def __init__(self, *args: Any, bptt_steps: int, **kwargs: Any) -> None:
+    def __init__(
+        self, buffer_size: int, observation_space: Any, action_space: Any, *args: Any, bptt_steps: int, **kwargs: Any
+    ) -> None:
         self.bptt_steps = bptt_steps
-        super().__init__(*args, **kwargs)
+        self._action_dtype = np.float32 if isinstance(action_space, spaces.Box) else np.int64
+        # SB3 counts the axes of an action with several dimensions only if it is a Box.
+        super().__init__(buffer_size, observation_space, spaces.Box(0, 1, action_space.shape), *args, **kwargs)
+        self.action_space = action_space
 
     def reset(self) -> None:
         size = (self.buffer_size, self.n_envs)
         self.require_memory(0)
         self.observations: Any = storage(self.observation_space, *size)
-        is_box = isinstance(self.action_space, spaces.Box)
-        self.actions = np.zeros((*size, self.action_dim), np.float32 if is_box else np.int64)
+        self.actions = np.zeros((*size, self.action_dim), self._action_dtype)
         self.rewards, self.returns, self.advantages = np.zeros((3, *size), np.float32)
         self.values, self.log_probs, self.episode_starts = np.zeros((3, *size), np.float32)
         self.played = np.ones(size, bool)

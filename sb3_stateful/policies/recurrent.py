@@ -173,6 +173,8 @@ class RecurrentPolicy(Picklable):
 
     def _weights_by_optimizer(self) -> dict[str, dict[str, nn.Parameter]]:
         """An extractor that a Q critic shares is the actor's to train, as in SB3."""
+        if self.role.critic == "v":  # Here, a layer called target or critics is the user's.
+            return {"optimizer": dict(self.named_parameters())}
         weights = {name: each for name, each in self.named_parameters() if not name.startswith("target.")}
         of_critics = {name: weights.pop(name) for name in list(weights) if name.startswith("critics.")}
         return {"optimizer": weights} | ({"critic_optimizer": of_critics} if of_critics else {})
