@@ -28,6 +28,8 @@ class Target(nn.Module):
             getattr(target, name).requires_grad_(False)
         for _, target in pairs:
             target.training = False
+            for name in [name for name, child in target._modules.items() if child in self._sources]:
+                vars(target)[name] = target._modules.pop(name)  # Or a state_dict would hold its tensors twice.
 
     def follows(self, policy: nn.Module) -> bool:
         """Whether ``policy``, which holds this target, still has the modules that were copied."""
