@@ -119,4 +119,5 @@ def actor_losses(
     if target_entropy is None:
         return [terms]
     ent_coef_loss = -group.policy.head.log_ent_coef[0] * mean(group, batch, log_prob.detach() + target_entropy)
-    return [{"loss": terms["actor_loss"] + ent_coef_loss} | terms | {"ent_coef_loss": ent_coef_loss}]
+    terms["actor_loss"] = terms["actor_loss"] + (ent_coef_loss - ent_coef_loss.detach())  # SB3 logs them apart.
+    return [terms | {"ent_coef_loss": ent_coef_loss}]
