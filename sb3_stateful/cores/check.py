@@ -118,6 +118,7 @@ def _compare(invariant: int, actual: dict[str, Tensor], expected: dict[str, Tens
 def module_contents(module: nn.Module) -> dict[str, Any]:
     """Copies of the tensors and plain values that the module and its children hold."""
     contents: dict[str, Any] = {}
+    seen = set()
 
     def visit(path: str, value: Any) -> None:
         items: Iterable[tuple[Any, Any]] = ()
@@ -125,7 +126,8 @@ def module_contents(module: nn.Module) -> dict[str, Any]:
             contents[path] = (value.detach().cpu().numpy().tobytes(), value.grad_fn)
         elif isinstance(value, bool | int | float | str):
             contents[path] = repr(value)
-        elif isinstance(value, nn.Module):
+        elif isinstance(value, nn.Module) and value not in seen:
+            seen.add(value)
             items = (vars(value) | value._parameters | value._buffers | value._modules).items()
             skipped = ("_parameters", "_buffers", "_modules", *derived_weights(value))
             items = [item for item in items if item[0] not in skipped]
