@@ -17,7 +17,8 @@ def small_model(env=Noise, n_envs=2, policy="RecurrentPolicy", algorithm=Statefu
 
 def in_torch(model):
     """A hook keeps a policy off its plans."""
-    model.policy.register_forward_hook(lambda *_: None)
+    for policy in model.policy.groups:
+        policy.register_forward_hook(lambda *_: None)
     return model
 
 
