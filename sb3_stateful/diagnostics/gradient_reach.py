@@ -85,7 +85,6 @@ def _play(model: StatefulPPO, policy: Any, env: GymEnv) -> _Rollout:
 
 
 def _measure(model: StatefulPPO, policy: Any, observations: Any, all_starts: Tensor, state: State) -> np.ndarray:
-    core = policy.actor_core
     totals = np.zeros((2, model.n_steps + 1))
     probes = torch.Generator().manual_seed(0)
     for first in range(0, len(all_starts), model.bptt_steps):
@@ -94,8 +93,8 @@ def _measure(model: StatefulPPO, policy: Any, observations: Any, all_starts: Ten
         obs = tree_map(lambda part: torch.as_tensor(part).flatten(0, 1).cpu(), tree_map(chunk, observations))
         features = policy.actor_features(obs).unflatten(0, starts.shape)
         for length in range(len(starts), 0, -math.ceil(len(starts) / _MOST_TARGETS)):
-            totals[:, :length] += _sent_back(core, features[:length], state, starts[:length], probes)
-        state = core.unroll(features, state, starts).state
+            totals[:, :length] += _sent_back(policy.actor_core, features[:length], state, starts[:length], probes)
+        state = policy.actor_core.unroll(features, state, starts).state
     norms, n_pairs = totals
     return norms / np.maximum(n_pairs, 1)
 

@@ -1,6 +1,5 @@
 """A spiking actor's nodes, and the scale and shift before them, as a NIR graph."""
 
-import math
 import warnings
 from typing import Any
 
@@ -78,13 +77,13 @@ def _from_features_to_values(core: Core, cores: dict[str, Core]) -> list[Stage]:
 
 def _input_stages(actor: Actor, shape: tuple[int, ...]) -> list[Stage]:
     """:param shape: The shape in which the first layer takes its input."""
-    if (limit := min((scaling.limit for _, scaling in actor.scalings), default=math.inf)) < math.inf:
+    if (limit := min((scaling.limit for _, scaling in actor.scalings), default=np.inf)) < np.inf:
         warnings.warn(
             "NIR cannot clip, so the file differs from predict for an observation that VecNormalize clips, at "
             f"{limit:g} deviations. To be exact, train with clip_obs=np.inf, or normalize_observations=True.",
             stacklevel=4,
         )
-    unclipped = [(key, scaling._replace(limit=math.inf)) for key, scaling in actor.scalings]
+    unclipped = [(key, scaling._replace(limit=np.inf)) for key, scaling in actor.scalings]
     pair = _scale_and_shift(actor._replace(scalings=unclipped), is_convolutional=len(shape) > 1)
     scale, shift = pair.astype(np.float32) if np.abs(pair[1]).max() < _LARGEST_FLOAT32_SHIFT else pair
     if not shift.any():

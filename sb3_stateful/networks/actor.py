@@ -1,14 +1,12 @@
 """The one thing that diagnostics and export ask of a model: its actor."""
 
 import copy
-import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize
@@ -76,16 +74,15 @@ class RowFeatures(nn.Module):
     def __init__(self, actor: Actor, user: str) -> None:
         super().__init__()
         actor.refuse_overrides(user, "unroll", "unroll_actor", "actor_features")
-        self._actor = actor
-        network = actor.policy.actor_network
+        self._scaled = actor._replace(policy=None).scaled  # A copy of the actor should not hold the critics.
+        self._space: Any = actor.policy.observation_space if actor.columns is None else None  # A game's rows stay flat.
+        self._network = network = actor.policy.actor_network
         self.normalizer = network.normalizer  # These two are submodules, so that they move and train with this one.
         self.extractor = network.extractor
 
     def forward(self, rows: Tensor) -> Tensor:
-        policy = self._actor.policy
-        if self._actor.columns is None:
-            rows = unflattened(rows, policy.observation_space, policy.normalize_images)
-        return policy.actor_network.extract(self._actor.scaled(rows))
+        obs = unflattened(rows, self._space, self._network.extraction.normalize_images)
+        return self._network.extract(self._scaled(obs))
 
 
 def row_units(space: spaces.Space) -> np.ndarray:
@@ -134,7 +131,7 @@ def actor_of(model: Model, agent: Any = None, vec_normalize: Normalization = Fal
     policy.of(agent).masking.copy_(policy.masked[team.index(agent)])
     if policy.normalizer is not None:
         (running,) = policy.normalizer.parts
-        scalings.append((None, Scaling(running.mean.numpy(), 1 / running.scale.numpy(), math.inf)))
+        scalings.append((None, Scaling(running.mean.numpy(), 1 / running.scale.numpy(), np.inf)))
     columns = team.member(agent).features
     return Actor(policy.of(agent), [(key, scaling.of(columns)) for key, scaling in scalings], columns)
 
@@ -148,7 +145,7 @@ def _statistics_for(model: Model, vec_normalize: Normalization) -> Statistics | 
             f"vec_normalize must be a VecNormalize or False, but got {vec_normalize!r}. "
             "Pass model.get_vec_normalize_env(), or VecNormalize.load(path, env)."
         )
-    is_stock_off_policy = isinstance(model, OffPolicyAlgorithm) and not hasattr(model, "statistics")
+    is_stock_off_policy = hasattr(model, "replay_buffer") and not hasattr(model, "statistics")
     if isinstance(model, BasePolicy) or (is_stock_off_policy and model.env is None):
         raise ValueError(
             f"This {type(model).__name__} does not know whether it was trained under VecNormalize. If it was, give "

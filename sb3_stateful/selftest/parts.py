@@ -127,7 +127,7 @@ def _training(device: torch.device) -> Checks:
 
     policies = {core: ("RecurrentPolicy", {"core": core, "core_kwargs": {"hidden_size": 32}}) for core in CORES}
     policies |= {name: (name, {}) for name in ("SpikingPolicy", "MlpPolicy")}
-    runs: list[tuple[Any, str]] = [(StatefulPPO, name) for name in policies]
+    runs: list[Any] = [(StatefulPPO, name) for name in policies]
     runs += [(MADDPG, "MlpPolicy"), (MADDPG, "SpikingPolicy"), (MATD3, "gru"), (MAPPO, "gru")]
     runs += [(StatefulSAC, "gru"), (StatefulTD3, "lstm"), (StatefulDQN, "gru")]
     for graphs in (False, True)[: 1 + (device.type == "cuda")]:

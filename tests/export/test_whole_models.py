@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from examples.to_a_chip import Simulator
 from sb3_stateful import MADDPG, MAPPO, MATD3, PopSANPolicy, PopSANTD3Policy, RecurrentPolicy, StatefulDQN, StatefulPPO
+from sb3_stateful.cores import check_core
 from sb3_stateful.diagnostics import spike_report
 from sb3_stateful.export import export_nir, export_onnx, export_torch
 from tests.algorithms import ALGORITHMS, each_algorithm, noise_for, tiny
@@ -128,7 +129,7 @@ def test_a_fixed_agent_has_no_actor(algorithm):
             export(model, io.BytesIO(), agent="b")
     with pytest.raises(ValueError, match="'b' is in fixed_agents"):
         model.agent_actor("b")
-    assert model.agent_actor("a").output_size == 1
+    check_core(model.agent_actor("a"))
 
 
 class Mirrored(RecurrentPolicy):
