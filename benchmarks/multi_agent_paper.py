@@ -1,10 +1,11 @@
 """MADDPG and MATD3 as the papers write them: a loop over agents, each with its own modules and optimisers.
 
-The tests compare gradients with it, and ``multi_agent_speed`` compares time. Only the last two functions, which
+The tests compare gradients with it, and ``multi_agent_speed`` compares time. Only the last three functions, which
 copy a model's weights and data, touch the package.
 """
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from sb3_stateful import MADDPG
 from sb3_stateful.data.windows import Batch
+from sb3_stateful.networks.network import JoinedLinear, Network
 
 
 @dataclass
@@ -88,8 +90,7 @@ def update(
             target = batch.rewards[i] + gamma * (1 - batch.terminated[i]) * next_value
         agent.critic_optimizer.zero_grad()
         sum(nn.functional.mse_loss(critic(taken)[:, 0], target) for critic in agent.critics).backward()
-        for critic in agent.critics:
-            nn.utils.clip_grad_norm_(critic.parameters(), max_grad_norm)
+        nn.utils.clip_grad_norm_(agent.critics.parameters(), max_grad_norm)
         agent.critic_optimizer.step()
         if not move_actors:
             continue
@@ -109,18 +110,29 @@ def update(
                     target_weight.lerp_(weight, tau)
 
 
+def plain(network: Network, read: Callable[[Tensor], Tensor] = torch.detach) -> nn.Sequential:
+    """A feed-forward network of the package in torch's own layers, whose weights are ``read`` of its own."""
+    hidden, output = network.layers
+    layers = []
+    for layer in (*hidden, output):
+        parts = layer.parts if isinstance(layer, JoinedLinear) else [layer]
+        if isinstance(parts[0], nn.Linear):
+            weight = torch.cat([read(part.weight) for part in parts], 1)
+            layer = nn.Linear(*weight.T.shape, device=weight.device)
+            layer.load_state_dict({"weight": weight, "bias": read(parts[0].bias)})
+        layers.append(layer)
+    return nn.Sequential(*layers)
+
+
 def agents_like(model: MADDPG) -> list[Agent]:
-    """Agents with copies of the weights of a feed-forward model that shares none."""
-    policy, agents = model.policy, []
-    actors, targets = (
-        [block.head.unstacked(i) for block in blocks for i in block.owners]
-        for blocks in (policy.actor, policy.actor_target)
-    )
-    for i, member in enumerate(policy.team.members):
-        axes = member.actions.layout.sizes if member.actions.mask_width else None
-        agent = Agent(actors[i], [twin.head.unstacked(i) for twin in policy.critic], axes, model.lr_schedule(1))
-        agent.target_actor = targets[i]
-        agent.target_critics = nn.ModuleList(twin.head.unstacked(i) for twin in policy.critic_target)
+    """Agents with copies of the weights of a feed-forward model. They share none."""
+    agents = []
+    for name, member in zip(model.agents, model.policy.team.members, strict=True):
+        policy = model.policy.of(name)
+        axes = member.actions.layout.sizes if member.actions.layout else None
+        agent = Agent(plain(policy.actor_network), list(map(plain, policy.critic_networks)), axes, model.lr_schedule(1))
+        agent.target_actor = plain(policy.target.policy.actor_network)
+        agent.target_critics = nn.ModuleList(map(plain, policy.target.policy.critic_networks))
         agents.append(agent)
     return agents
 
@@ -133,10 +145,10 @@ def transitions(model: MADDPG, batch: Batch) -> Transitions:
         return [own if own.numel() else None for own in columns]
 
     return Transitions(
-        observations=split(batch.now.features, "features"),
-        actions=split(batch.now.actions, "encoded"),
+        observations=split(batch.now.observations, "features"),
+        actions=split(batch.now.encoded, "encoded"),
         rewards=list(batch.returns[:, 0]),
-        next_observations=split(batch.ahead.features, "features"),
+        next_observations=split(batch.ahead.observations, "features"),
         terminated=list((batch.discounts[:, 0] == 0).float()),
         masks=split(batch.now.masks, "masks"),
         next_masks=split(batch.ahead.masks, "masks"),

@@ -27,7 +27,7 @@ def filled_model(n_agents: int) -> MADDPG:
 
 def per_agent_update(model: MADDPG) -> Callable[[], None]:
     agents = paper.agents_like(model)
-    batch = paper.transitions(model, model.replay_buffer.sample(model.batch_size, model._sampling(1)))
+    batch = paper.transitions(model, model._sample(model.batch_size))
     settings = (model.gamma, model.tau, model.max_grad_norm, model.logit_penalty)
     return lambda: paper.update(agents, batch, paper.Noise(), False, *settings)
 
@@ -47,7 +47,7 @@ def row(n_agents: int, rounds: int) -> str:
     low, ratio, high = np.percentile(times[:, 1] / times[:, 0], [25, 50, 75])
     ours, theirs = np.median(times, 0)
     weights = sum(weight.nbytes for weight in model.policy.parameters()) / 1e6
-    replay = sum(array[0, 0].nbytes for array in vars(model.replay_buffer).values() if np.ndim(array) == 3) / 1e3
+    replay = model.replay_buffer.row_bytes / 1e3
     speed = f"{ours:.1f} | {theirs:.1f} | {ratio:.2f}x ({low:.2f}-{high:.2f})"
     return f"| {n_agents} | {speed} | {weights:.1f} | {peak_bytes(model.policy, updates[0]) / 1e6:.1f} | {replay:.2f} |"
 

@@ -47,16 +47,17 @@ each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 each_core = pytest.mark.parametrize("core", CORES)
 
 
+_OTHERS = [algorithm for algorithm in ALGORITHMS if algorithm is not StatefulPPO]
+
+
 def with_algorithms(name, values, **options):
-    """PPO and MAPPO get every value. The off-policy algorithms share their collector and replay, and take turns."""
-    off_policy = [algorithm for algorithm in ALGORITHMS if "buffer_size" in ALGORITHMS[algorithm]]
-    off_policy.sort(key=lambda algorithm: algorithm not in TAKE_MASKS)  # So that no value falls only to a skipped case.
-    cases = [(algorithm, value) for algorithm in ALGORITHMS if algorithm not in off_policy for value in values]
-    return pytest.mark.parametrize(("algorithm", name), cases + in_turns(off_policy, values), **options)
+    """PPO gets every value. The other algorithms share its step loop, and take turns."""
+    others = sorted(_OTHERS, key=lambda each: each not in TAKE_MASKS)  # So that no value falls only to a skipped case.
+    cases = [(StatefulPPO, value) for value in values] + in_turns(others, values)
+    return pytest.mark.parametrize(("algorithm", name), cases, **options)
 
 
 # PPO gets every core. The others get two each, which leaves every core with one of them.
-_OTHERS = [algorithm for algorithm in ALGORITHMS if algorithm is not StatefulPPO]
 some_pairs = pytest.mark.parametrize(
     ("algorithm", "core"), [(StatefulPPO, core) for core in CORES] + in_turns(2 * _OTHERS, CORES)
 )

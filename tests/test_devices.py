@@ -210,17 +210,21 @@ def test_a_core_leaves_no_tensor_on_the_cpu(name, route, request):
     assert all(tensor.is_meta for tensor in (output, *state, *stats.values(), *gradients))
 
 
-@pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP], ids=lambda mode: mode.name)
-@pytest.mark.parametrize("kind", ["method", "info", "observation", "box"])
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    in_turns([AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP], ["method", "observation", "info", "box"]),
+    ids=str,
+)
 def test_a_rollout_in_a_tensor_env_reads_nothing_between_its_first_step_and_its_last(
     mode, kind, pretend_gpu, monkeypatch
 ):
     monkeypatch.setattr(MaskLayout, "validate", lambda layout, _, n_envs: np.ones((n_envs, layout.width), bool))
     with pretend_gpu:
-        model = tiny(StatefulPPO, Counters(3, mode, kind, "meta"), device="meta", use_sde=kind == "box", n_epochs=1)
+        settings = {"device": "meta", "use_sde": kind == "box", "n_steps": 4, "batch_size": 12, "n_epochs": 1}
+        model = tiny(StatefulPPO, Counters(3, mode, kind, "meta"), **settings)
         model.learn(1, lambda *_: pretend_gpu.events.append("played") or True)
     between = " ".join(pretend_gpu.events).split("played")
-    assert len(between) == 9 and "wait" not in "".join(between[1:-1]) and "step" in between[-1]
+    assert len(between) == 5 and "wait" not in "".join(between[1:-1]) and "step" in between[-1]
 
 
 @each_algorithm
@@ -240,20 +244,33 @@ def test_an_ordinary_env_costs_one_copy_and_one_wait_a_step_and_so_does_predict(
             assert pretend_gpu.events == ["copy", "wait"]
 
 
+def learn_and_predict(run, **options):
+    model = make_model(run, "meta", **options).learn(5)
+    model.predict(model.observation_space.sample(), action_masks=model.collector.masks(model.collector.record))
+    assert all(state["exp_avg"].is_meta for state in model.policy.optimizer.state.values())
+    return model
+
+
+NOT_CAPTURED = ["fused snntorch core", "other snntorch core", "own core"]
+
+
 @pytest.mark.filterwarnings("ignore:The spiking layer")
-@pytest.mark.parametrize("run", [run for run in RUNS if "snntorch" not in run and run != "own core"])
+@pytest.mark.parametrize("run", [run for run in RUNS if run not in NOT_CAPTURED])
 def test_what_a_cuda_graph_captures_neither_reads_nor_copies_from_the_host(run, pretend_gpu, monkeypatch):
+    """A function's first call runs as it would without graphs, so this finds that route's stray tensors too."""
+    monkeypatch.setattr(graphs, "_WARM_UP", 1)
     monkeypatch.setattr(graphs, "serves", lambda _: True)
     monkeypatch.setattr(graphs, "capture", lambda run, _: (lambda: None, run()))
     monkeypatch.setattr(graphs, "_require_equal", lambda *_: None)
     with pretend_gpu, warnings.catch_warnings():
         warnings.filterwarnings("error", "cuda_graphs cannot")
-        model = make_model(run, "meta", cuda_graphs=True, n_epochs=3).learn(5)
+        model = learn_and_predict(run, cuda_graphs=True, n_epochs=3)
     assert {key[0] for key, (_, graph) in model.policy.planner._graphs.items() if graph._replay} >= {
         "acting",
         "update",
         "step",
     }
+    assert "wait" not in "".join(" ".join(pretend_gpu.events).split("step")[1:-1])
 
 
 def waits_between_steps(events):
@@ -263,14 +280,12 @@ def waits_between_steps(events):
 
 
 @pytest.mark.filterwarnings("ignore:The spiking layer")
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", [*NOT_CAPTURED, "every loss term", "gSDE"])
 @pytest.mark.slow
 def test_learning_leaves_no_tensor_on_the_cpu_and_no_minibatch_waits(run, pretend_gpu):
     with pretend_gpu:
-        model = make_model(run, "meta").learn(5)
-        model.predict(model.observation_space.sample(), action_masks=model.collector.masks(model.collector.record))
+        learn_and_predict(run)
     assert waits_between_steps(pretend_gpu.events) == 0
-    assert all(state["exp_avg"].is_meta for state in model.policy.optimizer.state.values())
 
 
 @pytest.mark.slow

@@ -36,17 +36,23 @@ def test_masks_reach_other_algorithms_that_can_use_them(make):
     assert seen == [model] * 80
 
 
-def test_a_model_that_cannot_use_masks_is_warned_of():
-    with pytest.warns(UserWarning, match="PPO.predict takes none"):
-        evaluate_policy(PPO("MlpPolicy", Recall()), Recall(strict=False), 1, warn=False)
+def test_a_model_that_cannot_use_masks_plays_a_masked_env_only_if_told_to():
+    evaluate = partial(evaluate_policy, PPO("MlpPolicy", Recall()), Recall(strict=False), 1, warn=False)
+    with pytest.raises(ValueError, match=r"PPO\.predict takes none.*use_masking=False"):
+        evaluate()
+    assert evaluate(use_masking=False)[0] in (0, 1)
 
 
 def test_the_callback_syncs_normalisation_and_can_stop_training():
-    env, eval_env = (VecNormalize(make_vec_env(Recall, 2), training=training) for training in (True, False))
+    env = VecNormalize(make_vec_env(Recall, 2))
+    eval_env = VecNormalize(make_vec_env(Recall, 2))
+    eval_env.reset()  # This gives it statistics of its own.
+    means = []
+    eval_env.normalize_obs = lambda obs, apply=eval_env.normalize_obs: means.append(eval_env.obs_rms.mean) or apply(obs)
     stop = callbacks.StopTrainingOnRewardThreshold(-1)
     model = small_model(env).learn(1000, callback := EvalCallback(eval_env, stop, eval_freq=10, verbose=0))
     assert model.num_timesteps == 20 and callback.model is model
-    assert (eval_env.obs_rms.mean == env.obs_rms.mean).all()
+    assert means and all((mean == env.obs_rms.mean).all() for mean in means)
 
 
 @pytest.mark.parametrize("masks", ["method", "info", "observation"])

@@ -56,6 +56,7 @@ def test_two_state_dicts_can_be_averaged_in_place(algorithm, core):
     for name, tensor in (averaged := copy.deepcopy(first.policy.state_dict())).items():
         tensor += theirs[name]
         tensor /= 2
+    assert len({tensor.data_ptr() for tensor in averaged.values()}) == len(averaged)
     first.policy.load_state_dict(averaged)
     assert torch.equal(weights(first), mean)
 

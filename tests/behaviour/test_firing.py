@@ -8,14 +8,16 @@ import pytest
 import torch
 from torch import nn
 
-from sb3_stateful import MAPPO, StatefulDQN, StatefulPPO, StatefulSAC, StatefulTD3
+from sb3_stateful import MADDPG, MAPPO, StatefulDQN, StatefulPPO, StatefulSAC
 from sb3_stateful.cores import Core
 from sb3_stateful.diagnostics import spike_report
 from sb3_stateful.training.firing_penalty import FiringPenalty
 from tests.algorithms import each_algorithm, noise_for, tiny
 from tests.envs import Noise
+from tests.maddpg.games import Game
 
 DIRECT = {"encoder": "direct", "encoder_kwargs": None, "decoder": "membrane", "net_arch": [32]}
+each_loss = pytest.mark.parametrize("algorithm", [StatefulPPO, MADDPG, StatefulSAC, StatefulDQN])
 
 
 def spiking(algorithm, **settings):
@@ -41,17 +43,10 @@ class Mirror(Noise):
 def in_the_mirror(algorithm):
     """Settings under which an update is cheap and the loss is small, so that the weight has not far to climb."""
     settings = {"env": noise_for(algorithm, env_class=Mirror), "gamma": 0, "learning_rate": 1e-2}
-    if algorithm in (StatefulPPO, MAPPO):
+    if algorithm is StatefulPPO:
         return settings | {"n_steps": 8, "batch_size": 16, "n_epochs": 8, "normalize_advantage": False}
-    settings |= {
-        "train_freq": 4,
-        "gradient_steps": 8,
-        "batch_size": 32,
-        "buffer_size": 1000,
-    }
-    return settings | {StatefulSAC: {"ent_coef": 0.002}, StatefulTD3: {"policy_delay": 1, "learning_rate": 3e-3}}.get(
-        algorithm, {}
-    )
+    settings |= {"train_freq": 4, "gradient_steps": 8, "batch_size": 32, "buffer_size": 1000}
+    return settings | ({"ent_coef": 0.002} if algorithm is StatefulSAC else {})
 
 
 def rate_of(model):
@@ -67,15 +62,24 @@ def test_a_fixed_weight_lowers_the_rate(algorithm):
     assert sparse < plain / 2
 
 
-@each_algorithm
+@each_loss
 @pytest.mark.slow
 def test_the_rate_ends_near_its_target(algorithm):
     """The first call brings the allowed rate down, and the second gives the weight 600 optimiser steps to settle."""
-    target, n_steps = (0.05, 1200) if algorithm in (StatefulPPO, MAPPO) else (0.1, 600)
+    target, n_steps = (0.05, 1200) if algorithm is StatefulPPO else (0.1, 600)
     model = spiking(algorithm, target_firing_rate=target, **in_the_mirror(algorithm))
     assert rate_of(model) > 1.5 * target
     model.learn(n_steps // 6).learn(n_steps, reset_num_timesteps=False)
     assert rate_of(model) == pytest.approx(target, rel=0.35)
+
+
+@pytest.mark.parametrize("algorithm", [MAPPO, MADDPG])
+@pytest.mark.filterwarnings("ignore:The spiking layer")
+def test_each_groups_weight_follows_its_own_rate(algorithm):
+    model = spiking(algorithm, env=Game(), target_firing_rate=lambda _: 0.9)
+    model.policy.of("b").actor_core.core.layers[0].linear.bias.detach().fill_(100)
+    below, above = model.learn(32)._firing_weights()
+    assert below < 1e-3 < above
 
 
 @each_algorithm
@@ -83,11 +87,11 @@ def test_a_loaded_model_goes_on_with_the_weight_that_it_had_reached(algorithm):
     model = spiking(algorithm, target_firing_rate="1e-2").learn(128)
     model.save(file := io.BytesIO())
     loaded = algorithm.load(io.BytesIO(file.getvalue()), model.get_env())
-    assert loaded._firing_weights(1) == model._firing_weights(1) > 0.01
+    assert loaded._firing_weights() == model._firing_weights() > 0.01
     loaded.learn(16)
-    assert loaded._firing_penalty.allowed == pytest.approx(0.01) and loaded._firing_weights(1) > 0.01
+    assert loaded._firing_penalty.allowed == pytest.approx(0.01) and loaded._firing_weights() > 0.01
     loaded.target_firing_rate = None
-    assert loaded._firing_weights(1) is None
+    assert loaded._firing_weights() is None
 
 
 @each_algorithm
@@ -155,7 +159,7 @@ class OwnNeurons(Core):
         return spikes, (voltage - spikes,)
 
 
-@each_algorithm
+@pytest.mark.parametrize("algorithm", [StatefulPPO, StatefulDQN])
 @pytest.mark.slow
 def test_a_users_core_is_penalised_and_reported(algorithm):
     options = in_the_mirror(algorithm) | {

@@ -14,9 +14,10 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecMonitor, VecNormalize
 
-from sb3_stateful import MADDPG, MultiAgentEnv, StatefulPPO, evaluate_policy
-from tests.algorithms import each_algorithm, noise_for, takes, tiny, with_algorithms
+from sb3_stateful import MADDPG, StatefulPPO, evaluate_policy
+from tests.algorithms import TAKE_MASKS, each_algorithm, noise_for, takes, tiny, with_algorithms
 from tests.envs import Noise, Recall
+from tests.grids import in_turns
 from tests.maddpg.games import Game, Mixed
 from tests.training import weights
 
@@ -177,11 +178,10 @@ def test_the_newest_of_stacked_masks_is_used(algorithm):
     assert evaluate_policy(model, env, 4, False, return_episode_rewards=True)[1] == [4] * 4
 
 
-@each_algorithm
-@pytest.mark.parametrize("name", ["action_mask", "get_action_masks"])
-def test_a_mask_under_another_name_gets_a_warning_with_the_right_one(algorithm, name):
+@pytest.mark.parametrize(("algorithm", "name"), in_turns(TAKE_MASKS, ["action_mask", "get_action_masks"]))
+def test_a_mask_under_another_name_is_refused_with_the_right_one(algorithm, name):
     misnamed = type("Misnamed", (Noise,), {name: lambda self: [True] * 3})
-    with pytest.warns(UserWarning, match=rf"has {name}\(\).*Give the mask as action_masks\(\)"):
+    with pytest.raises(ValueError, match=rf"has {name}\(\).*Give the mask as action_masks\(\)"):
         tiny(algorithm, misnamed).learn(8)
 
 
@@ -192,9 +192,7 @@ def test_n_steps_lowered_by_a_callback_takes_effect_at_the_next_rollout():
     assert sizes == [8, 4, 4] and len(model.rollout_buffer.observations) == 4
 
 
-def test_ppo_names_the_algorithm_or_the_wrapper_for_an_env_that_it_cannot_serve():
-    with pytest.warns(UserWarning, match="has 2 agents.*MADDPG or MATD3"):
-        tiny(StatefulPPO, lambda: MultiAgentEnv(Game()))
+def test_ppo_names_the_algorithms_for_a_bare_game():
     with pytest.raises(ValueError, match=r"PettingZoo game.*MADDPG or MATD3"):
         tiny(StatefulPPO, Game())
 

@@ -11,14 +11,12 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import NatureCNN
 
-from sb3_stateful import MADDPG, StatefulPPO
-from sb3_stateful._options import ALGORITHM_OPTIONS, option_defaults
+from sb3_stateful import MADDPG, StatefulDQN, StatefulPPO
 from sb3_stateful.cores import GRUCore
-from sb3_stateful.networks.distributions import DiscreteDistribution
-from sb3_stateful.networks.stacked import clip_each
+from sb3_stateful.networks.distributions import Choices, grouped
 from tests.algorithms import ALGORITHMS, each_algorithm, optimizers, tiny
 from tests.envs import Noise
-from tests.grids import covering
+from tests.grids import in_turns
 from tests.maddpg.games import Game
 from tests.training import weights
 
@@ -36,15 +34,14 @@ def reloaded(model, **changes):
 
 @pytest.mark.parametrize(
     ("algorithm", "spelling"),
-    [(each, "text") for each in ALGORITHMS] + covering([StatefulPPO, MADDPG], ["NumPy", "float"]),
+    [(each, "text") for each in ALGORITHMS] + in_turns([StatefulPPO, MADDPG], ["NumPy", "float"]),
 )
 def test_every_number_and_flag_may_be_spelled_in_another_way(algorithm, spelling):
     """Text fails any option that is not converted, so every algorithm gets it."""
     spell = SPELLINGS[spelling]
-    given = option_defaults(algorithm) | ALGORITHMS[algorithm] | {"seed": 3}
+    given = dict(algorithm.Config()) | ALGORITHMS[algorithm] | {"seed": 3}
     given |= {"ent_coef": 0.01, "normalize_advantage": False} if "clip_range" in given else {}
-    taken = option_defaults(algorithm).keys() & ALGORITHM_OPTIONS.keys()
-    clean = {name: given[name] for name in taken - {"policy_kwargs"} if isinstance(given[name], int | float)}
+    clean = {name: value for name, value in given.items() if isinstance(value, int | float)}
     spelled = {name: spell(value) for name, value in clean.items()}
     expected = weights(tiny(algorithm, **clean).learn(16))
     assert torch.equal(weights(tiny(algorithm, **spelled).learn(spell(16))), expected)
@@ -80,7 +77,7 @@ def test_a_bad_value_is_named_wherever_it_is_given(algorithm, name, value):
 @each_algorithm
 def test_a_bad_value_in_a_file_does_not_stop_it_from_opening(algorithm):
     model = tiny(algorithm)
-    vars(model)["max_grad_norm"] = -1
+    vars(model.config)["max_grad_norm"] = -1
     with pytest.warns(UserWarning, match="saved value is kept.*max_grad_norm"):
         assert torch.equal(weights(reloaded(model)), weights(model))
 
@@ -109,7 +106,7 @@ def test_an_option_changed_between_calls_takes_effect_or_gets_a_warning(algorith
     with pytest.warns(UserWarning, match="Changing stats_window_size has no effect.*give it to load"):
         model.stats_window_size = 5
     assert reloaded(model, stats_window_size=3).ep_info_buffer.maxlen == 3
-    with pytest.warns(UserWarning, match="no option 'gama'. Did you mean 'gamma'"):
+    with pytest.raises(ValueError, match="no option 'gama'. Did you mean 'gamma'"):
         reloaded(model, gama=0.5)
 
 
@@ -129,19 +126,24 @@ def test_the_settings_that_were_derived_follow_what_load_is_given():
     assert settings(reloaded(tiny(StatefulPPO, bptt_steps=8), n_steps=64, batch_size=64)) == (8, True)
 
 
-def test_a_cnn_policy_never_flattens_float_images_in_silence():
-    env, small = Noise(spaces.Box(0, 1, (1, 36, 36))), {"lstm_hidden_size": 4, "ortho_init": False}
+@pytest.mark.parametrize("algorithm", [StatefulPPO, StatefulDQN])
+def test_a_cnn_policy_never_flattens_in_silence(algorithm):
+    env = Noise(spaces.Box(0, 1, (1, 36, 36)))
+    small = {"lstm_hidden_size": 4, "ortho_init": False}
     with pytest.raises(ValueError, match="normalize_images=False"):
-        StatefulPPO("CnnLstmPolicy", env, policy_kwargs=small)
+        algorithm("CnnLstmPolicy", env, policy_kwargs=small)
+    with pytest.warns(UserWarning, match="this CNN policy flattens it"):
+        algorithm("CnnPolicy", Noise())
+    settings = {"buffer_size": 10} if algorithm is StatefulDQN else {}
     with warnings.catch_warnings(action="error"):
-        model = StatefulPPO("CnnLstmPolicy", env, policy_kwargs=small | {"normalize_images": False})
+        model = algorithm("CnnLstmPolicy", env, policy_kwargs=small | {"normalize_images": False}, **settings)
     assert isinstance(model.policy.features_extractor, NatureCNN)
 
 
 def test_axes_of_very_different_sizes_are_not_padded_to_the_largest():
     sizes = [2] * 200 + [5000]
     logits = torch.randn(3, sum(sizes))
-    distribution = DiscreteDistribution(spaces.MultiDiscrete(sizes)).proba_distribution(logits)
+    distribution = Choices(logits, None, grouped(sizes), has_axes=True)
     axes = [torch.distributions.Categorical(logits=axis) for axis in logits.split(sizes, 1)]
     actions = distribution.sample()
     expected = sum(axis.log_prob(chosen) for axis, chosen in zip(axes, actions.T, strict=True))
@@ -161,18 +163,19 @@ def test_refreshing_states_runs_no_more_rows_at_once_than_two_minibatches():
 def test_the_rest_trains_while_one_network_is_frozen(algorithm):
     model = tiny(algorithm)
     frozen = list(next(each for each in model.policy.modules() if isinstance(each, GRUCore)).parameters())
-    frozen = list(model.policy.actor.parameters()) if getattr(model.policy, "critic_target", None) else frozen
+    frozen = list(model.policy.actor.parameters()) if model.policy.critics else frozen
     before, values = weights(model), [each.requires_grad_(False).clone() for each in frozen]
     assert not torch.equal(weights(model.learn(32)), before) and all(map(torch.equal, frozen, values))
 
 
-def test_a_core_without_a_gradient_does_not_shift_the_clipping_of_the_others():
-    (actors,) = tiny(MADDPG, Game()).policy.actor
-    _, second = actors.cores.networks
-    actors.head.weights.grad = torch.zeros_like(actors.head.weights)
-    actors.head.weights.grad[0] = 1e-4
-    for weight in second.parameters():
-        weight.grad = torch.ones_like(weight)
-    clip_each([actors], 0.5)
-    assert torch.nn.utils.get_total_norm([weight.grad for weight in second.parameters()]) == pytest.approx(0.5, 1e-4)
-    assert (actors.head.weights.grad[0] == 1e-4).all()
+def test_an_agent_that_is_frozen_leaves_the_others_to_learn_as_they_would():
+    def learned(freezes):
+        model = tiny(MADDPG, Game(), learning_starts=12).learn(12)
+        if freezes:
+            model.policy.of("a").requires_grad_(False)
+        model.train(1)
+        return [model.policy.of(agent).parameters_to_vector() for agent in "ab"]
+
+    (free_a, free_b), (frozen_a, frozen_b) = learned(False), learned(True)
+    np.testing.assert_allclose(frozen_b, free_b, atol=1e-6)
+    assert not np.array_equal(frozen_a, free_a)

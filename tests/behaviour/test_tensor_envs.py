@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from examples.tensor_env import TensorCartPole
 from sb3_stateful import EvalCallback, StatefulPPO, evaluate_policy
 from sb3_stateful.diagnostics import gradient_reach
-from sb3_stateful.training.device_rollout import DeviceRollout
+from sb3_stateful.training.on_device import OnDevice
 from tests.algorithms import tiny, with_algorithms
 from tests.envs import Counters
 from tests.training import assert_close, collect, in_torch, weights
@@ -28,7 +28,7 @@ def test_a_rollout_on_the_device_equals_that_through_numpy(mode, kind, monkeypat
         return tiny(StatefulPPO, Counters(3, mode, kind), policy_kwargs=options, bptt_steps=3).learn(72)
 
     ours = trained()
-    monkeypatch.setattr(DeviceRollout, "serves", lambda *_: False)
+    monkeypatch.setattr(OnDevice, "serves", lambda *_: False)
     theirs = trained()
     assert isinstance(ours.rollout_buffer.values, torch.Tensor) and isinstance(theirs.rollout_buffer.values, np.ndarray)
     for column in ("actions", "episode_starts", "played", "rewards", "values", "log_probs", "advantages"):

@@ -13,7 +13,7 @@ from gymnasium.wrappers import vector
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
 
-from sb3_stateful import MADDPG, EvalCallback, MultiAgentEnv, StatefulPPO, evaluate_policy
+from sb3_stateful import MADDPG, MAPPO, EvalCallback, MultiAgentEnv, StatefulDQN, StatefulPPO, evaluate_policy
 from tests.algorithms import TAKE_MASKS, each_algorithm, noise_for, tiny, with_algorithms
 from tests.envs import MASK_SOURCES, Noise, Recall
 from tests.grids import covering
@@ -167,7 +167,8 @@ def from_supersuit(**options):
     return supersuit.concat_vec_envs_v1(supersuit.pettingzoo_env_to_vec_env_v1(game), 2, base_class="stable_baselines3")
 
 
-@with_algorithms("masks", ["info", "observation"])
+@pytest.mark.parametrize("algorithm", [StatefulPPO, StatefulDQN])
+@pytest.mark.parametrize("masks", ["info", "observation"])
 def test_supersuits_env_trains_from_a_seed_with_its_masks_and_statistics(algorithm, masks):
     first, second = (tiny(algorithm, from_supersuit(masks=masks)).learn(64) for _ in range(2))
     assert torch.equal(weights(first), weights(second))
@@ -175,9 +176,10 @@ def test_supersuits_env_trains_from_a_seed_with_its_masks_and_statistics(algorit
     assert evaluate_policy(first, from_supersuit(masks=masks), 4) == (5, 0)
 
 
-def test_a_team_warns_that_supersuit_hides_its_agents():
-    with pytest.warns(UserWarning, match="a team of one"):
-        tiny(MADDPG, from_supersuit())
+@pytest.mark.parametrize("algorithm", [MADDPG, MAPPO])
+def test_a_team_refuses_supersuits_env_which_hides_its_agents(algorithm):
+    with pytest.raises(ValueError, match="critics could see no other agent"):
+        tiny(algorithm, from_supersuit())
 
 
 @pytest.mark.parametrize("truncated", ["", "ab"])

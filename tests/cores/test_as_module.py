@@ -201,8 +201,8 @@ def weight_normed(module, name):
     return source, lambda: source * direction / direction.norm()
 
 
-@every_core
-@pytest.mark.parametrize("change", [pruned, parametrised, weight_normed])
+# Pruning and weight_norm both work through a hook, so they take turns.
+@pytest.mark.parametrize(("kind", "change"), in_turns(CORES, [parametrised]) + in_turns(CORES, [pruned, weight_normed]))
 def test_a_weight_that_is_computed_from_another_follows_its_source(kind, change):
     for path, weight in build(kind).named_parameters():
         if not weight.any():

@@ -109,7 +109,7 @@ def test_it_learns_to_recall_a_cue_from_before_the_chunk():
     ("options", "message"),
     [
         ({"hidden_size": 10}, "multiple of n_heads"),
-        ({"window": 1}, "window must be at least 2"),
+        ({"window": 1}, "window must be greater than or equal to 2, but got 1"),
         ({"n_heads": 0}, "n_heads"),
         ({"clock": "sometimes"}, "clock"),
     ],

@@ -14,17 +14,19 @@ from stable_baselines3.common.logger import configure
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_stateful import MADDPG, MATD3, EvalCallback, MaskInObservation, MultiAgentEnv, RecurrentPolicy, evaluate_policy
+from sb3_stateful import MADDPG, MATD3, EvalCallback, MaskInObservation, MultiAgentEnv, evaluate_policy
 from sb3_stateful.cores import check_core
-from tests.envs import Noise
+from tests.algorithms import optimizers
 from tests.maddpg.games import Clock, Game, Match, Mixed, box, vectorised
 from tests.maddpg.test_update import SMALL
+from tests.training import logged
 
-BRIEF = {"learning_starts": 10, "train_freq": 5, "batch_size": 8, "buffer_size": 500, "bptt_steps": 2, "burn_in": 1}
+BRIEF = {"learning_starts": 10, "train_freq": 5, "batch_size": 8, "buffer_size": 500}
 
 
 def trained(policy="MlpPolicy", env=None, algorithm=MATD3, steps=22, **options):
-    options = BRIEF | {"policy_kwargs": SMALL[policy], "seed": 0} | options
+    window = {} if policy == "MlpPolicy" else {"bptt_steps": 2, "burn_in": 1}
+    options = BRIEF | window | {"policy_kwargs": SMALL[policy], "seed": 0} | options
     return algorithm(policy, Mixed() if env is None else env, **options).learn(steps)
 
 
@@ -65,9 +67,7 @@ def test_the_log_has_returns_and_losses_by_agent_and_follows_the_schedule(tmp_pa
     assert last["train/critic_loss/b"] > last["train/critic_loss/a"] > 0
     assert last["train/actor_loss"] == pytest.approx((last["train/actor_loss/a"] + last["train/actor_loss/b"]) / 2)
     assert last["train/learning_rate"] == pytest.approx(0.25e-3)
-    assert (
-        model.policy.actor_optimizer.param_groups[0]["lr"] == model.policy.critic_optimizer.param_groups[0]["lr"] == 0
-    )
+    assert [each.param_groups[0]["lr"] for each in optimizers(model)] == [0] * 4
 
 
 @pytest.mark.slow
@@ -171,12 +171,14 @@ def test_one_agents_actor_is_a_plain_core_that_acts_the_same(policy):
 def test_a_layer_that_never_or_always_fires_is_named_once_with_its_agent(bias, fault, rate):
     options = {"buffer_size": 100, "learning_starts": 10, "batch_size": 32, "bptt_steps": 4, "burn_in": 1}
     model = MADDPG("SpikingPolicy", Mixed(lives={"mover_1": (1, 3)}), policy_kwargs=SMALL["SpikingPolicy"], **options)
-    model.policy.actor[0].cores.by_agent[1].core.layers[0].linear.bias.data.fill_(bias)
+    model.policy.of("mover_1").actor_core.core.layers[0].linear.bias.data.fill_(bias)
     with pytest.warns(UserWarning, match=f"'layer_0/mover_1' is {fault}") as caught:
         model.learn(30, log_interval=1)
     assert sum("'layer_0/" in str(warning.message) for warning in caught) == 1
-    rates = model.policy.firing_rates(model._last_batch)
-    assert rates["mover_1", "layer_0"] == pytest.approx(rate) and 0.01 < rates["mover_0", "layer_0"] < 0.9
+    model.logger.dump = lambda **_: None
+    model.dump_logs()
+    assert logged(model, "firing_rate/layer_0/mover_1") == pytest.approx(rate)
+    assert 0.01 < logged(model, "firing_rate/layer_0/mover_0") < 0.9
 
 
 class Doors(gym.Env):
@@ -212,7 +214,8 @@ def test_a_plain_env_bootstraps_from_its_final_observation_at_a_time_limit():
     env = VecNormalize(make_vec_env("Pendulum-v1", 2, env_kwargs={"max_episode_steps": 20}))
     buffer = trained(env=env, steps=50).replay_buffer
     assert buffer.truncated[0, :22, 0].nonzero()[0].tolist() == [20]
-    assert np.abs(buffer.features[:, 20, :2] - buffer.features[:, 19, :2]).max() < 0.4  # a pendulum does not jump
+    seen = buffer.observations[None]
+    assert np.abs(seen[:, 20, :2] - seen[:, 19, :2]).max() < 0.4  # a pendulum does not jump
 
 
 def test_nan_from_a_plain_env_is_stopped_before_it_spoils_the_statistics():
@@ -237,29 +240,28 @@ def test_a_large_image_goes_through_a_cnn_as_it_does_in_sb3():
 
     model = trained(env=Pictures(), policy_kwargs={"net_arch": [4], "features_extractor_kwargs": {"features_dim": 6}})
     given, picture = [], Pictures().reset()[0]
-    model.policy.actor[0].cores.networks[0].before.net.cnn.register_forward_pre_hook(lambda _, x: given.extend(x))
+    model.policy.features_extractor.cnn.register_forward_pre_hook(lambda _, x: given.extend(x))
     model.predict(picture, action_masks=[1, 1, 0])
     np.testing.assert_allclose(given[0][0].cpu(), picture.transpose(2, 0, 1) / 255, rtol=1e-6)
 
 
 def test_observations_outside_the_spike_encoders_range_get_a_warning():
     with pytest.warns(UserWarning, match="outside the spike encoder's range"):
-        trained("SpikingPolicy", vectorised(Match, offset=50.0), gradient_steps=0)
+        trained("SpikingPolicy", vectorised(Match, offset=50.0), steps=80, gradient_steps=0)
 
 
 BAD_OPTIONS = {
-    "policy must be one of": {"policy": "MlpLstmPolicy"},
-    "give policy_kwargs a core": {"policy": type("Mine", (RecurrentPolicy,), {})},
+    "policy must be a policy class or one of": {"policy": "LstmPolicy"},
     "Did you mean 'net_arch'": {"policy_kwargs": {"netarch": [4]}},
-    "MlpPolicy has no option 'core'": {"policy_kwargs": {"core": "gru"}},
+    "has no option 'core'": {"policy_kwargs": {"core": "gru"}},
     "'chooser' cannot share parameters with 'mover_0'": {"share_parameters": [["mover_0", "chooser"]]},
     "no agent 'mover'": {"share_parameters": [["mover"]]},
     "list of lists": {"share_parameters": ["mover_0", "mover_1"]},
     "listed twice": {"share_parameters": [["mover_0"], ["mover_0", "mover_1"]]},
     "4 continuous actions": {"action_noise": OrnsteinUhlenbeckActionNoise(np.zeros(7), np.ones(7))},
-    "n_steps must be at least 1": {"n_steps": 0},
+    "n_steps must be greater than or equal to 1, but got 0": {"n_steps": 0},
     "burn_in": {"burn_in": -1},
-    "gamma must be in": {"gamma": 1.5},
+    "gamma must be less than or equal to 1, but got 1.5": {"gamma": 1.5},
 }
 
 
@@ -286,10 +288,11 @@ def test_bad_input_to_predict_gets_an_error_that_names_the_remedy():
             attempt()
 
 
-def test_predict_agents_warns_if_the_masks_that_training_used_are_left_out():
+def test_predict_agents_needs_the_masks_of_those_agents_that_were_trained_with_some():
     model = trained()
     assert model.policy.masked.tolist() == [False, False, True, True]
-    with pytest.warns(UserWarning, match="'chooser' was trained with action masks"):
+    assert list(model.predict_agents({"mover_0": np.zeros(3)})[0]) == ["mover_0"]
+    with pytest.raises(ValueError, match="'chooser' was trained with action masks"):
         model.predict_agents({"chooser": np.zeros(2)})
 
 
@@ -332,7 +335,7 @@ def test_training_goes_on_legally_after_an_evaluation_on_its_own_env():
     assert model.replay_buffer.size() == 44
 
 
-def test_a_team_keeps_the_statistics_it_was_trained_under_until_it_learns_again(tmp_path):
+def test_predict_agents_applies_the_latest_statistics_also_after_a_change_of_env(tmp_path):
     def raw():
         return vectorised(Match, 2, actions={"a": box(1)}, scale=10.0, offset=100.0)
 
@@ -344,10 +347,11 @@ def test_a_team_keeps_the_statistics_it_was_trained_under_until_it_learns_again(
     model.save(tmp_path / "team")
     assert action(MATD3.load(tmp_path / "team", VecNormalize(raw()))) == expected
     model.learn(4, reset_num_timesteps=False)
-    assert (model.normalizer.mean == model.get_env().obs_rms.mean[:2].astype(np.float32)).all()
     expected = action(model)
+    row = model.get_env().normalize_obs(np.float32([110, 100, 1]))
+    assert model.predict(np.float32([*row[:2], 1]))[0].item() == pytest.approx(expected, abs=1e-5)
     model.set_env(raw())
-    assert action(model) == expected and model.learn(2).normalizer is None
+    assert action(model) == expected
 
 
 def test_names_of_any_type_and_an_included_replay_buffer_survive_a_save(tmp_path):
@@ -355,8 +359,9 @@ def test_names_of_any_type_and_an_included_replay_buffer_survive_a_save(tmp_path
     model = trained(env=Game(dict.fromkeys(names, box(1))), share_parameters=[names])
     model.save(tmp_path / "team", include=["replay_buffer"])
     loaded = MATD3.load(tmp_path / "team")
-    assert loaded.agents == names and loaded.policy.shares.tolist() == [0.5, 0.5]
-    assert loaded.replay_buffer.size() == 25 and (loaded.replay_buffer.features == model.replay_buffer.features).all()
+    assert loaded.agents == names and len(loaded.policy.groups) == 1
+    assert loaded.replay_buffer.size() == 25
+    np.testing.assert_equal(loaded.replay_buffer.observations, model.replay_buffer.observations)
     loaded.save(tmp_path / "team")
     assert MATD3.load(tmp_path / "team").replay_buffer.size() == 0
 
@@ -370,9 +375,3 @@ def test_noise_may_be_an_array_and_may_be_changed_between_calls():
     model.learn(200, reset_num_timesteps=False)
     played = np.array([[step["a"], step["b"]] for step in game.played]).reshape(2, 200, 2)
     np.testing.assert_allclose(played.std(1), [[0, 0.2], [0.05, 0.05]], rtol=0.2, atol=1e-6)
-
-
-@pytest.mark.parametrize("space", [spaces.Tuple([box(1)]), spaces.Dict(inner=spaces.Dict(x=box(1)))])
-def test_a_plain_env_with_a_nested_observation_is_told_to_flatten_it(space):
-    with pytest.raises(ValueError, match="FlattenObservation"):
-        MADDPG("MlpPolicy", Noise(space))

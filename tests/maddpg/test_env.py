@@ -8,6 +8,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 
 from sb3_stateful import MADDPG, MultiAgentEnv
+from sb3_stateful.envs import games
 from tests.maddpg.games import Clock, Game, Mixed, WithState, box, vectorised
 from tests.processes import run_script
 
@@ -67,7 +68,7 @@ def test_flags_survive_normalisation_however_long_they_have_been_constant():
     env.reset()
     for _ in range(10):
         env.obs_rms.update_from_moments(env.get_original_obs()[0].astype(float), 0, 10**8)
-    assert team.unpack(env.reset()).acting.tolist() == [[True, False]]
+    assert games.Game(team, is_solo=False).observe(env.reset()).acting.tolist() == [[True, False]]
 
 
 @pytest.mark.slow
@@ -77,7 +78,7 @@ def test_it_trains_in_subprocesses_as_it_does_in_one():
         env = make_vec_env(lambda: MultiAgentEnv(Mixed()), 2, **options)
         model = MADDPG("MlpPolicy", env, learning_starts=20, batch_size=8, seed=1).learn(40)
         env.close()
-        weights.append(model.policy.actor[0].head.weights)
+        weights.append(model.policy.parameters_to_vector())
         assert [episode["l"] for episode in model.ep_info_buffer] == [5] * 8
     assert weights[0].equal(weights[1])
 
@@ -103,7 +104,7 @@ BAD_GAMES = {
     "no possible_agents.* Set possible_agents": without_possible_agents,
     "'c' has joined, but is not in possible_agents": with_a_stranger,
     "'b' has the unbounded .* finite bounds": lambda: Game({"a": box(1), "b": box(1, 0, np.inf)}),
-    "'a' has the action space Tuple.* Use a Box": lambda: Game({"a": spaces.Tuple([box(1)])}),
+    "'a' has the action space Tuple.* Use Box": lambda: Game({"a": spaces.Tuple([box(1)])}),
     "'mover_0' has the observation space Seq.* Pad": lambda: broken(
         observation_space=lambda *_: spaces.Sequence(box(1))
     ),

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_stateful import MADDPG, MATD3, RecurrentPolicy, SpikingPolicy, evaluate_policy
+from sb3_stateful.algorithms.q_losses import mean
+from sb3_stateful.networks.q_critic import lowest_value
 from tests.maddpg.games import Game, Match, box, play, vectorised
 
 pytestmark = pytest.mark.slow
@@ -40,11 +41,14 @@ def test_q_approaches_r_over_one_minus_gamma_under_a_time_limit(algorithm, n_ste
     options = QUICK | {"gamma": 0.75, "tau": 0.3, "n_steps": n_steps, "policy_kwargs": {"net_arch": [16]}}
     model = algorithm("MlpPolicy", game, **options).learn(200)
     model.train(200, 64)
-    batch, inputs = model.replay_buffer.sample(256, model._sampling(1)), model.policy.critic_inputs
-    view = inputs.view(batch.now)
-    with torch.no_grad():
-        values = model.policy.critic[0](view, inputs.actions(view, batch.now.actions))
-    assert (values * batch.weights).sum((1, 2)).tolist() == pytest.approx([4, -8, 1], rel=0.1)
+    batch = model._sample(256)
+    learners = model._learners
+    inputs = learners.groups, learners.views(batch.now), learners.critic_actions(batch.now, batch.now.encoded)
+    values = [
+        mean(group, batch, lowest_value(group.recall(group.policy, batch.now, view), actions)).item()
+        for group, view, actions in zip(*inputs, strict=True)
+    ]
+    assert values == pytest.approx([4, -8, 1], rel=0.1)
 
 
 def test_the_speakers_message_depends_on_the_goal():

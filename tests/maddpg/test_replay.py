@@ -10,10 +10,12 @@ import pytest
 import torch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
+from torch.utils._pytree import tree_leaves
 
 from sb3_stateful import MADDPG, MultiAgentEnv
-from sb3_stateful.data.replay import TeamReplayBuffer
+from sb3_stateful.data.replay import ReplayBuffer
 from sb3_stateful.data.windows import Sampling, Window
+from sb3_stateful.envs.games import Game
 from tests.maddpg.games import Clock, Mixed, vectorised
 
 CPU = torch.device("cpu")
@@ -33,7 +35,7 @@ def test_n_step_returns_bootstrap_after_each_agents_own_truncation_and_not_after
     returns = [1 + 5 + 25, 10 + 50 + 250, 100 + 500 + 2500, 1000 + 5000, 10000]
     assert batch.returns[:, 0].tolist() == [returns, returns]
     assert batch.discounts[:, 0].tolist() == [[1 / 8, 1 / 8, on / 8, on / 4, on / 2] for on in last]
-    assert batch.ahead.features[0, :, :2].tolist() == [[1, 3], [1, 4], [1, 5], [1, 5], [1, 5]]
+    assert batch.ahead.observations[0, :, :2].tolist() == [[1, 3], [1, 4], [1, 5], [1, 5], [1, 5]]
 
 
 @pytest.mark.parametrize("truncated", [[], ["a"]])
@@ -59,7 +61,7 @@ def test_no_state_or_target_mixes_episodes_when_windows_are_longer_and_cross_the
     env = make_vec_env(lambda: MultiAgentEnv(Clock(length=next(lengths), truncated="ab")), 2, seed=0)
     buffer = collected(env, steps, buffer_size=2 * 11).replay_buffer
     batch = buffer.sample(800, Sampling(2, 1.0, CPU, Window(burn_in=3, length=8)))
-    episode, step = batch.ahead.features[..., 0], batch.ahead.features[..., 1]
+    episode, step = batch.ahead.observations[..., 0], batch.ahead.observations[..., 1]
     starts, learned = batch.ahead.starts[0], batch.weights[0] > 0
 
     follows = (episode[1:] == episode[:-1]) & (step[1:] == step[:-1] + 1)
@@ -75,10 +77,11 @@ def test_no_state_or_target_mixes_episodes_when_windows_are_longer_and_cross_the
 def test_every_stored_transition_is_drawn_equally_often_and_stored_once():
     buffer = collected(Clock(length=2), steps=7).replay_buffer
     batch = buffer.sample(21_000, Sampling(1, 0.9, CPU))
-    seen, counts = batch.now.features[0, :, :2].unique(dim=0, return_counts=True)
+    seen, counts = batch.now.observations[0, :, :2].unique(dim=0, return_counts=True)
     assert seen.tolist() == [[1, 0], [1, 1], [2, 0], [2, 1], [3, 0], [3, 1], [4, 0]]
     assert counts.tolist() == pytest.approx([3000] * 7, rel=0.1)
-    stored = buffer.features[buffer.features.any(-1)]
+    stored = buffer.observations["floats"]
+    stored = stored[stored.any(-1)]
     assert buffer.size() == 7 and len(stored) == len(np.unique(stored, axis=0)) == 7 + 4
 
 
@@ -90,7 +93,7 @@ def test_an_interrupted_episode_is_truncated_where_it_stopped(how):
         model.get_env().reset()
     model.learn(3, reset_num_timesteps=how == "learn again")
     batch = model.replay_buffer.sample(200, Sampling(2, 1.0, CPU))
-    now, ahead = batch.now.features[0], batch.ahead.features[0]
+    now, ahead = batch.now.observations[0], batch.ahead.observations[0]
     assert len(now[:, 0].unique()) == 2 and torch.equal(now[:, 0], ahead[:, 0])
     assert torch.equal(ahead[:, 1], (now[:, 1] + 2).clamp(max=3)) and batch.discounts.all()
 
@@ -101,9 +104,9 @@ def test_replay_holds_raw_observations_and_normalises_them_as_vec_normalize_woul
     raw = np.zeros((4, env.observation_space.shape[0]), np.float32)
     raw[:, :6] = [[1, step, 1] * 2 for step in range(4)]
     batch = model.replay_buffer.batch_at(np.zeros(4, int), np.arange(4), model._sampling(1))
-    np.testing.assert_array_equal(model.replay_buffer.features[0, :4], raw[:, :6])
-    np.testing.assert_allclose(batch.now.features[0].cpu(), env.normalize_obs(raw)[:, :6], atol=1e-3)
-    np.testing.assert_allclose(model.replay_buffer.features[0, 29, :2], [5, 5], atol=1e-4)
+    np.testing.assert_array_equal(model.replay_buffer.observations["floats"][0, :4], raw[:, :6])
+    np.testing.assert_allclose(batch.now.observations[0].cpu(), env.normalize_obs(raw)[:, :6], atol=1e-3)
+    np.testing.assert_allclose(model.replay_buffer.observations["floats"][0, 29, :2], [5, 5], atol=1e-4)
 
 
 def test_rewards_are_normalised_agent_by_agent_even_where_they_sum_to_zero():
@@ -117,12 +120,12 @@ def test_rewards_are_normalised_agent_by_agent_even_where_they_sum_to_zero():
 
 
 def test_a_buffer_larger_than_the_machine_gets_a_warning(monkeypatch):
-    team = MultiAgentEnv(Clock()).team_layout
+    game = Game(MultiAgentEnv(Clock()).team_layout, is_solo=False)
     monkeypatch.setattr(os, "sysconf", {"SC_PAGE_SIZE": 1000, "SC_PHYS_PAGES": 44}.get)
-    buffer = TeamReplayBuffer(1000, team, 1)
-    assert sum(array.nbytes for array in vars(buffer).values() if np.ndim(array) == 3) == 44_000
+    buffer = ReplayBuffer(1000, game, 1)
+    assert sum(array.nbytes for array in tree_leaves(vars(buffer)) if getattr(array, "ndim", 0) == 3) == 44_000
     with pytest.warns(UserWarning, match="Lower buffer_size"):
-        TeamReplayBuffer(1001, team, 1)
+        ReplayBuffer(1001, game, 1)
 
 
 @pytest.mark.parametrize("buffer_size", [20, 1000])

@@ -25,7 +25,7 @@ def played(model, agent):
 
 
 def actor(model, agent):
-    return torch.nn.utils.parameters_to_vector(model.agent_actor(agent).parameters())
+    return torch.nn.utils.parameters_to_vector(model.policy.of(agent).actor_core.parameters())
 
 
 def first_legal(_, info):
@@ -49,7 +49,7 @@ def test_replay_holds_what_a_fixed_agent_played_and_critics_do_not_read_it():
     model = tiny(MADDPG, vectorised(Game, 1), fixed_agents={"b": lambda *_: [0.5]}).learn(16)
     assert (model.replay_buffer.actions[model.replay_buffer.acting[..., 1], 1] == 0.5).all()
     inputs, now = model.policy.critic_inputs, model._sample(8).now
-    read = inputs.actions(inputs.view(now), now.actions[now.burn_in :])
+    read = inputs.actions(now.encoded[None], now.present)
     assert read[..., 0].any() and not read[..., 1].any()
 
 
@@ -79,7 +79,7 @@ def test_a_file_keeps_who_was_fixed_but_not_their_players(algorithm):
         ({"a": lambda *_: 7}, "chose 7, which is no action"),
         ({"a": lambda *_: None}, "chose None"),
         ({"a": "random", "b": "random"}, "none is left to learn"),
-        (["a"], "must be a dict"),
+        (["a"], "fixed_agents must be a valid dictionary"),
     ],
 )
 def test_a_mistake_in_fixed_agents_is_named(fixed, message):
@@ -133,7 +133,7 @@ def test_each_side_of_a_zero_sum_game_gets_its_score_and_one_decides_the_best(al
 
 def test_a_snapshot_plays_one_side_in_its_share_of_episodes_and_is_saved():
     model = team(Script, 4, snapshot_share=0.5, snapshot_interval=10**6, n_steps=1250, share_parameters=[["a", "b"]])
-    bias = model.policy.networks[0].action_net.bias.detach()
+    bias = model.policy.groups[0].action_net.bias.detach()
     bias[:] = torch.tensor([50.0, 0])
     collect(model)
     bias[:] = torch.tensor([0, 50.0])

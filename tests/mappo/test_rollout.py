@@ -5,14 +5,15 @@ from functools import partial
 
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_stateful import MADDPG, MAPPO, MultiAgentEnv, StatefulPPO, evaluate_agents
 from sb3_stateful.diagnostics import speed_report, spike_report
 from sb3_stateful.export import export_torch
+from sb3_stateful.training.rollouts import values_of
 from tests.envs import Noise, Recall
+from tests.grids import in_turns
 from tests.maddpg.games import Mixed, WithState, box
 from tests.mappo.games import HiddenCue, Script, play, team
 from tests.off_policy.test_learning import SMALL_CNN, Screens
@@ -27,8 +28,8 @@ def advantages(rewards, values, last_value, gamma=0.5, lam=0.75):
 
 
 def value(model, player, t):
-    network = model.policy.networks[player]
-    return network.predict_values({"own": torch.tensor([[t, player]], dtype=torch.float32)}).item()
+    policy = model.policy.groups[player]
+    return values_of(policy, np.float32([[t, player]]), policy.initial_state(1)).item()
 
 
 @pytest.mark.parametrize("truncates", [False, True])
@@ -40,7 +41,7 @@ def test_returns_and_advantages_of_a_scripted_game_are_the_formulas(truncates):
     for player, (buffer, (steps, rewards)) in enumerate(zip(collect(model).buffers, expected, strict=True)):
         values = [value(model, player, t) for t in steps]
         worked_out = advantages(rewards, values, value(model, player, 5) * truncates)
-        assert buffer.observations["own"][buffer.played].tolist() == [[t, player] for t in steps]
+        assert buffer.observations[buffer.played].tolist() == [[t, player] for t in steps]
         np.testing.assert_allclose(buffer.advantages[buffer.played], worked_out, rtol=1e-5)
         np.testing.assert_allclose(buffer.returns[buffer.played], np.add(worked_out, values), rtol=1e-5)
 
@@ -100,8 +101,10 @@ def test_an_absent_agents_rows_count_in_no_mean():
     )
 
 
-@pytest.mark.parametrize("policy", ["MlpPolicy", "RecurrentPolicy", "SpikingPolicy"])
-@pytest.mark.parametrize("env", [Recall, partial(Noise, None, box(2), truncates=True)], ids=["masked", "continuous"])
+@pytest.mark.parametrize(
+    ("policy", "env"),
+    in_turns(["MlpPolicy", "RecurrentPolicy", "SpikingPolicy"], [Recall, partial(Noise, None, box(2), truncates=True)]),
+)
 def test_with_one_agent_the_updates_are_stateful_ppos(policy, env):
     networks = {"net_arch": [8], "activation_fn": "tanh", "normalize_values": False, "normalize_observations": True}
     networks |= {} if policy == "MlpPolicy" else {"lstm_hidden_size": 8, "skip_connection": False}
@@ -131,14 +134,14 @@ def test_only_a_centralised_critic_reads_the_others(centralized):
     (row, _), values = MultiAgentEnv(Mixed()).reset(), []
     for others in (0, 1):
         row[3:6] = others
-        values.append(model.rollout_buffer.values(model.policy.team.unpack(row[None]), model.policy.initial_state(1)))
+        values.append(model.rollout_buffer._values(model.game.observe(row[None]), model.policy.initial_state(1)))
     assert (values[0][0, 0] != values[1][0, 0]) == centralized
 
 
 @pytest.mark.slow
 def test_actors_and_critics_put_images_through_a_cnn():
     model = team(Screens, policy_kwargs=SMALL_CNN, n_steps=4).learn(4)
-    assert sum(getattr(each, "in_channels", 0) == 3 for each in model.policy.networks[0].modules()) == 1 + 3
+    assert sum(getattr(each, "in_channels", 0) == 3 for each in model.policy.groups[0].modules()) == 1 + 3
 
 
 @pytest.mark.slow

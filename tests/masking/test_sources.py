@@ -1,4 +1,3 @@
-import warnings
 from functools import partial
 
 import gymnasium as gym
@@ -101,8 +100,9 @@ def test_masks_of_the_wrong_layout_are_refused():
 
 def test_masks_cannot_serve_box_actions():
     model = small_model(with_mask([1], spaces.Box(-1, 1, (1,))))
-    with pytest.warns(UserWarning, match="Box actions cannot be masked"):
+    with pytest.raises(ValueError, match=r"Box actions cannot be masked.*use_masking=False"):
         model.learn(1)
+    assert model.learn(1, use_masking=False).num_timesteps == 32
     with pytest.raises(ValueError, match="Action masks need Discrete"):
         model.predict(np.zeros(3), action_masks=[1])
 
@@ -125,18 +125,11 @@ def test_a_mask_in_only_some_infos_is_refused(call):
         small_model(lambda: Forgetful(Recall("info", strict=False))).learn(32)
 
 
-def test_predict_warns_once_if_a_model_trained_with_masks_gets_none(tmp_path):
+def test_a_file_remembers_that_its_model_needs_masks(tmp_path):
     model = small_model(Recall).learn(32)
     model.save(tmp_path / "model")
-    model = type(model).load(tmp_path / "model")
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        model.predict(np.zeros(5), action_masks=np.ones(6))
-        assert not caught
-        model.predict(np.zeros(5))
-        model.predict(np.zeros(5))
-    assert [("trained with action masks" in str(warning.message), warning.filename) for warning in caught] == [
-        (True, __file__)
-    ]
+    with pytest.raises(ValueError, match="trained with action masks"):
+        type(model).load(tmp_path / "model").predict(np.zeros(5))
 
 
 @pytest.mark.parametrize("source", ["method", "info", "observation"])

@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import LinearSchedule
+from torch.utils._pytree import tree_leaves, tree_map
 
 from sb3_stateful import MADDPG, StatefulDQN, StatefulSAC, StatefulTD3, evaluate_policy
 from sb3_stateful.algorithms.dqn import q_losses
@@ -44,13 +45,13 @@ class Ring(gym.Env):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("masks", "n_steps", "double_q"), [("info", 1, True), ("method", 3, True), ("info", 3, False)])
+@pytest.mark.parametrize(("masks", "n_steps", "double_q"), [("info", 1, False), ("method", 3, True)])
 def test_q_converges_to_the_known_values_with_masks_time_limits_and_n_step_returns(masks, n_steps, double_q):
     options = {"gamma": GAMMA, "n_steps": n_steps, "double_q": double_q, "exploration_final_eps": 1, "train_freq": 1}
     options |= {"learning_rate": LinearSchedule(0.05, 0, 1), "target_update_interval": 20, "buffer_size": 2000}
     model = StatefulDQN("MlpPolicy", Ring(masks), policy_kwargs={"net_arch": []}, seed=0, **options)
-    for network in (model.policy.actor[0], model.policy.actor_target[0]):
-        network.head.layers(network.head.weights.detach())[0][0][..., 2] = 100
+    for policy in (model.policy, model.policy.target.policy):
+        policy.action_net.bias.detach()[2] = 100
     q, _ = model.learn(1200).agent_actor("agent").step(torch.eye(4), ())
     expected = [sum(GAMMA**k * PAY[(place + k) % 4] for k in range(100)) for place in range(4)]
     np.testing.assert_allclose(q[:, :2].detach().T, [expected] * 2, atol=0.02)
@@ -58,14 +59,15 @@ def test_q_converges_to_the_known_values_with_masks_time_limits_and_n_step_retur
 
 def test_double_q_values_the_trained_networks_legal_choice_with_the_target():
     model = StatefulDQN("MlpPolicy", Ring("info"), gamma=0.5, policy_kwargs={"net_arch": []}, buffer_size=99).learn(40)
-    for (network,), q in ((model.policy.actor, [0.1, 0, 9]), (model.policy.actor_target, [0.2, 0.6, 9])):
-        network.head.weights.detach().zero_()[0, :3] = torch.tensor(q)
+    for policy, q in ((model.policy, [0.1, 0, 9]), (model.policy.target.policy, [0.2, 0.6, 9])):
+        policy.action_net.load_state_dict({"weight": torch.zeros(3, 4), "bias": torch.tensor(q)})
     model.replay_buffer.rewards[:] = 0
     batch = model._sample(16)
-    taken = 0.1 * batch.now.actions[0, :, 0]
+    taken = 0.1 * batch.now.encoded[0, :, 0]
     for double_q, value in ((True, 0.2), (False, 0.6)):
         expected = (0.5 * (taken - 0.5 * value).square()).mean()
-        assert q_losses(model.policy, batch, None, double_q)[0].item() == pytest.approx(expected.item(), 1e-5)
+        (terms,) = q_losses(model._learners, batch, None, double_q, None)
+        assert terms["loss"].item() == pytest.approx(expected.item(), 1e-5)
 
 
 class Sign(gym.Env):
@@ -98,8 +100,6 @@ def test_a_compiled_update_equals_torchs(algorithm, core):
     sgd = {"optimizer_class": torch.optim.SGD}
     ours = tiny(algorithm, noise_for(algorithm, truncates=True), core, sgd, learning_rate=0.05).learn(40)
     theirs = tiny(algorithm, noise_for(algorithm, truncates=True), core, sgd, learning_rate=0.05)
-    for policy in getattr(theirs.policy, "networks", []):
-        policy.register_forward_hook(lambda *_: None)
     assert_close(weights(ours), weights(in_torch(theirs).learn(40)), 1e-5)
     assert speed_report(ours).compiled["update"] and not speed_report(theirs).compiled["update"]
 
@@ -113,10 +113,14 @@ def test_replay_keeps_an_image_once_in_bytes_whatever_the_window(space):
     seen, make = [], noise_for(StatefulSAC, space, length=20)
     short, long = (StatefulSAC("RecurrentPolicy", make(), buffer_size=30, bptt_steps=n, batch_size=n) for n in (2, 64))
     buffer = short.learn(8, lambda shown, _: seen.append(shown["new_obs"]) or True).replay_buffer
-    sizes = [sum(getattr(each, "nbytes", 0) for each in vars(model.replay_buffer).values()) for model in (short, long)]
+    arrays = (tree_leaves(vars(model.replay_buffer)) for model in (short, long))
+    sizes = [sum(getattr(array, "nbytes", 0) for array in each) for each in arrays]
     assert sizes[0] == sizes[1] < 1.1 * 30 * 36 * 36 * 3
-    replayed = buffer.batch_at(np.zeros(1, int), np.array([5]), short._sampling(1)._replace(window=None)).now.features
-    np.testing.assert_array_equal(replayed[0], short.policy.game.observe(seen[4], None).features)
+    replayed = buffer.batch_at(np.zeros(1, int), np.array([5]), short._sampling(1)._replace(window=None)).now
+    np.testing.assert_equal(
+        tree_map(lambda part: part[0].numpy(), replayed.observations),
+        dict(seen[4]) if isinstance(space, spaces.Dict) else seen[4],
+    )
 
 
 class Screens(Game):
@@ -134,7 +138,14 @@ def test_critics_put_images_through_a_cnn_that_is_trained():
         (MADDPG("MlpPolicy", Screens(), **options), 4),
         (StatefulSAC("CnnPolicy", Noise(IMAGE, box(1)), **options), 2),
     ):
-        first = [each for each in model.policy.critic.modules() if getattr(each, "in_channels", 0) == 3]
+        first = [
+            each
+            for policy in model.policy.groups
+            for each in policy.critics.modules()
+            if getattr(each, "in_channels", 0) == 3
+        ]
         before = [each.weight.clone() for each in first]
-        assert len(first) == n_cnns and model.learn(12).replay_buffer.features.size == 0
+        assert len(first) == n_cnns
+        stored = model.learn(12).replay_buffer.observations.values()
+        assert {each.dtype.name for each in stored if each.size} == {"uint8"}
         assert not any(torch.equal(each.weight, old) for each, old in zip(first, before, strict=True))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from sb3_stateful import MADDPG, MAPPO, StatefulDQN
+from sb3_stateful import MADDPG, StatefulDQN
 from tests.envs import Noise
 
 
@@ -15,12 +15,6 @@ def test_predict_takes_an_image_with_its_channels_first_or_last(shape, key):
     other = image.transpose((2, 0, 1) if shape[2] == 3 else (1, 2, 0))
     states = [model.predict({key: each} if key else each)[1] for each in (image, other, other[None])]
     np.testing.assert_equal(states[1:], [states[0]] * 2)
-
-
-@pytest.mark.parametrize("algorithm", [StatefulDQN, MADDPG, MAPPO])
-def test_cnn_policy_is_refused_where_it_would_get_no_cnn(algorithm):
-    with pytest.raises(ValueError, match="normalized_image=True"):
-        algorithm("CnnPolicy", Noise(spaces.Box(0, 1, (1, 40, 40))))
 
 
 def test_attention_sees_as_far_as_replay_trains_it_or_warns():

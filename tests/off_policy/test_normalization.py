@@ -4,10 +4,11 @@ import pytest
 from gymnasium import spaces
 
 from sb3_stateful import MATD3, StatefulDQN, StatefulSAC, StatefulTD3
-from sb3_stateful.export import export_torch
+from sb3_stateful.networks.q_critic import rows_of
 from tests.envs import Noise
+from tests.maddpg.games import Match, box
 
-FAR = spaces.Dict(x=spaces.Box(1000, 1004, (2,)), card=spaces.Discrete(3))
+FAR = spaces.Dict(card=spaces.Discrete(3), x=spaces.Box(1000, 1004, (2,)))
 SMALL = {"learning_starts": 290, "batch_size": 64, "bptt_steps": 2, "burn_in": 1, "train_freq": 1, "seed": 0}
 
 
@@ -15,24 +16,35 @@ def noise_for(algorithm):
     return Noise(FAR, None if algorithm is StatefulDQN else spaces.Box(-1, 1, (1,)))
 
 
-@pytest.mark.parametrize("algorithm", [StatefulDQN, StatefulSAC, StatefulTD3, MATD3])
+@pytest.mark.parametrize("algorithm", [StatefulDQN, StatefulSAC, StatefulTD3])
 @pytest.mark.slow
-def test_updates_acting_and_exports_see_a_box_at_mean_0_and_deviation_1(algorithm, tmp_path):
+def test_updates_and_acting_see_a_box_at_mean_0_and_deviation_1(algorithm, tmp_path):
     options = {"normalize_observations": True, "lstm_hidden_size": 4, "net_arch": [4]}
     model = algorithm("RecurrentPolicy", noise_for(algorithm), policy_kwargs=options, **SMALL).learn(300)
     batch = model._sample(2000)
-    for steps in (batch.now, batch.ahead):
-        x, card = steps.features[1].split([2, 3], 1)
-        assert set(card.unique().tolist()) <= {0, 1}
-        x = x[card.any(1)]
+    target = model.policy.target.policy
+    networks = [each for policy in (model.policy, target) for each in (policy.actor_network, *policy.critic_networks)]
+    for network in networks:
+        card, x = network.features(rows_of(batch.now.observations, slice(1, 2))).split([3, 2], 1)
+        assert set(card.unique().tolist()) == {0, 1}
         assert x.mean(0).abs().max() < 0.3 and (x.std(0) - 1).abs().max() < 0.2
     model.save(tmp_path / "model")
     observation = {"x": np.float32([1001, 1003]), "card": 1}
     states = [each.predict(observation)[1] for each in (model, algorithm.load(tmp_path / "model"))]
     np.testing.assert_equal(*states)
     assert np.abs(states[0][0]).max() < 0.99
-    if algorithm in (StatefulSAC, MATD3):  # One agent and a team are exported by two routes.
-        export_torch(model, tmp_path / "actor.pt2")  # This checks the file against predict.
+
+
+def test_a_team_learns_from_observations_at_mean_0_and_deviation_1_and_acts_on_the_same():
+    game = Match({"a": box(1), "b": box(1)}, delay=1, scale=4.0, offset=1000.0)
+    options = {"learning_starts": 290, "train_freq": 1, "policy_kwargs": {"normalize_observations": True}, "seed": 0}
+    model = MATD3("MlpPolicy", game, **options).learn(300)
+    features = model._sample(2000).now.observations[0]
+    assert features.mean(0).abs().max() < 0.3 and (features.std(0) - 1).abs().max() < 0.2
+    now = model._learners.normalized(model.replay_buffer.batch_at(*np.zeros((2, 1), int), model._sampling(1))).now
+    actions, _ = model.predict_agents({"b": model.replay_buffer.observations["floats"][0, 0, 2:]})
+    group = model._learners.groups[1]
+    assert actions["b"].item() == pytest.approx(group.replay(group.policy, now).distribution.mode().item(), abs=1e-2)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from torch import nn
 
 from sb3_stateful import StatefulDQN, StatefulSAC, StatefulTD3
-from sb3_stateful._options import option_defaults
+from sb3_stateful.networks.network import JoinedLinear
 from tests.algorithms import noise_for
 from tests.envs import Noise
 from tests.maddpg.games import Game
@@ -29,27 +29,30 @@ def linears(*modules):
 
 @torch.no_grad()
 def copy_into(network, layers):
-    for (bias, *matrices), (weight, its_bias) in zip(network.head.layers(network.head.weights), layers, strict=True):
-        bias.copy_(its_bias)
-        for matrix, part in zip(matrices, weight.T.split([each.shape[1] for each in matrices]), strict=True):
-            matrix.copy_(part)
+    hidden, output = network.layers
+    for layer, (weight, bias) in zip([*hidden[::2], output], layers, strict=True):
+        parts = layer.parts if isinstance(layer, JoinedLinear) else [layer]
+        parts[0].bias.copy_(bias)
+        for part, columns in zip(parts, weight.split([part.in_features for part in parts], 1), strict=True):
+            part.weight.copy_(columns)
 
 
 def take_weights(ours, theirs):
     with torch.no_grad():  # or a target network could stand in for its source
         for weight in theirs.parameters():
             weight += 0.1 * torch.randn_like(weight)
+    target = ours.target.policy
     if hasattr(theirs, "q_net"):
-        pairs = [(ours.actor[0], linears(theirs.q_net)), (ours.actor_target[0], linears(theirs.q_net_target))]
+        pairs = [(ours.actor_network, linears(theirs.q_net)), (target.actor_network, linears(theirs.q_net_target))]
     else:
         twins = [*theirs.critic.q_networks, *theirs.critic_target.q_networks]
-        pairs = list(zip([*ours.critic, *ours.critic_target], map(linears, twins), strict=True))
+        pairs = list(zip([*ours.critic_networks, *target.critic_networks], map(linears, twins), strict=True))
         actor = linears(theirs.actor)
         if hasattr(theirs, "actor_target"):
-            pairs.append((ours.actor_target[0], linears(theirs.actor_target)))
+            pairs.append((target.actor_network, linears(theirs.actor_target)))
         else:
             actor[-2:] = [tuple(map(torch.cat, zip(*actor[-2:], strict=True)))]
-        pairs.append((ours.actor[0], actor))
+        pairs.append((ours.actor_network, actor))
     for pair in pairs:
         copy_into(*pair)
 
@@ -78,9 +81,9 @@ def test_each_loss_equals_sb3s_over_several_updates(algorithm, options, monkeypa
 
     def same_batch(*_, **__):
         batch = ours._last_batch
-        actions = batch.now.actions[0].argmax(1, True) if algorithm is StatefulDQN else batch.now.actions[0]
+        actions = batch.now.actions[0].long() if algorithm is StatefulDQN else batch.now.actions[0]
         dones, rewards = (batch.discounts == 0).float().view(-1, 1), batch.returns.view(-1, 1)
-        return ReplayBufferSamples(batch.now.features[0], actions, batch.ahead.features[0], dones, rewards)
+        return ReplayBufferSamples(batch.now.observations[0], actions, batch.ahead.observations[0], dones, rewards)
 
     theirs.replay_buffer.sample, theirs._current_progress_remaining = same_batch, 0
     for _ in range(4):
@@ -92,17 +95,20 @@ def test_each_loss_equals_sb3s_over_several_updates(algorithm, options, monkeypa
 
 @each_algorithm
 def test_defaults_without_memory_are_sb3s_and_every_other_argument_is_refused_by_name(algorithm):
-    ours, theirs = option_defaults(algorithm), inspect.signature(STOCK[algorithm]).parameters
-    assert {name: theirs[name].default for name in ours if name in theirs}.items() <= ours.items()
+    ours, theirs = (inspect.signature(each).parameters for each in (algorithm, STOCK[algorithm]))
     make = noise_for(algorithm)
-    model, stock = (each("MlpPolicy", make(), buffer_size=10) for each in (algorithm, STOCK[algorithm]))
+    model, stock = (each("MlpPolicy", make(), device="cpu") for each in (algorithm, STOCK[algorithm]))
+    for name in ours.keys() & theirs.keys() - {"policy", "env", "device"}:
+        assert (getattr(model.config, name) or None) in (theirs[name].default or None, (theirs[name].default, "step"))
     assert len(model.policy.parameters_to_vector()) == len(stock.policy.parameters_to_vector()) + (
         algorithm is StatefulSAC
     )
-    for name in theirs.keys() - ours.keys() - {"policy", "env"}:
+    for name in theirs.keys() - ours.keys() - {"_init_setup_model"}:
         algorithm("MlpPolicy", make(), buffer_size=10, **{name: theirs[name].default})
-        with pytest.raises(ValueError, match=f"does not support {name}="):
-            algorithm("MlpPolicy", make(), **{name: {"a": 1} if name.endswith("kwargs") else 4})
+        with pytest.raises(ValueError, match=f"{name} must be left out"):
+            algorithm("MlpPolicy", make(), **{name: 4})
+    with pytest.raises(ValueError, match="replay_buffer_kwargs may only hold"):
+        algorithm("MlpPolicy", make(), replay_buffer_kwargs={"a": 1})
 
 
 @each_algorithm
@@ -123,5 +129,5 @@ def test_dqn_explores_on_sb3s_schedule_and_moves_its_target_at_the_interval():
     np.testing.assert_allclose(rates[StatefulDQN][1:], rates[DQN][1:])
     model = StatefulDQN("MlpPolicy", Noise(), **options)
     targets = []
-    model.learn(32, lambda *_: targets.append(model.policy.actor_target[0].head.weights.sum().item()) or True)
+    model.learn(32, lambda *_: targets.append(model.policy.target.policy.action_net.weight.sum().item()) or True)
     assert np.flatnonzero(np.diff(targets)).tolist() == [9, 19, 29]

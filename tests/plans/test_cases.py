@@ -42,7 +42,7 @@ class Holder(nn.Module):
 
 @pytest.fixture
 def any_module(monkeypatch):
-    monkeypatch.setattr(planner, "obstacle_in", lambda _: None)
+    monkeypatch.setattr(planner, "obstacle_in", lambda *_: None)
 
 
 @pytest.fixture

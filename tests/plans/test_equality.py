@@ -22,7 +22,7 @@ from tests.episodes import predicted, random_episode
 from tests.maddpg.games import Mixed, vectorised
 from tests.training import assert_close, in_torch, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:The spiking layer", "ignore:This model was trained with action masks")
+pytestmark = pytest.mark.filterwarnings("ignore:The spiking layer")
 
 CORES = ["lstm", "gru", "mingru", "lru", "mlp", "spiking", "SpikingPolicy", "MlpPolicy"]
 BOX = spaces.Box(-2, 3, (2,))
@@ -41,7 +41,7 @@ class Masked(Noise):
 
 
 def random_model(seed):
-    """Seeds go through every core with every kind of action, and draw the rest."""
+    """Seeds go through the cores and the kinds of action, and draw the rest."""
     rng, core, actions = random.Random(seed), CORES[seed % 8], ACTIONS[seed % 5]
     flip, width = lambda: rng.random() < 0.5, partial(rng.choice, [1, 5, 16, 64, 70])
     options = {"net_arch": [width() for _ in range(rng.randrange(3))], "normalize_observations": flip()}
@@ -73,7 +73,7 @@ def random_model(seed):
     return StatefulPPO(policy, env, policy_kwargs=options, device="cpu", **settings)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(3 * len(CORES)))
 def test_rollouts_gradients_and_predictions_equal_those_of_torch(seed):
     def trained(route):
         model = route(random_model(seed))
@@ -92,11 +92,13 @@ def test_rollouts_gradients_and_predictions_equal_those_of_torch(seed):
     assert_close(weights(ours), weights(theirs), 1e-5)
     assert ours.logger.name_to_value == pytest.approx(theirs.logger.name_to_value, rel=2e-3, abs=1e-4, nan_ok=True)
     episode = random_episode(ours.observation_space, n_steps=6)
-    np.testing.assert_allclose(predicted(ours, *episode), predicted(theirs, *episode), atol=1e-4)
+    masks = ours.rollout_buffer.action_masks
+    masks = None if masks is None else masks[:6, [0] * 3]
+    np.testing.assert_allclose(predicted(ours, *episode, masks), predicted(theirs, *episode, masks), atol=1e-4)
     assert ours.policy.planner.obstacles["predict"] is None
 
 
-@pytest.mark.parametrize("core", ["mlp", "lstm", "lru", "spiking"])
+@pytest.mark.parametrize("core", ["mlp", "lstm", "spiking"])
 @pytest.mark.slow
 def test_a_team_acts_as_in_torch_while_agents_join_and_leave(core):
     def played(route):

@@ -12,18 +12,24 @@ from stable_baselines3.common.utils import LinearSchedule
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sb3_stateful import MAPPO, MATD3, StatefulPPO
+from sb3_stateful import MAPPO, MATD3, StatefulDQN, StatefulPPO, StatefulSAC
 from sb3_stateful.algorithms import ppo_update as ppo
 from sb3_stateful.diagnostics import speed_report
 from sb3_stateful.kernels import backend
 from sb3_stateful.plans import graphs
 from sb3_stateful.plans.planner import planners_in
-from tests.algorithms import each_algorithm, noise_for, some_pairs, takes, tiny
+from tests.algorithms import ALGORITHMS, noise_for, takes, tiny
 from tests.envs import Noise, Recall
+from tests.grids import in_turns
 from tests.maddpg.games import Mixed, vectorised
 from tests.training import assert_close, logged, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:The spiking layer", "error:cuda_graphs cannot capture")
+
+# An SnnTorchCore reads a value at each call, so it cannot be captured.
+PAIRS = in_turns(ALGORITHMS, ["lstm", "gru", "mingru", "lru", "mlp", "attention", "spiking", "adaptive"])
+# Each of the other algorithms has the update of one of these.
+each_update = pytest.mark.parametrize("algorithm", [StatefulPPO, MATD3, StatefulSAC, StatefulDQN])
 
 
 class Operators(TorchDispatchMode):
@@ -83,14 +89,12 @@ def assert_equals_eager(make, **options):
     return ours
 
 
-@some_pairs
+@pytest.mark.parametrize(("algorithm", "core"), PAIRS)
 def test_replays_on_new_data_equal_eager_steps_under_schedules(algorithm, core, device):
-    if core == "snntorch":
-        pytest.skip("an SnnTorchCore reads a value at each call")
     model = assert_equals_eager(partial(trained, algorithm, device), core=core)
     assert speed_report(model).compiled == {"acting": True, "update": True}
-    (planner,) = planners_in(model.policy)
-    replayed = {key[0] for key, (_, graph) in planner._graphs.items() if graph._replay is not None}
+    captured = [pair for planner in planners_in(model.policy) for pair in planner._graphs.items()]
+    replayed = {key[0] for key, (_, graph) in captured if graph._replay is not None}
     assert replayed >= {"acting", "update", "step", *["refresh"] * (algorithm is StatefulPPO)}
 
 
@@ -102,7 +106,7 @@ def test_gsde_with_target_kl_and_a_team_whose_agents_leave_equal_eager_steps(dev
     )
 
 
-@each_algorithm
+@each_update
 def test_a_steered_firing_penalty_is_an_input_of_the_graph(algorithm, device):
     assert_equals_eager(
         partial(trained, algorithm, device),
@@ -112,7 +116,7 @@ def test_a_steered_firing_penalty_is_an_input_of_the_graph(algorithm, device):
     )
 
 
-@each_algorithm
+@each_update
 def test_weights_and_settings_that_change_after_the_capture_take_effect(algorithm, device):
     def between(model):
         model.set_parameters(tiny(algorithm, env_for(algorithm), seed=5, device=device).learn(16).get_parameters())
@@ -159,7 +163,7 @@ def test_a_model_that_cannot_be_captured_says_why_and_trains_without(options, re
         assert logged(model, "train/n_updates") == 8
 
 
-@each_algorithm
+@each_update
 def test_a_step_that_is_not_finite_is_skipped_in_a_graph_too(algorithm, device):
     model = trained(algorithm, device, True)
     before = weights(model)
@@ -170,7 +174,7 @@ def test_a_step_that_is_not_finite_is_skipped_in_a_graph_too(algorithm, device):
     assert weights(model).isfinite().all() and (algorithm is not StatefulPPO or torch.equal(weights(model), before))
 
 
-@each_algorithm
+@each_update
 def test_on_the_cpu_the_option_gets_a_warning_and_its_file_opens_without_one(algorithm, recwarn):
     with pytest.warns(UserWarning, match="cuda_graphs has no effect, because the model is on the device cpu"):
         tiny(algorithm, cuda_graphs="yes").learn(16).save(file := io.BytesIO())

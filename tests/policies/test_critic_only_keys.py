@@ -62,7 +62,7 @@ def test_critic_learns_a_value_that_only_its_key_reveals():
     [
         (SPACE, {"critic_only_keys": ["secert"]}, r"secert.*keys are \['secret', 'seen'\]"),
         (SPACE, {"critic_only_keys": ["secret", "seen"]}, "some, but not all"),
-        (SPACE["seen"], {}, "Dict observation"),
+        (SPACE["seen"], {}, r"secret.*keys are \[\]"),
         (SPACE, {"shared_lstm": True, "enable_critic_lstm": False}, "Use enable_critic_lstm=True"),
     ],
 )

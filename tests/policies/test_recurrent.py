@@ -50,13 +50,13 @@ CRITICS = {
 def assert_replays_and_trains(model):
     """With a learning rate of 0, every minibatch of either algorithm must reproduce the rollout."""
     model.lr_schedule = lambda _: 0
-    model.learn(64)
+    model.learn(2 * model.n_steps * model.n_envs)
     assert abs(logged(model, "train/approx_kl")) < 1e-6
     assert logged(model, "train/clip_fraction") == 0
     assert logged(model, "train/replay_error") < 1e-5 if isinstance(model, StatefulPPO) else True
     before = copy.deepcopy(model.policy)
     model.lr_schedule = lambda _: 1e-3
-    model.learn(32)
+    model.learn(1)
     assert weights(model).isfinite().all()
     for (name, old), new in zip(before.named_parameters(), model.policy.parameters(), strict=True):
         assert not old.equal(new), f"{name} did not train"
@@ -65,7 +65,7 @@ def assert_replays_and_trains(model):
 @pytest.mark.parametrize(("algorithm", "policy", "name"), covering([StatefulPPO, RecurrentPPO], POLICIES, OBSERVATIONS))
 def test_every_observation_space_trains(policy, algorithm, name):
     env = partial(Noise, OBSERVATIONS[name], truncates=True)
-    model = small_model(env, policy=policy, algorithm=algorithm, n_epochs=1)
+    model = small_model(env, policy=policy, algorithm=algorithm, n_steps=8, n_epochs=1)
     assert_replays_and_trains(model)
     assert model.predict(OBSERVATIONS[name].sample())[0].shape == ()
 
@@ -73,7 +73,7 @@ def test_every_observation_space_trains(policy, algorithm, name):
 @pytest.mark.parametrize(("algorithm", "policy", "name"), covering([StatefulPPO, RecurrentPPO], POLICIES, ACTIONS))
 def test_every_action_space_trains_and_is_covered(policy, algorithm, name):
     space, options = ACTIONS[name]
-    model = small_model(partial(Noise, None, space), policy=policy, algorithm=algorithm, **options)
+    model = small_model(partial(Noise, None, space), policy=policy, algorithm=algorithm, n_epochs=1, **options)
     assert_replays_and_trains(model)
     taken = np.concatenate(model.env.get_attr("actions"))
     if isinstance(space, spaces.Box):
@@ -84,11 +84,18 @@ def test_every_action_space_trains_and_is_covered(policy, algorithm, name):
     assert space.contains(model.predict(np.zeros(3))[0])
 
 
+@pytest.mark.parametrize("space", [spaces.MultiBinary([2, 3]), spaces.MultiDiscrete([[2, 3, 2], [4, 2, 3]])], ids=str)
+def test_a_discrete_action_may_have_several_dimensions(space):
+    model = small_model(partial(Noise, None, space))
+    assert_replays_and_trains(model)
+    assert space.contains(model.predict(np.zeros(3))[0])
+
+
 @pytest.mark.parametrize(("algorithm", "policy", "critic"), covering([StatefulPPO, RecurrentPPO], POLICIES, CRITICS))
 def test_every_critic_mode_replays_its_values(policy, algorithm, critic):
-    model = small_model(policy=policy, algorithm=algorithm, policy_kwargs=CRITICS[critic], batch_size=None)
+    model = small_model(policy=policy, algorithm=algorithm, policy_kwargs=CRITICS[critic], n_steps=8, n_epochs=1)
     model.lr_schedule = lambda _: 0
-    buffer = model.learn(64).rollout_buffer
+    buffer = model.learn(32).rollout_buffer
     assert logged(model, "train/value_loss") == pytest.approx(np.mean(buffer.advantages**2), rel=1e-4)
     assert_replays_and_trains(model)
 
@@ -120,9 +127,7 @@ class TestUnderBothAlgorithms:
 def test_layers_envs_and_units_are_never_confused(algorithm, core, sizes):
     n_envs, width = sizes
     options = {"core": core, "lstm_hidden_size": width, "n_lstm_layers": None if core is Elman else 2}
-    assert_replays_and_trains(
-        small_model(n_envs=n_envs, policy=RecurrentPolicy, algorithm=algorithm, policy_kwargs=options)
-    )
+    assert_replays_and_trains(small_model(Noise, n_envs, RecurrentPolicy, algorithm, options, n_epochs=1))
 
 
 class Extractor(BaseFeaturesExtractor):
@@ -182,7 +187,7 @@ def test_an_algorithm_without_state_is_told_what_to_use(policy, algorithm):
         ({"core_kwargs": {"hiden_size": 8}}, "Did you mean 'hidden_size'"),
         ({"core_kwargs": {"hidden_size": 9}}, "given twice"),
         ({"lstm_kwargs": {"bidirectional": True}}, "no option 'bidirectional'"),
-        ({"lstm_hidden_size": 0}, "hidden_size must be at least 1"),
+        ({"lstm_hidden_size": 0}, "lstm_hidden_size must be greater than or equal to 1, but got 0"),
         ({"shared_lstm": True}, "enable_critic_lstm=False"),
         ({"activation_fn": "rel"}, "activation_fn must be"),
         ({"net_arch": {"actor": [8]}}, "net_arch"),
@@ -197,9 +202,7 @@ def test_a_bad_option_is_named(options, message):
 @pytest.mark.parametrize(
     "spaces_",
     [
-        (spaces.Tuple([spaces.Discrete(2)] * 2), None),
         (spaces.MultiDiscrete([[2, 2], [2, 2]]), None),
-        (None, spaces.MultiBinary([2, 2])),
         (None, spaces.Dict(a=spaces.Discrete(2))),
     ],
 )

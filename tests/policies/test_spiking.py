@@ -175,7 +175,7 @@ def test_the_bounds_of_an_image_are_refused_because_its_pixels_are_scaled():
     ("options", "message"),
     [
         ({"tick": 2}, "Did you mean 'ticks'"),
-        ({"ticks": 0}, "ticks must be at least 1"),
+        ({"ticks": 0}, "ticks must be greater than or equal to 1, but got 0"),
         ({"encoder": "poisson"}, "encoder must be one of"),
         ({"core": "lstm"}, "core must be one of"),
         ({"core_kwargs": {"betas": 0.5}}, "Did you mean 'beta'"),

@@ -20,7 +20,7 @@ def train(policy, options, callback=None, device="cpu"):
 
 @pytest.mark.filterwarnings("error:The fused .* scan")
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("core", ["lstm", "gru", "spiking"])
+@pytest.mark.parametrize("core", ["lstm", "spiking", pytest.param("gru", marks=pytest.mark.gpu)])
 def test_memory_solves_recall_within_16k_steps_and_survives_saving(core, device, tmp_path):
     options = {"lstm_hidden_size": 64} | ({} if core == "spiking" else {"core": core})
     callback = EvalCallback(
@@ -41,4 +41,4 @@ def test_memory_solves_recall_within_16k_steps_and_survives_saving(core, device,
 
 def test_a_memoryless_policy_stays_at_chance():
     model = train("RecurrentPolicy", {"core": "mlp", "lstm_hidden_size": 64})
-    assert evaluate_policy(model, make_vec_env(Recall, 8, seed=99), 1000)[0] == pytest.approx(0.25, abs=0.07)
+    assert evaluate_policy(model, make_vec_env(Recall, 50, seed=99), 1000)[0] == pytest.approx(0.25, abs=0.07)

@@ -118,8 +118,8 @@ def test_the_advantages_of_a_users_buffer_are_those_that_are_learned_from():
 
 
 @pytest.mark.parametrize("name", ["forward", "evaluate_actions", "predict_values"])
-def test_an_override_that_would_not_be_called_gets_a_warning_with_directions(name):
-    with pytest.warns(UserWarning, match=f"Mine overrides {name}, which StatefulPPO does not call.*override unroll"):
+def test_an_override_that_would_not_be_called_is_refused_with_directions(name):
+    with pytest.raises(ValueError, match=f"Mine overrides {name}, which this algorithm does not call.*override unroll"):
         small_model(policy=type("Mine", (RecurrentPolicy,), {name: lambda *_: None}))
 
 

@@ -97,34 +97,50 @@ def test_an_extra_loss_equal_to_the_entropy_bonus_trains_as_that_does_and_is_log
     assert logged(ours, "train/loss") == pytest.approx(logged(expected, "train/loss"), rel=1e-4)
 
 
-class WithHead(RecurrentPolicy):
+class WithPredictor(RecurrentPolicy):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        self.head = nn.Linear(8, 3)
+        self.predictor = nn.Linear(8, 3)
 
 
 class Reconstructing(StatefulPPO):
     def _setup_model(self):
         super()._setup_model()
-        if not hasattr(self.policy, "head"):
-            self.policy.head = nn.Linear(8, 3)
+        if not hasattr(self.policy, "predictor"):
+            self.policy.predictor = nn.Linear(8, 3)
 
     def extra_loss(self, batch, output):
-        return ((self.policy.head(output.features) - batch.observations).square().mean(2) * batch.weights).sum()
+        errors = self.policy.predictor(output.features) - batch.observations
+        return (errors.square().mean(2) * batch.weights).sum()
 
 
-@pytest.mark.parametrize("policy", [RecurrentPolicy, WithHead])
+@pytest.mark.parametrize("policy", [RecurrentPolicy, WithPredictor])
 @pytest.mark.slow
-def test_a_subclasss_head_is_trained_and_saved_with_its_moments(policy):
+def test_a_subclasss_layer_is_trained_and_saved_with_its_moments(policy):
     model = small_model(policy=policy, algorithm=Reconstructing)
-    before = model.policy.head.weight.clone()
+    before = model.policy.predictor.weight.clone()
     model.learn(32).save(file := io.BytesIO())
     fresh = small_model(policy=policy, algorithm=Reconstructing, seed=1)
     fresh.set_parameters(file)
     for other in (Reconstructing.load(file, Noise(), device="cpu"), fresh):
-        assert torch.equal(head := other.policy.head.weight, model.policy.head.weight) and not torch.equal(head, before)
-        assert other.policy.optimizer.state[head]["step"] == 4
-        assert not torch.equal(other.learn(32).policy.head.weight, model.policy.head.weight)
+        weight = other.policy.predictor.weight
+        assert torch.equal(weight, model.policy.predictor.weight) and not torch.equal(weight, before)
+        assert other.policy.optimizer.state[weight]["step"] == 4
+        assert not torch.equal(other.learn(32).policy.predictor.weight, model.policy.predictor.weight)
+
+
+NAME_IS_TAKEN = pytest.mark.xfail(reason="the policy keeps its own head under this name", strict=True)
+
+
+@pytest.mark.parametrize("name", ["target", "critics", pytest.param("head", marks=NAME_IS_TAKEN)])
+def test_a_users_layer_may_have_a_common_name(name):
+    model = small_model()
+    layer = nn.Linear(8, 3)
+    before = layer.weight.clone()
+    setattr(model.policy, name, layer)
+    model.extra_loss = lambda batch, output: layer(output.features).square().mean()
+    model.learn(32)
+    assert not torch.equal(layer.weight, before)
 
 
 def test_a_head_that_nothing_trains_and_a_loss_that_is_no_scalar_are_named():
@@ -154,7 +170,8 @@ def test_the_statistics_are_those_of_all_rollouts_and_replay_stays_exact():
     rows = np.concatenate(seen).reshape(-1, 2)
     obs = {"far": torch.tensor(rows), "fixed": torch.full((96, 1), 8.0), "cell": torch.ones(96)}
     features = model.policy.actor_features(obs | {"action_mask": torch.ones(96, 3)})
-    expected = np.c_[np.tile([1, 1, 1, 0, 1, 0], (96, 1)), (rows - rows.mean(0)) / rows.std(0), np.ones(96)]
+    # A feature that has never varied is measured in its own size.
+    expected = np.c_[np.tile([1, 1, 1, 0, 1, 0], (96, 1)), (rows - rows.mean(0)) / rows.std(0), np.full(96, 1 / 7)]
     np.testing.assert_allclose(features, expected[:, [6, 7, 8, 3, 4, 5, 0, 1, 2]], atol=1e-4)
 
 
@@ -174,5 +191,5 @@ def test_the_statistics_are_saved_and_exported():
 
 
 def test_stock_recurrent_ppo_is_told_that_it_does_not_move_the_statistics():
-    with pytest.warns(UserWarning, match="normalize_observations has no effect"):
+    with pytest.raises(ValueError, match=r"normalize_observations.*need StatefulPPO"):
         small_model(policy=RecurrentPolicy, algorithm=RecurrentPPO, policy_kwargs=NORMALIZING).learn(32)

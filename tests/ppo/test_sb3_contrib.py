@@ -8,9 +8,11 @@ import torch
 from gymnasium import spaces
 from sb3_contrib import RecurrentPPO
 from sb3_contrib.ppo_recurrent import CnnLstmPolicy, MlpLstmPolicy, MultiInputLstmPolicy
+from stable_baselines3.common.distributions import DiagGaussianDistribution, StateDependentNoiseDistribution
 
 from sb3_stateful import StatefulPPO
 from sb3_stateful._options import option_names
+from sb3_stateful.networks.distributions import Choices
 from tests.envs import Noise
 from tests.training import assert_close, collect, logged, small_model
 
@@ -37,8 +39,10 @@ def test_loss_and_gradients_equal_sb3_contribs(name, monkeypatch):
     for _ in range(2):
         their_buffer = collect(theirs)
         script = iter(torch.as_tensor(their_buffer.actions))
-        monkeypatch.setattr(type(ours.policy.action_dist), "sample", lambda _, script=script: next(script))
+        for distribution in (Choices, DiagGaussianDistribution, StateDependentNoiseDistribution):
+            monkeypatch.setattr(distribution, "sample", lambda _, script=script: next(script))
         our_buffer = collect(ours)
+        monkeypatch.undo()
         for field in ("observations", "episode_starts", "rewards", "values", "log_probs", "advantages", "returns"):
             np.testing.assert_allclose(getattr(our_buffer, field), getattr(their_buffer, field), rtol=1e-4, atol=1e-5)
 
@@ -65,7 +69,7 @@ def test_arguments_have_the_same_order_and_defaults():
     ours, theirs = (algorithm("MlpLstmPolicy", Noise(), 1e-3, 64) for algorithm in (StatefulPPO, RecurrentPPO))
     plain = [name for name in option_names(RecurrentPPO) if isinstance(vars(theirs).get(name, ()), int | float | None)]
     assert {"n_steps", "batch_size", "gamma"} <= set(plain)
-    assert [vars(ours)[name] for name in plain] == [vars(theirs)[name] for name in plain]
+    assert [getattr(ours, name) for name in plain] == [vars(theirs)[name] for name in plain]
     assert option_names(StatefulPPO)[: len(option_names(RecurrentPPO))] == option_names(RecurrentPPO)
 
 
@@ -83,9 +87,12 @@ def test_arguments_have_the_same_order_and_defaults():
 def test_its_policies_mean_the_same_networks(policy, space):
     ours, theirs = (algorithm(policy, Noise(space)).policy for algorithm in (StatefulPPO, RecurrentPPO))
     assert sorted(p.shape for p in ours.parameters()) == sorted(p.shape for p in theirs.parameters())
-    assert ours.lstm_hidden_state_shape == theirs.lstm_hidden_state_shape
+    assert [part.shape for part in ours.predict(space.sample())[1]] == [theirs.lstm_hidden_state_shape] * 2
 
 
-def test_a_subclass_of_its_policy_is_shown_the_way_over():
-    with pytest.raises(ValueError, match=r"Subclass sb3_stateful\.RecurrentPolicy"):
-        StatefulPPO(type("Mine", (MlpLstmPolicy,), {}), Noise())
+def test_a_subclass_of_its_policy_that_only_sets_options_keeps_its_lstm():
+    class Narrow(MlpLstmPolicy):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs, lstm_hidden_size=5)
+
+    assert [part.shape for part in StatefulPPO(Narrow, Noise()).predict(np.zeros(3))[1]] == [(1, 1, 5)] * 2

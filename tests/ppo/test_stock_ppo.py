@@ -66,7 +66,7 @@ def test_a_seed_gives_its_weights_and_its_rollout_gives_its_update(owner, name):
         assert logged(ours, key) == pytest.approx(value, rel=2e-3, abs=1e-4), key
 
 
-@pytest.mark.filterwarnings("ignore:You have specified a mini-batch size", "ignore:This model was trained with action")
+@pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
 @pytest.mark.parametrize(("owner", "name"), PAIRS)
 @pytest.mark.slow
 def test_its_checkpoint_gives_its_actions_and_trains_on_with_its_moments(owner, name):
@@ -85,7 +85,7 @@ def test_its_checkpoint_gives_its_actions_and_trains_on_with_its_moments(owner, 
         )
         moments = [model.policy.optimizer.state[model.policy.value_net.weight]["exp_avg"] for model in (ours, theirs)]
         assert torch.equal(*moments)
-    assert type(loaded.policy) is FeedForwardPolicy and loaded.policy.as_actor().uses_masks == (owner is MaskablePPO)
+    assert type(loaded.policy) is FeedForwardPolicy and (loaded.policy.masking > 0) == (owner is MaskablePPO)
     loaded.learn(20, reset_num_timesteps=False).save(file := io.BytesIO())
     assert StatefulPPO.load(file)._n_updates == 4
 
@@ -106,7 +106,7 @@ def test_only_what_is_left_out_takes_stock_ppos_default():
     assert [getattr(ours, name) for name in names] == [getattr(stock, name) for name in names]
     given = StatefulPPO("MlpPolicy", Noise(), n_steps=128)
     assert (given.n_steps, given.batch_size, given.bptt_steps) == (128, 64, 1)
-    with pytest.raises(ValueError, match="without memory has no option 'lstm_hidden_size'"):
+    with pytest.raises(ValueError, match="FeedForwardPolicy has no option 'lstm_hidden_size'"):
         StatefulPPO("MlpPolicy", Noise(), policy_kwargs={"lstm_hidden_size": 4})
 
 
@@ -147,7 +147,6 @@ def test_an_mlp_core_is_initialised_as_stock_ppos_layers_are():
         assert not layer.bias.any()
 
 
-@pytest.mark.filterwarnings("ignore:This model was trained with action")
 @pytest.mark.parametrize("name", [*CASES, "mlp core"])
 def test_a_model_acts_the_same_with_memory_until_it_learns_to_use_it(name):
     if name == "mlp core":
