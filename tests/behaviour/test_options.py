@@ -106,7 +106,7 @@ def test_an_option_changed_between_calls_takes_effect_or_gets_a_warning(algorith
     with pytest.warns(UserWarning, match="Changing stats_window_size has no effect.*give it to load"):
         model.stats_window_size = 5
     assert reloaded(model, stats_window_size=3).ep_info_buffer.maxlen == 3
-    with pytest.raises(ValueError, match="no option 'gama'. Did you mean 'gamma'"):
+    with pytest.raises(ValueError, match=r"no option 'gama'. Did you mean 'gamma'"):
         reloaded(model, gama=0.5)
 
 
