@@ -12,8 +12,8 @@ ROOT = Path(sb3_stateful.__file__).parent
 LEVELS = [
     ["kernels"],
     ["cores", "masking"],
-    ["envs", "wrappers"],
-    ["data", "plans"],
+    ["envs"],
+    ["data", "plans", "wrappers"],
     ["networks"],
     ["compat"],
     ["policies", "training"],

@@ -257,7 +257,6 @@ NOT_CAPTURED = ["fused snntorch core", "other snntorch core", "own core"]
 @pytest.mark.filterwarnings("ignore:The spiking layer")
 @pytest.mark.parametrize("run", [run for run in RUNS if run not in NOT_CAPTURED])
 def test_what_a_cuda_graph_captures_neither_reads_nor_copies_from_the_host(run, pretend_gpu, monkeypatch):
-    """A function's first call runs as it would without graphs, so this finds that route's stray tensors too."""
     monkeypatch.setattr(graphs, "_WARM_UP", 1)
     monkeypatch.setattr(graphs, "serves", lambda _: True)
     monkeypatch.setattr(graphs, "capture", lambda run, _: (lambda: None, run()))
@@ -270,7 +269,6 @@ def test_what_a_cuda_graph_captures_neither_reads_nor_copies_from_the_host(run, 
         "update",
         "step",
     }
-    assert "wait" not in "".join(" ".join(pretend_gpu.events).split("step")[1:-1])
 
 
 def waits_between_steps(events):
@@ -280,7 +278,7 @@ def waits_between_steps(events):
 
 
 @pytest.mark.filterwarnings("ignore:The spiking layer")
-@pytest.mark.parametrize("run", [*NOT_CAPTURED, "every loss term", "gSDE"])
+@pytest.mark.parametrize("run", RUNS)
 @pytest.mark.slow
 def test_learning_leaves_no_tensor_on_the_cpu_and_no_minibatch_waits(run, pretend_gpu):
     with pretend_gpu:

@@ -8,6 +8,7 @@ The functions are the methods that it calls, with its signatures, in terms of a 
 """
 
 import math
+from collections import deque
 from typing import Any, NamedTuple
 
 import torch
@@ -87,6 +88,21 @@ class _Rows:
         return rows.unflatten(0, (-1, self._n_sequences)).transpose(0, 1).flatten(0, 1)
 
 
+class Played:
+    """What a stock algorithm has acted on. It moves the normaliser only once it has been learned from, since a rollout
+    must be replayed under the statistics that it was played with."""
+
+    def __init__(self) -> None:
+        self.steps: deque[Any] = deque(maxlen=4096)  # A caller that only acts must not fill the memory.
+        self.is_learned_from = False
+
+    def add(self, policy: Any, obs: Any) -> None:
+        while self.is_learned_from and self.steps:
+            policy.normalizer.update(self.steps.popleft())
+        self.is_learned_from = False
+        self.steps.append(tree_map(Tensor.clone, policy.tracked(obs)))
+
+
 def forward(
     policy: Any,
     obs: Any,
@@ -98,6 +114,8 @@ def forward(
     """Without states, a policy that has no memory answers as stock PPO's does."""
     if lstm_states is None and policy.has_memory:
         raise ValueError(WRONG_ALGORITHM.format(type(policy).__name__))
+    if policy.normalizer is not None:
+        policy._played.add(policy, obs)
     output, rows = _run(policy, obs, lstm_states, episode_starts, _masks(policy, obs, action_masks))
     actions = policy.head.actions.to_env(output.distribution.get_actions(deterministic), clip=False)
     log_prob = output.distribution.log_prob(policy.head.actions.from_env(actions).float())
@@ -141,12 +159,12 @@ def evaluate_actions(
     episode_starts: Any = None,
     action_masks: Any = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    counts = (count for name, count in policy.named_buffers() if name.endswith(("parts.0.count", "value_scale.count")))
-    if policy.training and lstm_states is not None and not all(counts):
-        raise ValueError(
-            "normalize_observations and normalize_values need StatefulPPO, since RecurrentPPO does not move their "
-            "statistics. Use it, or VecNormalize."
-        )
+    if policy.training:
+        policy._played.is_learned_from = True
+        if lstm_states is not None and policy.value_scale is not None and not policy.value_scale.count:
+            raise ValueError(
+                "normalize_values needs StatefulPPO, since RecurrentPPO hides its returns from the policy."
+            )
     layout = policy.head.actions.layout
     if action_masks is None and layout is not None and has_mask_key(policy.observation_space) and policy.masking >= 0:
         action_masks = layout.newest(obs[MASK_KEY]).bool()

@@ -43,7 +43,7 @@ class MultiAgentEnv(gym.Env):
 
     agents: list[Agent]
     """``possible_agents``, with each moved up beside the others that have its spaces."""
-    latest: tuple[Mapping[Agent, Any], Mapping[Agent, Any]]
+    latest: tuple[Mapping[Agent, Any], Mapping[Agent, Any]] = {}, {}
     """The observations and infos as the game last gave them, which fixed players act on."""
 
     def __init__(self, env: Any, use_state: bool = True) -> None:
@@ -85,9 +85,8 @@ class MultiAgentEnv(gym.Env):
         self._acting = {a for a in self.parallel_env.agents if not (terminations.get(a) or truncations.get(a))}
         truncated = {a: truncations.get(a) and not terminations.get(a) for a in present}
         # A truncated agent bootstraps from its final observation. If the game gives none, its last one stands in.
-        observations = {a: self.latest[0][a] for a in present & self.latest[0].keys() if truncated[a]} | dict(
-            observations
-        )
+        last = {agent: seen for agent, seen in self.latest[0].items() if truncated.get(agent)}
+        observations = last | dict(observations)
         info: dict[str, Any] = {
             "rewards": reward,
             "mean_reward": float(reward.sum()) / len(reward),

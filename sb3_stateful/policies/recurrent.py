@@ -126,6 +126,7 @@ class RecurrentPolicy(Picklable):
         self.planner = Planner()
         self._last_read: dict[str, Any] = {}
         self._dropped_state = DroppedStateWatch()
+        self._played = recurrent_ppo.Played()
         stamp_format_version(self)
         self.trained: dict[str, Trained] = {}
         """By the name of the attribute that holds each optimiser."""

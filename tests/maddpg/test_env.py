@@ -80,7 +80,7 @@ def test_it_trains_in_subprocesses_as_it_does_in_one():
         env.close()
         weights.append(model.policy.parameters_to_vector())
         assert [episode["l"] for episode in model.ep_info_buffer] == [5] * 8
-    assert weights[0].equal(weights[1])
+    assert np.array_equal(*weights)
 
 
 def broken(**methods):
@@ -158,15 +158,17 @@ def test_a_dict_state_needs_a_space():
         MultiAgentEnv(type("Keyed", (Game,), {"state": lambda _: {"x": np.zeros(2)}})())
 
 
-def test_a_truncation_without_a_final_observation_is_warned_of():
+def test_a_truncation_without_a_final_observation_shows_the_last_one():
     class Silent(Game):
         def step(self, actions):
             return {}, *super().step(actions)[1:]
 
     env = MultiAgentEnv(Silent(length=1, truncated="a"))
-    env.reset()
-    with pytest.warns(UserWarning, match="'a' was truncated without a final observation"):
-        assert env.step(env.action_space.sample())[2:4] == (True, False)
+    columns = env.team_layout.member("a").features
+    first, _ = env.reset()
+    final, _, terminated, truncated, _ = env.step(env.action_space.sample())
+    assert truncated and not terminated
+    assert first[columns].any() and np.array_equal(final[columns], first[columns])
 
 
 def test_the_largest_float_counts_as_no_bound():

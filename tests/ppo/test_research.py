@@ -190,6 +190,15 @@ def test_the_statistics_are_saved_and_exported():
     assert model.policy.normalizer.parts[0].mean.min() > 500
 
 
-def test_stock_recurrent_ppo_is_told_that_it_does_not_move_the_statistics():
-    with pytest.raises(ValueError, match=r"normalize_observations.*need StatefulPPO"):
-        small_model(policy=RecurrentPolicy, algorithm=RecurrentPPO, policy_kwargs=NORMALIZING).learn(32)
+def test_stock_recurrent_ppo_moves_the_statistics_between_rollouts_and_refuses_to_scale_values():
+    make = partial(small_model, policy=RecurrentPolicy, algorithm=RecurrentPPO)
+    model = make(policy_kwargs=NORMALIZING).learn(32)
+    first = model.rollout_buffer.observations.copy()
+    statistics = model.policy.normalizer.parts[0]
+    assert statistics.count == 0
+    model.learn(32)
+    assert statistics.count == len(first) == 32
+    np.testing.assert_allclose(statistics.mean, first.mean(0), atol=1e-6)
+    np.testing.assert_allclose(statistics.variance, first.var(0), atol=1e-6)
+    with pytest.raises(ValueError, match="normalize_values needs StatefulPPO"):
+        make(policy_kwargs={"normalize_values": True}).learn(32)

@@ -41,7 +41,8 @@ def test_loss_and_gradients_equal_sb3_contribs(name, monkeypatch):
         script = iter(torch.as_tensor(their_buffer.actions))
         for distribution in (Choices, DiagGaussianDistribution, StateDependentNoiseDistribution):
             monkeypatch.setattr(distribution, "sample", lambda _, script=script: next(script))
-        our_buffer = collect(ours)
+        with ours.policy.register_forward_hook(lambda *_: None):  # A plan would replay the first action.
+            our_buffer = collect(ours)
         monkeypatch.undo()
         for field in ("observations", "episode_starts", "rewards", "values", "log_probs", "advantages", "returns"):
             np.testing.assert_allclose(getattr(our_buffer, field), getattr(their_buffer, field), rtol=1e-4, atol=1e-5)
