@@ -6,7 +6,7 @@ import numpy as np
 
 
 def is_finite(array: np.ndarray) -> bool:
-    return np.count_nonzero(np.isfinite(array)) == array.size  # On a small array, all() takes three times as long.
+    return False not in np.isfinite(array).tobytes()  # On a small array, all() takes five times as long.
 
 
 def check_finite(what: str, batch: Any, envs: Any = None) -> None:

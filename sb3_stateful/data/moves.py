@@ -49,9 +49,9 @@ class Views:
         return numbers
 
 
-def policy_rows(own: Tensor, views: Tensor, identities: Tensor) -> Tensor:
-    """What a policy with a V critic reads in a game."""
-    return torch.cat([own, views, identities.to(own)], 1)
+def policy_rows(*parts: Any) -> Any:
+    """What a policy with a V critic reads in a game: the own observations, the views and the identities."""
+    return torch.cat(parts, 1) if isinstance(parts[0], Tensor) else np.concatenate(parts, 1)
 
 
 class MoveBuffer(ChunkBuffer):

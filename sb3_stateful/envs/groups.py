@@ -24,11 +24,9 @@ class Group:
         return features.take(self._features, 1).reshape(-1, self._features.shape[1])
 
     def masks(self, masks: np.ndarray | None) -> np.ndarray | None:
-        return (
-            masks.take(self._masks, 1).reshape(-1, self._masks.shape[1])
-            if masks is not None and self._masks.size
-            else None
-        )
+        if masks is None or not self._masks.size:
+            return None
+        return masks.take(self._masks, 1).reshape(-1, self._masks.shape[1])
 
     def write(self, joint_actions: np.ndarray, actions: np.ndarray) -> None:
         joint_actions[:, self._axes] = actions.reshape(len(joint_actions), *self._axes.shape)

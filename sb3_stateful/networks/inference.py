@@ -80,7 +80,7 @@ def act(
 
 def _refuse_nan(outputs: np.ndarray) -> None:
     """The best of some NaNs is the first, whether or not that action is legal."""
-    if np.count_nonzero(np.isnan(outputs)):
+    if True in np.isnan(outputs).tobytes():
         raise FloatingPointError(
             "The actor's outputs hold NaN, so it cannot act. Its weights are not finite, or an observation is huge. "
             "Load an earlier model, or normalise the observations."

@@ -21,7 +21,9 @@ def refuse_reset_pair(observation: Any, space: spaces.Space) -> None:
 
 def start_flags(episode_start: Any, n_envs: int) -> np.ndarray:
     """One flag per env, given as bools, ints or floats, as bool ``[1, n_envs]``."""
-    flags = np.zeros(n_envs, bool) if episode_start is None else np.asarray(episode_start)
+    if episode_start is None:
+        return np.zeros((1, n_envs), bool)
+    flags = np.asarray(episode_start)
     if flags.size != n_envs or (flags.dtype != bool and (flags != flags.astype(bool)).any()):
         raise ValueError(
             f"episode_start must hold one flag, 0 or 1, for each of the {n_envs} envs, but got {episode_start!r}. "

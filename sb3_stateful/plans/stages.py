@@ -22,7 +22,9 @@ Calls = list[Call] | None
 
 _LARGEST = torch.finfo(torch.float32).max
 _NARROW = 15  # torch's softmax is the quicker one on longer rows, which fill its vectors.
-_MOST_BATCHED_WORK = 4_000_000  # Past this many multiply-adds, padding the matrices costs more than calling BLAS.
+# Past this many multiply-adds, packing and padding the matrices costs more than calling BLAS.
+_MOST_WORK = MOST_WORK if TILES_BEAT_BLAS else 4_000_000
+_LEAST_DEPTH = 64  # A shallower product takes as long, since it waits for memory.
 
 
 def _are_floats(*values: Any) -> bool:
@@ -99,7 +101,7 @@ def _cat(out: Array, parts: list[Array], axis: int = 0) -> Calls:
 
 
 def _product(out: Array, left: Array, right: Array, bias: Array | None = None) -> Calls:
-    if not _are_floats(out) or not 0 < left.size * out.shape[1] <= MOST_WORK:
+    if not _are_floats(out) or not left.size or not 0 < out.size * max(len(right), _LEAST_DEPTH) <= _MOST_WORK:
         return None
     if bias is None or (bias.shape == out.shape[1:] and _are_dense(bias)):
         return product_calls(out, left, right, *([] if bias is None else [bias]))
@@ -107,8 +109,6 @@ def _product(out: Array, left: Array, right: Array, bias: Array | None = None) -
 
 
 def _batched_product(out: Array, left: Array, right: Array, bias: Array | None = None) -> Calls:
-    if not TILES_BEAT_BLAS and left[0].size * out.shape[2] > _MOST_BATCHED_WORK:
-        return None
     biases = [None] * len(out) if bias is None else np.broadcast_to(bias, out.shape)
     stages = [_product(*matrices) for matrices in zip(out, left, right, biases, strict=True)]
     return None if None in stages else [call for calls in stages for call in calls or ()]

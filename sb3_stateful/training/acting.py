@@ -1,5 +1,6 @@
 """Sampling the actions of a step of training, for one agent or for the groups of a game."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -73,6 +74,9 @@ class TeamActing(Acting):
         self._opponents = opponents
         self._snapshots = snapshots
         self._learns = np.array([agent not in policy.fixed for agent in policy.team.agents])
+        role = policy.groups[0].role
+        self._viewed = policy.team.seen_by_critics()[0] if role.critic == "v" and role.seat.view else slice(0)
+        self.identities = functools.cache(self._identities)
 
     def choose(self, record: Record, masks: Any) -> Turn:
         team = self.policy
@@ -109,20 +113,17 @@ class TeamActing(Acting):
 
     def view(self, observed: Observed) -> np.ndarray:
         """What centralised V critics read, which has no columns if there are none."""
-        role = self.policy.groups[0].role
-        is_read = role.critic == "v" and role.seat.view
-        return observed.observations[:, self.policy.team.seen_by_critics()[0] if is_read else slice(0)]
+        return observed.observations[:, self._viewed]
 
-    def identities(self, index: int, n_envs: int) -> torch.Tensor:
-        n_agents = len(self.policy.layout[index].agents)
-        return torch.eye(n_agents).repeat(n_envs, 1)[:, : self.policy.groups[index].role.seat.n_more]
+    def _identities(self, index: int, n_envs: int) -> np.ndarray:
+        one_hots = np.eye(len(self.policy.layout[index].agents), dtype=np.float32)
+        return np.tile(one_hots[:, : self.policy.groups[index].role.seat.n_more], (n_envs, 1))
 
     def rows(self, index: int, own: np.ndarray, observed: Observed) -> np.ndarray:
         """The input of a group's policy."""
         if not (view := self.view(observed)).size:
             return own
-        views = torch.from_numpy(view.repeat(len(own) // len(view), 0))
-        return policy_rows(torch.from_numpy(own), views, self.identities(index, len(view))).numpy()
+        return policy_rows(own, view.repeat(len(own) // len(view), 0), self.identities(index, len(view)))
 
     def env_actions(self, turn: Turn, env: Any) -> np.ndarray:
         """The fixed agents' moves are also written into the turn's actions."""

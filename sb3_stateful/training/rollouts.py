@@ -73,7 +73,7 @@ class TeamRollout:
         self.buffers: list[MoveBuffer] = []
         for index, (policy, state) in enumerate(zip(team.groups, team.initial_state(n_envs).groups, strict=True)):
             spaces = row_space(policy.observation_space, team.team.dtype), policy.action_space
-            identities = acting.identities(index, n_envs)
+            identities = torch.from_numpy(acting.identities(index, n_envs))
             self.buffers.append(MoveBuffer(*spaces, state, self._views, identities, device=team.device))
         self._require_memory(n_steps)
 
