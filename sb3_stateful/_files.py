@@ -86,22 +86,24 @@ def reading(path: PathOrFile, suffix: str, writer: str) -> Iterator[Any]:
 
     :param writer: The method that writes such a file.
     """
-    file = open_path(saved_path(path, suffix), "r", suffix=suffix)
+    file = open_path(_saved_path(path, suffix), "r", suffix=suffix)
     position = file.tell()
     try:
+        file.seek(0)  # It may just have been written.
         yield file
     except (MemoryError, UnfitFileError):
         raise
     except Exception as error:  # Damaged bytes raise a dozen kinds of error in zipfile, json, NumPy and torch.
+        content = _ARCHIVES[suffix][0] if suffix else "saved policy"
         raise ValueError(
-            f"{path} is not a whole {_ARCHIVES[suffix][0]}: it is truncated, damaged or another kind of file "
+            f"{path} is not a whole {content}: it is truncated, damaged or another kind of file "
             f"({error}). Give a file that model.{writer}() wrote."
         ) from error
     finally:
         file.seek(position) if file is path else file.close()
 
 
-def saved_path(path: PathOrFile, suffix: str) -> PathOrFile:
+def _saved_path(path: PathOrFile, suffix: str) -> PathOrFile:
     """SB3 tries the bare name first, where a folder of logs or another file would hide the one that was saved."""
     if isinstance(path, str | os.PathLike) and (written := _with_suffix(path, suffix)).is_file():
         return written

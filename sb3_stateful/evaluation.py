@@ -1,7 +1,9 @@
 """SB3's evaluation, with action masks and observation statistics carried as well as state."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from sb3_stateful.envs.masks import MaskReader
 from sb3_stateful.envs.normalization import Statistics, as_in_training
 from sb3_stateful.envs.team import Agent
 from sb3_stateful.masking.layout import MaskLayout
+from sb3_stateful.training import evaluations
 from sb3_stateful.training.collector import borrow
 from sb3_stateful.training.opponents import Opponents, is_team
 
@@ -84,6 +87,7 @@ class EvalCallback(callbacks.EvalCallback):
     """SB3's ``EvalCallback``, with its arguments, which plays as this package's :func:`evaluate_policy` does.
 
     In a distributed run, only rank 0 evaluates. In a game, it logs each agent's mean return as ``eval/return/AGENT``.
+    When a run goes on, so do the best score and the log in its folders. A new run renames the files that it finds.
 
     :param use_masking: Whether to find and apply masks, as ``learn`` does.
     :param fixed_agents: As in :func:`evaluate_agents`.
@@ -107,6 +111,7 @@ class EvalCallback(callbacks.EvalCallback):
         self.eval_freq = rule(Steps)("eval_freq", self.eval_freq)
         self.n_eval_episodes = _natural("n_eval_episodes", self.n_eval_episodes)
         self.deterministic = flag("deterministic", self.deterministic)
+        self._has_begun = False
 
     def _init_callback(self) -> None:
         super()._init_callback()
@@ -117,6 +122,30 @@ class EvalCallback(callbacks.EvalCallback):
                 "of its own.",
                 stacklevel=2,
             )
+        if not self._has_begun and not rank_and_size()[0]:
+            self._go_on_from_folders()
+        self._has_begun = True
+
+    def _go_on_from_folders(self) -> None:
+        steps = self.model.num_timesteps
+        best, log = evaluations.take_over(self._best_path, self._log_file, steps, self.n_eval_episodes)
+        self.best_mean_reward = max(self.best_mean_reward, best)
+        for name, rows in self._log().items():
+            rows[:0] = log.get(name, [])
+        if log.get("timesteps") or self.best_mean_reward > -np.inf:  # Evaluations keep their places in the run.
+            self.n_calls = steps // (self.model.n_envs * rank_and_size()[1])
+
+    @property
+    def _best_path(self) -> Path | None:
+        return None if self.best_model_save_path is None else Path(self.best_model_save_path, "best_model.zip")
+
+    @property
+    def _log_file(self) -> Path | None:
+        return None if self.log_path is None else Path(f"{self.log_path}.npz")
+
+    def _log(self) -> evaluations.Log:
+        log: evaluations.Log = {"timesteps": self.evaluations_timesteps, "results": self.evaluations_results}
+        return log | {"ep_lengths": self.evaluations_length, "successes": self.evaluations_successes}
 
     def _scores(self) -> "_AgentScores | None":
         if not is_team(self.model) and self.fixed_agents is None and self.best_for is None:
@@ -126,25 +155,62 @@ class EvalCallback(callbacks.EvalCallback):
     def _on_step(self) -> bool:
         if self.eval_freq <= 0 or self.n_calls % self.eval_freq or rank_and_size()[0]:
             return True
-        # SB3's method plays whatever self.model and self.eval_env are.
-        model = self.model
-        env: Any = self.eval_env
+        returns, lengths = self._evaluate()
+        self.last_mean_reward = score = float(np.mean(returns))
+        is_best = score > self.best_mean_reward
+        if is_best:
+            self.best_mean_reward = score
+            self._save_best()
+        self._record(returns, lengths, is_best)
+        go_on = not is_best or self.callback_on_new_best is None or self.callback_on_new_best.on_step()
+        return go_on and self._on_event()
+
+    def _evaluate(self) -> Any:
+        """Each episode's return, and its length."""
         scores = self._scores()
-        with as_in_training(model, env) as played:
-            self.model = self._player = _Player(model, played, self.use_masking, scores)  # type: ignore[assignment]
-            self.eval_env = played
-            try:
-                go_on = super()._on_step()
-            finally:
-                self.model = model
-                self.eval_env = env
+        self._is_success_buffer = []
+        with as_in_training(self.model, self.eval_env) as played:  # type: ignore[arg-type]
+            ours = Statistics.of(self.model.get_vec_normalize_env())
+            if ours is not None and (theirs := unwrap_vec_normalize(played)) is not None:
+                ours.give_to(theirs)  # As SB3's callback does, even if that env has statistics of its own.
+            self._player = _Player(self.model, played, self.use_masking, scores)
+            options = self.n_eval_episodes, self.deterministic, self.render, self._log_success_callback
+            episodes = evaluation.evaluate_policy(
+                self._player, played, *options, return_episode_rewards=True, warn=self.warn
+            )
         if scores is not None and scores.cancel_out():
             warnings.warn(
                 "The agents' returns cancel, so EvalCallback's score is always 0 and the first model stays the "
                 "best. Give it fixed_agents to play against, or best_for.",
                 stacklevel=2,
             )
-        return go_on
+        return episodes
+
+    def _save_best(self) -> None:
+        if self._best_path is not None:
+            with contextlib.ExitStack() as undo:
+                setattr(self.model, evaluations.SCORE, self.best_mean_reward)
+                undo.callback(delattr, self.model, evaluations.SCORE)
+                self.model.save(self._best_path)
+
+    def _record(self, returns: list[float], lengths: list[int], is_best: bool) -> None:
+        """Under SB3's names."""
+        successes = self._is_success_buffer
+        if self._log_file is not None:
+            for rows, row in zip(self._log().values(), (self.num_timesteps, returns, lengths, successes), strict=True):
+                rows += [row] if row != [] else []
+            evaluations.write_log(self._log_file, self._log())
+        means: evaluations.Log = {"mean_reward": returns, "mean_ep_length": lengths}
+        means |= {"success_rate": successes} if successes else {}
+        for name, values in means.items():
+            self.logger.record(f"eval/{name}", float(np.mean(values)))
+        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        self.logger.dump(self.num_timesteps)
+        if self.verbose:
+            print(
+                f"After {self.num_timesteps:,} steps, the return is {np.mean(returns):.2f} +/- {np.std(returns):.2f} "
+                f"in episodes of {np.mean(lengths):.1f} steps" + ", the best so far" * is_best
+            )
 
     def _log_success_callback(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
         self._player.observe(locals_)
@@ -214,13 +280,6 @@ class _Player:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
-
-    def get_vec_normalize_env(self) -> Any:
-        """SB3's callback would copy this one's statistics, but fails if the envs' wrappers differ. So this does it."""
-        ours = self._model.get_vec_normalize_env()
-        if ours is not None and (theirs := unwrap_vec_normalize(self._env)) is not None:
-            Statistics.of(ours).give_to(theirs)  # type: ignore[union-attr]
-        return None
 
     def observe(self, locals_: dict[str, Any], _: Any = None) -> None:
         if ONLY_RESET in locals_["info"]:  # A VecMonitor takes that step for an episode.

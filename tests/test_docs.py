@@ -10,6 +10,9 @@ import pytest
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
+from sb3_stateful.algorithms.base import StatefulAlgorithm
+from sb3_stateful.algorithms.off_policy import OffPolicy
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -33,12 +36,13 @@ def test_code_blocks_run(page, monkeypatch):
             if hasattr(model, "learning_starts"):
                 model.learning_starts = min(model.learning_starts, 96)
             n_updates = model._n_updates
-            assert learn(model, min(total_timesteps, 128), *args, **kwargs)._n_updates > n_updates
+            total_timesteps = min(total_timesteps, 128) + kwargs.get("resume", 0) * model.num_timesteps
+            assert learn(model, total_timesteps, *args, **kwargs)._n_updates > n_updates
             return model
 
         return learn_until_an_update
 
-    for algorithm in (OnPolicyAlgorithm, OffPolicyAlgorithm):
+    for algorithm in (OnPolicyAlgorithm, OffPolicyAlgorithm, StatefulAlgorithm):
         monkeypatch.setattr(algorithm, "learn", shortened(algorithm.learn))
     namespace = {"__name__": "__main__"}
     for block in blocks(page, "python"):
@@ -49,14 +53,15 @@ def test_code_blocks_run(page, monkeypatch):
 @pytest.mark.slow
 def test_an_example_ends_with_a_picture_and_a_number(example, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(example), "--steps", "256"])
-    learn, models = OffPolicyAlgorithm.learn, []
+    models = []
 
-    def learn_early(model, *args, **kwargs):
+    def learn_early(learn, model, *args, **kwargs):
         model.learning_starts = 192
         models.append(model)
         return learn(model, *args, **kwargs)
 
-    monkeypatch.setattr(OffPolicyAlgorithm, "learn", learn_early)
+    for algorithm in (OffPolicyAlgorithm, OffPolicy):
+        monkeypatch.setattr(algorithm, "learn", lambda *args, f=algorithm.learn, **kw: learn_early(f, *args, **kw))
     runpy.run_path(str(example), run_name="__main__")
     assert all(model._n_updates for model in models)
     assert re.search(r"\d", capsys.readouterr().out.splitlines()[-1])

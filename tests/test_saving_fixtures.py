@@ -21,7 +21,7 @@ from sb3_stateful.networks.q_critic import q_value
 from sb3_stateful.policies.team import TeamPolicy
 from tests.devices import DEVICES
 from tests.episodes import predicted
-from tests.fixtures.models import CASES, FOLDER, Case, continuous
+from tests.fixtures.models import CASES, FOLDER, Case, continuous, snntorch_net
 from tests.test_architecture import PERMANENT_MODULES
 
 CRITIC_VALUES = dict(np.load(FOLDER / "critic-values.npz"))
@@ -29,7 +29,8 @@ CRITIC_VALUES = dict(np.load(FOLDER / "critic-values.npz"))
 
 
 def loaded(name, env=None, **options):
-    return CASES[name].algorithm.load(FOLDER / name, env, **{"device": "cpu"} | options)
+    needs = {"snntorch": {"custom_objects": {"snntorch_net": snntorch_net}}, "matd3-shared": {"trusted": True}}
+    return CASES[name].algorithm.load(FOLDER / name, env, **{"device": "cpu"} | needs.get(name, {}) | options)
 
 
 def recorded(name):
@@ -50,14 +51,15 @@ def assert_gives_recorded_actions(model, name):
     assert len(np.unique(actions, axis=0)) > 1 or name == "2-mappo"  # That one is kept for its turns and snapshots.
 
 
-@pytest.mark.filterwarnings("error:Could not deserialize", "error:The saved value is kept")
+@pytest.mark.filterwarnings("ignore:The replay buffer is empty", "error:The saved value is kept")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CASES)
 def test_a_released_model_gives_its_recorded_actions_and_trains_on(name, device):
     model = loaded(name, CASES[name].make_env(), device=device)
     assert_gives_recorded_actions(model, name)
     updates = model._n_updates
-    assert model.learn(16, reset_num_timesteps=False)._n_updates > updates
+    refill = max(model.learning_starts, model.batch_size) if hasattr(model, "replay_buffer") else 0
+    assert model.learn(refill + 16, reset_num_timesteps=False)._n_updates > updates
     assert all(each.isfinite().all() for each in model.policy.parameters())
 
 
@@ -199,7 +201,7 @@ def test_each_agent_of_a_released_team_keeps_its_memory_and_each_group_its_firin
 
 @pytest.mark.slow
 def test_an_env_and_a_replay_inside_a_released_file_go_on():
-    model = MATD3.load(FOLDER / "matd3-shared")
+    model = MATD3.load(FOLDER / "matd3-shared", trusted=True)
     assert model.learn(4, reset_num_timesteps=False).replay_buffer.size() == 36
 
 

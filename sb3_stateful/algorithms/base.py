@@ -18,11 +18,12 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
 from sb3_stateful._options import warn_of_no_effect
+from sb3_stateful._random import Generators
 from sb3_stateful._values import Steps, Whole, flag, rule
-from sb3_stateful.algorithms import files, playing
+from sb3_stateful.algorithms import files, loop, playing
 from sb3_stateful.algorithms.config import Option
 from sb3_stateful.algorithms.policy_classes import ALIASES, class_named, our_class, our_options, refuse_overrides
-from sb3_stateful.envs.batched import as_vec_env
+from sb3_stateful.envs.batched import as_vec_env, copies_of
 from sb3_stateful.envs.games import Game
 from sb3_stateful.envs.normalization import UNKNOWN, KeptFinite, Statistics
 from sb3_stateful.envs.team import Agent
@@ -40,6 +41,7 @@ from sb3_stateful.training.log import AgentLog
 from sb3_stateful.training.opponents import Opponents
 from sb3_stateful.training.outcomes import AgentReturns
 from sb3_stateful.training.ranks import Ranks
+from sb3_stateful.training.schedules import progress_after, require_schedules
 from sb3_stateful.training.snapshots import Snapshots
 from sb3_stateful.training.timing import Timing
 
@@ -72,6 +74,8 @@ def timed_update(train: Train) -> Train:
 
     @functools.wraps(train)
     def timed(model: "StatefulAlgorithm", *args: Any, **kwargs: Any) -> None:
+        require_schedules(model.config)
+        model._has_rollout = False
         began = perf_counter()
         train(model, *args, **kwargs)
         model.collector.timing.update += perf_counter() - began
@@ -91,6 +95,12 @@ class StatefulAlgorithm(BaseAlgorithm):
     game: Game
     use_masking = True
     _needs_masks = False
+    _rollout_start = 0
+    """``num_timesteps`` when the rollout in progress began, or if there is none, when the last one had ended."""
+    _has_rollout = False
+    """Whether that rollout is whole, and still to be learned from."""
+    _was_loaded = False
+    """Until it learns or is seeded."""
     _flattens_images: ClassVar[bool] = False
     """Whether ``"MlpPolicy"`` gives an image no CNN."""
 
@@ -133,6 +143,7 @@ class StatefulAlgorithm(BaseAlgorithm):
         """Those of an earlier env, until the model learns from this one."""
         self._fixed: frozenset[Agent] = frozenset()
         """The names of the fixed agents, which a file keeps although it does not keep their players."""
+        self._changed_by_load: frozenset[str] = frozenset()
         self._policy_defaults: dict[str, Any] | None = None
         self._firing_penalty = FiringPenalty()
         self._snapshots: Snapshots | None = None
@@ -201,6 +212,7 @@ class StatefulAlgorithm(BaseAlgorithm):
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3. Unless ``env`` has statistics of its own, it gets those that the model was trained under."""
         force_reset = flag("force_reset", force_reset)
+        env = copies_of(env, None, self.n_envs) if isinstance(env, str) else env
         if (env := as_vec_env(env, monitor=True)).num_envs != self.n_envs:
             raise ValueError(
                 f"The model has {self.n_envs} envs, but got {env.num_envs}. To change their number, save it and use "
@@ -224,7 +236,9 @@ class StatefulAlgorithm(BaseAlgorithm):
         self.ranks = self._make_ranks()
         self.config.device = self.ranks.device
         self._setup_lr_schedule()
-        self.set_random_seed(self.seed)
+        self._generators = Generators(self.device)
+        if not self._was_loaded:
+            self.set_random_seed(self.seed)
         self.policy = self._make_policy().to(self.device)
         self.policy.prepare()
         self._returns = AgentReturns(self.n_envs, len(self.agents), self.config.stats_window_size)
@@ -233,6 +247,13 @@ class StatefulAlgorithm(BaseAlgorithm):
         self._seat(self._fixed if given != {} and set(given or ()) < self._fixed else given or ())
         self._choose_graphs()
         self.collector.attach(self.env, self.policy.initial_state)
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        """Seed the model's own generators, and as in SB3 the envs and the program's."""
+        super().set_random_seed(seed)
+        if seed is not None:
+            self._generators.seed(seed)
+            self._was_loaded = False
 
     def _make_ranks(self) -> Ranks:
         return Ranks(self.device, is_alone=True)
@@ -298,11 +319,15 @@ class StatefulAlgorithm(BaseAlgorithm):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
         use_masking: bool | None = None,
+        *,
+        resume: bool = False,
     ) -> Self:
         """Train, with SB3's arguments.
 
         :param use_masking: By default, the env's action masks are applied if it has any. With ``True`` it must have
             some, and with ``False`` they are ignored.
+        :param resume: Whether to train until ``num_timesteps`` reaches ``total_timesteps``, on the schedules of one run
+            of that length. For a new model that is plain ``learn``.
         """
         total_timesteps = _steps("total_timesteps", total_timesteps)
         if total_timesteps == math.inf and isinstance(self.config.target_firing_rate, float):
@@ -316,12 +341,13 @@ class StatefulAlgorithm(BaseAlgorithm):
             raise ValueError(
                 "A game's masks always apply, since an illegal move is an error there. Leave out use_masking."
             )
-        arguments = _interval("log_interval", log_interval), tb_log_name or self.algorithm_name
-        flags = flag("reset_num_timesteps", reset_num_timesteps), flag("progress_bar", progress_bar)
+        resume = flag("resume", resume) and self.num_timesteps > 0
+        reset_num_timesteps = flag("reset_num_timesteps", reset_num_timesteps) and not resume
+        arguments = _interval("log_interval", log_interval), tb_log_name or self.algorithm_name, reset_num_timesteps
         self.collector.timing = Timing()
         try:
             with torch.enable_grad():  # Ctrl-C can land between the two halves of a no_grad, and leave gradients off.
-                super().learn(total_timesteps, callback, *arguments, *flags)  # type: ignore[safe-super]
+                loop.learn(self, total_timesteps, callback, *arguments, flag("progress_bar", progress_bar), resume)
         finally:
             self._shown = None
             self._needs_masks = False
@@ -335,6 +361,7 @@ class StatefulAlgorithm(BaseAlgorithm):
     ) -> tuple[int, BaseCallback]:
         if self.env is None:
             raise ValueError("This model has no env to learn from. Call set_env(env), or pass env= to load.")
+        require_schedules(self.config)
         self.players()
         if self._fixed.issuperset(self.agents):
             raise ValueError("Every agent is in fixed_agents, so none is left to learn. Leave one out.")
@@ -345,10 +372,36 @@ class StatefulAlgorithm(BaseAlgorithm):
         if reset_num_timesteps:
             self.collector.drop()
             self._returns.recent.clear()
+            self._has_rollout = False
+            self._rollout_start = 0
+        self._seed_run(self.env, is_new=reset_num_timesteps)
         with KeptFinite(self._vec_normalize_env):  # SB3 resets the envs here if there is no record.
             total_and_callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
         playing.note_masking(self, self._needs_masks)
         return total_and_callback
+
+    def _seed_run(self, env: VecEnv, is_new: bool) -> None:
+        if not self._generators.are_seeded or (is_new and self.seed is None):
+            self._generators.seed_from_program(self.ranks.rank)
+        # A script that is run again seeds its envs as before, and they would replay the first episodes.
+        if self._was_loaded and self.collector.record is None and not (is_new and self.seed is None):
+            with self._generators.in_use():
+                env.seed(int(np.random.randint(2**30)))
+        self._was_loaded = False
+
+    def _rollout_steps(self) -> int | None:
+        """How many steps each env takes between two updates, if that is known."""
+        raise NotImplementedError
+
+    def _collect(self, callback: BaseCallback, log_interval: int | None, n_steps: int | None) -> bool:
+        """Call ``collect_rollouts``, for ``n_steps`` if they are given. Return whether to go on."""
+        raise NotImplementedError
+
+    def _learn_from_rollout(self, iteration: int, log_interval: int | None) -> None:
+        raise NotImplementedError
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        self._current_progress_remaining = progress_after(self._rollout_start, num_timesteps, total_timesteps)
 
     def _learn_from(self, env: VecEnv) -> None:
         """Get ready for a rollout in ``env``. From now on the networks see what it gives."""
@@ -389,7 +442,8 @@ class StatefulAlgorithm(BaseAlgorithm):
         """Call this after ``n_steps`` optimiser steps. ``rates`` measures each group's."""
         if (target := self.config.target_firing_rate) is not None:
             penalty = self._firing_penalty
-            penalty.steer(np.array(rates()), target, self._current_progress_remaining, n_steps)
+            remaining = 0.0 if self.num_timesteps >= self._total_timesteps > 0 else self._current_progress_remaining
+            penalty.steer(np.array(rates()), target, remaining, n_steps)
             self.logger.record("train/allowed_firing_rate", float(penalty.allowed.mean()))
             self.logger.record("train/firing_rate_coef", self.config.firing_rate_coef + float(penalty.weight.mean()))
 
@@ -440,3 +494,9 @@ class StatefulAlgorithm(BaseAlgorithm):
 
     def _restore_parts(self, data: Mapping[str, Any]) -> None:
         """Take back what :meth:`_saved_parts` gave, now that the model is built."""
+
+    def _saved_run(self) -> Any:
+        """What this kind of algorithm needs to go on in as many envs as it has now, as plain data."""
+
+    def _restore_run(self, data: Any) -> None:
+        """Take back what :meth:`_saved_run` gave."""

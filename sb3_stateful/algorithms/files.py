@@ -1,29 +1,36 @@
 """A model's ``save``, ``load`` and ``set_parameters``. ``docs/saving.md`` describes the file."""
 
-import json
+import itertools
+import math
 import warnings
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.save_util import data_to_json, recursive_getattr, recursive_setattr, save_to_zip_file
+from stable_baselines3.common.save_util import recursive_getattr, recursive_setattr, save_to_zip_file
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_system_info
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_stateful._files import PathOrFile, atomic_write
 from sb3_stateful._options import reject_unknown
+from sb3_stateful._random import leaving_no_trace
 from sb3_stateful._values import flag
-from sb3_stateful.compat.upgrade import fit_progress, upgrade_parameters
+from sb3_stateful.compat.upgrade import SavedModel, fit_progress, upgrade_parameters
+from sb3_stateful.envs.batched import copies_of
 from sb3_stateful.envs.games import Game
 from sb3_stateful.envs.normalization import Statistics
 from sb3_stateful.networks.reparametrized import picklable
-from sb3_stateful.training import saving
+from sb3_stateful.training import saving, schedules
+from sb3_stateful.training.archive import Reader, as_entries
+from sb3_stateful.training.evaluations import SCORE
 
 # The objects that a model is built of. A file holds their data in entries of its own, or they are made afresh.
 _PARTS = {"config", "game", "collector", "acting", "ranks", "lr_schedule", "_shown", "_needs_masks", "_log"}
 _PARTS |= {"_opponents", "_statistics", "_returns", "_firing_penalty", "_snapshots", "_policy_defaults", "_fixed"}
+_PARTS |= {"_generators", "_has_rollout", "_was_loaded", "_changed_by_load"}
 _NOT_SAVED = ("device", "fixed_agents")
 
 
@@ -48,10 +55,12 @@ def save(
     exclude = set(exclude or ())
     include = set(include or ())
     config = {name: value for name, value in self.config if name not in (*_NOT_SAVED, *(exclude - include))}
+    for name in config.keys() & schedules.SCHEDULED:
+        config[name] = schedules.as_data(config[name], _progress_ahead(self))
     statistics = self.statistics
     data = attributes_of(self, exclude, include) | saving.record_as_data(self.collector.record)
     data["_algorithm"] = self.algorithm_name
-    data["_config"] = json.loads(data_to_json(picklable(config)))
+    data["_config"] = as_entries(picklable(config))
     data["_parts"] = self._saved_parts(include) | {
         "game": self.game.as_data(),
         "policy_defaults": self._policy_defaults,
@@ -60,10 +69,24 @@ def save(
         "fixed": self._fixed,
         "returns": vars(self._returns),
         "firing_penalty": vars(self._firing_penalty),
+        "run": {
+            "generators": self._generators.as_data(),
+            "memories": self._opponents.memories,
+            "own": self._saved_run(),
+        },
     }
     variables = {name: recursive_getattr(self, name) for name in self._get_torch_save_params()[1]}
     with atomic_write(path, "zip") as file:
-        save_to_zip_file(file, data, self.get_parameters(), variables)
+        save_to_zip_file(file, as_entries(data), self.get_parameters(), variables)
+
+
+def _progress_ahead(model: Any) -> Iterator[float]:
+    """What a schedule will be asked at the next updates, if their spacing stays as it is."""
+    total = model._total_timesteps
+    spacing = (model._rollout_steps() or 1) * model.n_envs * model.ranks.size
+    starts = itertools.islice(itertools.count(model._rollout_start, spacing), schedules.MOST_UPDATES)
+    for start in itertools.takewhile(lambda start: start < total < math.inf, starts):
+        yield schedules.progress_after(start, start + spacing, total)
 
 
 def load(
@@ -74,11 +97,16 @@ def load(
     custom_objects: dict[str, Any] | None = None,
     print_system_info: bool = False,
     force_reset: bool = True,
+    *,
+    trusted: bool = False,
     **kwargs: Any,
 ) -> Any:
     """Load a saved model, with SB3's arguments.
 
-    :param env: Unless it has statistics of its own, it gets those of the ``VecNormalize`` that the model had.
+    :param env: Unless it has statistics of its own, it gets those of the ``VecNormalize`` that the model had. Of an id,
+        as many copies are made as the model had.
+    :param custom_objects: What is to replace entries of the file, and classes and functions that it may name.
+    :param trusted: Whether any code in the file may run.
     :param force_reset: With ``False``, the episodes that were in progress go on, memory included.
     :param kwargs: Options to change. They are checked, and the settings derived from them follow.
     """
@@ -86,20 +114,31 @@ def load(
         print("== CURRENT SYSTEM INFO ==")
         get_system_info()
     custom_objects = custom_objects or {}
-    saved = saving.read_model(path, cls, device, custom_objects, print_system_info)
-    attributes = {name: value for name, value in saved.attributes.items() if name not in saving.RECORD}
+    saved = Reader(path, custom_objects, kwargs, flag("trusted", trusted)).model(cls, device, print_system_info)
+    attributes = {name: value for name, value in saved.attributes.items() if name not in (*saving.RECORD, SCORE)}
     saved_env = attributes.pop("env", None)
-    model = unbuilt(cls, attributes, device)
+    env_to_take = saved_env if env is None and isinstance(saved_env, VecEnv) else env
+    model = unbuilt(cls, {"_rollout_start": attributes["num_timesteps"]} | attributes, device)
+    model._was_loaded = True
+    model._changed_by_load = frozenset({*kwargs, *custom_objects})
     _take_options(model, saved.config, custom_objects, kwargs)
     model.game = Game.from_data(saved.parts["game"])
     model._policy_defaults = saved.parts["policy_defaults"]
     model._fixed = saved.parts["fixed"]
     model._statistics = _statistics_in(saved)
-    if env is not None or saved_env is not None:
-        model._take_env(saved_env if env is None else env)
-    model._setup_model()
-    model._warn_of_unused(kwargs)
+    with leaving_no_trace(model.device, model.seed):
+        if env_to_take is not None:
+            model._take_env(copies_of(env, None, model.n_envs) if isinstance(env, str) else env_to_take)
+        model._setup_model()
+        model._warn_of_unused(kwargs)
+        _restore(model, saved, device)
+    _restore_run(model, saved)
+    if (env is None or not flag("force_reset", force_reset)) and not model.ranks.rank:
+        model.collector.record = saving.record_from_data(saved.attributes, model)
+    return model
 
+
+def _restore(model: Any, saved: SavedModel, device: torch.device | str) -> None:
     fit_progress(saved, model)
     parameters = upgrade_parameters(saved.parameters, saved.parts["structure"]["optimizers"], model)
     saving.restore_structure(model.policy, saved.parts["structure"])
@@ -110,13 +149,21 @@ def load(
     vars(model._firing_penalty).update(saved.parts["firing_penalty"])
     model._returns.restore(saved.parts["returns"])
     model._restore_parts(saved.parts)
-    if env is None or not flag("force_reset", force_reset):
-        model.collector.record = saving.record_from_data(saved.attributes, model)
     for name in ("ep_info_buffer", "ep_success_buffer"):
         if (episodes := getattr(model, name)) is not None:
             setattr(model, name, deque(episodes, model.stats_window_size))
     model.policy.reset_noise()
-    return model
+
+
+def _restore_run(model: Any, saved: SavedModel) -> None:
+    run = saved.parts["run"] or {}
+    if run.get("generators") and model.seed == saved.config.get("seed"):
+        model._generators.restore(run["generators"], model.ranks.rank)
+    elif model.seed is not None:
+        model._generators.seed(model.seed, model.num_timesteps, model.ranks.rank)
+    if run and model.n_envs == saved.attributes["n_envs"]:
+        model._opponents.memories = run["memories"]
+        model._restore_run(run["own"])
 
 
 def unbuilt(cls: Any, attributes: Mapping[str, Any], device: Any) -> Any:
@@ -146,16 +193,23 @@ def _take_options(model: Any, saved: dict[str, Any], custom_objects: Mapping[str
         setattr(model, name, value)
 
 
-def _statistics_in(saved: saving.SavedModel) -> Statistics | None:
+def _statistics_in(saved: SavedModel) -> Statistics | None:
     return None if saved.parts["statistics"] is None else Statistics(**saved.parts["statistics"])
 
 
 def set_parameters(
-    self: Any, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
+    self: Any,
+    load_path_or_dict: Any,
+    exact_match: bool = True,
+    device: torch.device | str = "auto",
+    *,
+    trusted: bool = False,
 ) -> None:
     """Load weights and the optimisers' state as SB3 does. If they are another network's, nothing is changed.
 
     With a file's weights come the ``VecNormalize`` statistics that they were trained under.
+
+    :param trusted: Whether any code in the file may run.
     """
     exact_match = flag("exact_match", exact_match)
     self.policy.prepare()
@@ -164,7 +218,9 @@ def set_parameters(
         statistics = None
         source = "The state_dict"
     else:
-        saved = saving.read_model(load_path_or_dict, type(self), device, {"env": None}, False)
+        own = {"policy_kwargs": self.policy_kwargs, "optimizers": list(map(type, self._optimizers().values()))}
+        reader = Reader(load_path_or_dict, {"env": None, "action_noise": None}, own, flag("trusted", trusted))
+        saved = reader.model(type(self), device)
         parameters = upgrade_parameters(saved.parameters, saved.parts["structure"]["optimizers"], self)
         statistics = _statistics_in(saved)
         source = f"{load_path_or_dict}, saved with policy_kwargs={saved.config.get('policy_kwargs')},"
@@ -178,6 +234,7 @@ def set_parameters(
     if statistics is not None and statistics.observations is not None:
         _adopt(self, statistics)
     BaseAlgorithm.set_parameters(self, parameters, exact_match, device)
+    self._has_rollout = False  # Other weights played it.
 
 
 def _adopt(model: Any, statistics: Statistics) -> None:

@@ -83,7 +83,7 @@ class MAPPO(OnPolicy):
         of_snapshots = () if self.config.snapshot_share else ("snapshot_interval", "n_snapshots")
         return super()._unused_options() | dict.fromkeys(of_snapshots, "snapshot_share is 0")
 
-    def _begin_rollout(self, buffer: Any, n_steps: int) -> Any:
+    def _choose_players(self) -> None:
         config = self.config
         snapshots = self._snapshots
         snapshots.share = config.snapshot_share
@@ -93,7 +93,6 @@ class MAPPO(OnPolicy):
             self._last_snapshot = self.num_timesteps
         if snapshots.weights:
             snapshots.choose_rival(self.policy.groups)
-        return super()._begin_rollout(buffer, n_steps)
 
     def _saved_parts(self, include: set[str]) -> dict[str, Any]:
         return {"snapshots": self._snapshots.saved()}

@@ -21,7 +21,7 @@ from sb3_stateful._values import flag
 from sb3_stateful.algorithms.base import StatefulAlgorithm, timed_update
 from sb3_stateful.algorithms.config import Option
 from sb3_stateful.algorithms.exploration import Exploration
-from sb3_stateful.algorithms.loop import play
+from sb3_stateful.algorithms.loop import begin_rollout, end_rollout, play
 from sb3_stateful.algorithms.policy_classes import small_core_for
 from sb3_stateful.compat.format2 import upgrade_replay
 from sb3_stateful.cores import AttentionCore
@@ -73,6 +73,8 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
     """That algorithm's ``net_arch``: for vectors, and after a CNN."""
     _noise: ActionNoise | None = None
     _last_batch: Batch | None = None
+    _refilled_at: float = 0
+    """The ``num_timesteps`` up to which a model that has lost its replay only plays."""
 
     def _check_game(self, game: Game, env: VecEnv) -> None:
         if not game.is_solo:
@@ -136,6 +138,49 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
     ) -> Self:  # type: ignore[override]
         return super().learn(total_timesteps, callback, log_interval, *args, **kwargs)
 
+    def _setup_learn(
+        self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
+    ) -> tuple[int, BaseCallback]:
+        noise = self._noise
+        if not reset_num_timesteps and self.collector.record is not None:
+            self._noise = None  # SB3 resets it, although its episodes go on.
+        try:
+            total_and_callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+        finally:
+            self._noise = noise
+        if reset_num_timesteps:
+            self._refilled_at = 0
+        elif self.num_timesteps and not self.replay_buffer.size():
+            n_steps = max(self.learning_starts, self.batch_size)
+            self._refilled_at = self.num_timesteps + n_steps
+            warnings.warn(
+                f"The replay buffer is empty, so the model plays {n_steps} steps to refill it before it updates. To go "
+                "on from the old one, save it with save_replay_buffer, and call load_replay_buffer.",
+                stacklevel=5,
+            )
+        return total_and_callback
+
+    def _rollout_steps(self) -> int | None:
+        count, unit = self.train_freq
+        return count if unit is TrainFrequencyUnit.STEP else None
+
+    def _collect(self, callback: BaseCallback, log_interval: int | None, n_steps: int | None) -> bool:
+        assert self.env is not None
+        return self.collect_rollouts(
+            self.env,
+            callback=callback,
+            train_freq=self.train_freq if n_steps is None else _train_freq(self, n_steps),
+            replay_buffer=self.replay_buffer,
+            action_noise=self.action_noise,
+            learning_starts=self.learning_starts,
+            log_interval=log_interval,
+        ).continue_training
+
+    def _learn_from_rollout(self, iteration: int, log_interval: int | None) -> None:
+        gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else self.num_timesteps - self._rollout_start
+        if gradient_steps and self.num_timesteps > max(self.learning_starts, self._refilled_at):
+            self.train(batch_size=self.batch_size, gradient_steps=gradient_steps)
+
     @property
     def _outcomes(self) -> Outcomes:
         env = self.collector.env
@@ -157,12 +202,12 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
         if train_freq.unit is TrainFrequencyUnit.EPISODE and env.num_envs > 1:
             raise ValueError(f"A train_freq in episodes needs one env, but there are {env.num_envs}. Give it in steps.")
         self._learn_from(env)
-        callback.on_rollout_start()
+        begin_rollout(self, callback)
         exploration = Exploration(self, train_freq, replay_buffer, action_noise, learning_starts, log_interval)
         with self.collector.keeping_final_masks():
             go_on = play(self, self.collector, exploration, callback)
         if go_on:
-            callback.on_rollout_end()
+            end_rollout(self, callback)
         return RolloutReturn(exploration.n_steps * env.num_envs, exploration.n_episodes, go_on)
 
     def _sampling(self, batch_size: int) -> Sampling:
@@ -239,17 +284,41 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
         if data["replay"] is not None:
             self.load_replay_buffer(io.BytesIO(data["replay"]), truncate_last_traj=False)
 
+    def _saved_run(self) -> Any:
+        return {"has_rollout": self._has_rollout, "noise": [vars(each) for each in self._noises()]}
+
+    def _restore_run(self, data: Any) -> None:
+        self._has_rollout = data["has_rollout"]
+        if "action_noise" not in self._changed_by_load:
+            for noise, saved in zip(self._noises(), data["noise"], strict=False):
+                vars(noise).update(saved)
+
+    def _noises(self) -> list[ActionNoise]:
+        """Each env's, if it is an object of the user's, which may have state."""
+        if not isinstance(self.config.action_noise, ActionNoise):
+            return []
+        return getattr(self._noise, "noises", [self._noise])
+
     def save_replay_buffer(self, path: PathOrFile) -> None:
         """Save the replay buffer as a NumPy archive. A failed save leaves the old file whole."""
         self.replay_buffer.save(path)
 
-    def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:
+    def load_replay_buffer(
+        self, path: PathOrFile, truncate_last_traj: bool | None = None, *, trusted: bool = False
+    ) -> None:
         """Replace the replay buffer with a saved one, of the same game and number of envs.
 
+        It has the file's size, unless ``load`` was given a ``buffer_size``. A smaller one keeps the newest rows.
+
         :param truncate_last_traj: Whether the episodes that were in progress end there. If not, they go on where the
-            envs still show their last observations.
+            envs still show their last observations. By default they do only after ``load(force_reset=False)``.
+        :param trusted: Whether any code in the file may run.
         """
+        if truncate_last_traj is None:
+            truncate_last_traj = not self._was_loaded or self.collector.record is None
         truncate = flag("truncate_last_traj", truncate_last_traj)
-        self.replay_buffer = ReplayBuffer.load(path, self.game, self.n_envs, upgrade_replay)
+        size = self.buffer_size if "buffer_size" in self._changed_by_load else None
+        arguments = self.game, self.n_envs, upgrade_replay, size, flag("trusted", trusted)
+        self.replay_buffer = ReplayBuffer.load(path, *arguments)
         if truncate:
             self.replay_buffer.end_episodes()

@@ -10,13 +10,15 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
-from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
+from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from sb3_stateful._values import Count, Flag, Limit, Maybe, Number, Scheduled, Share, Weight, Whole
 from sb3_stateful.algorithms.base import StatefulAlgorithm, timed_update
 from sb3_stateful.algorithms.config import Config, GradientLimit, LearningRate, Option
-from sb3_stateful.algorithms.loop import play
+from sb3_stateful.algorithms.loop import begin_rollout, end_rollout, play
 from sb3_stateful.algorithms.ppo_update import PPOUpdate
 from sb3_stateful.compat.buffers import MirroredBuffer
 from sb3_stateful.data.rollout import ChunkBuffer
@@ -131,25 +133,39 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):  # type: ignore[misc]
         self.ranks.require_same(settings | {"total_timesteps": total_timesteps})
         if self.ranks.rank:
             self.set_logger(Logger(None, []))
-        rollout = self.n_steps * self.n_envs * self.ranks.size
-        rate = self.learning_rate
-        if isinstance(rate, LinearSchedule) and rate.end == 0 < rate.start and 0 < total_timesteps <= rollout:
-            warnings.warn(
-                f"This call of learn is one rollout of {rollout} steps, after which the learning "
-                "rate has fallen to 0, so nothing is learned. Give it the whole run, or a constant learning_rate.",
-                stacklevel=4,
-            )
         return super()._setup_learn(total_timesteps, *args, **kwargs)
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         callback = super()._init_callback(callback)
         return super()._init_callback([callback, ProgressBar()]) if progress_bar and not self.ranks.rank else callback
 
+    def _rollout_steps(self) -> int:
+        return self.n_steps
+
+    def _collect(self, callback: BaseCallback, log_interval: int | None, n_steps: int | None) -> bool:
+        assert self.env is not None
+        n_steps = n_steps if n_steps and self._has_own_buffer else self.n_steps
+        return self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=n_steps)
+
+    def _learn_from_rollout(self, iteration: int, log_interval: int | None) -> None:
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        if log_interval is not None and iteration % log_interval == 0:
+            self.dump_logs(iteration)
+        self.train()
+
+    @property
+    def _has_own_buffer(self) -> bool:
+        return isinstance(self.rollout_buffer, ChunkBuffer | TeamRollout)
+
+    def _choose_players(self) -> None:
+        """Called before each rollout, after any callback that may save the model."""
+
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         """Fill the buffer. Return ``False`` if a callback, on any rank, asked to stop."""
         self._learn_from(env)
         rollout = self._begin_rollout(rollout_buffer, n_rollout_steps)
-        callback.on_rollout_start()
+        begin_rollout(self, callback)
+        self._choose_players()
         callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
         self.collector.current()  # Only a reset shows whether the env gives tensors.
         if type(rollout_buffer) is ChunkBuffer and OnDevice.serves(env, self.device):
@@ -165,7 +181,7 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):  # type: ignore[misc]
             values = rollout.finish(self.collector.current())
             if not self._has_core:  # Stock PPO shows these, and RecurrentPPO does not.
                 callback.update_locals({"values": values, "n_steps": n_rollout_steps})
-            callback.on_rollout_end()
+            end_rollout(self, callback)
             self.ranks.wait_for_all()
         return go_on
 
@@ -229,6 +245,20 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):  # type: ignore[misc]
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_mirror"]
+
+    def _saved_run(self) -> Any:
+        """A whole rollout that is still to be learned from, or else a game's open moves."""
+        buffer = self.rollout_buffer
+        if self._has_rollout and self._has_own_buffer and self.ranks.size == 1:
+            return {"rollout": buffer.as_data(), "is_whole": True}
+        if isinstance(buffer, TeamRollout) and self._shown is None:  # During on_step, that step is not yet stored.
+            return {"rollout": buffer.open_moves().as_data(), "is_whole": False}
+        return None
+
+    def _restore_run(self, data: Any) -> None:
+        if data is not None and self._has_own_buffer and self.ranks.size == 1:
+            self.rollout_buffer.restore(tree_map_only(Tensor, lambda each: each.to(self.device), data["rollout"]))
+            self._has_rollout = data["is_whole"]
 
 
 class _Collection:

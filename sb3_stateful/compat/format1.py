@@ -1,6 +1,5 @@
 """Reading a model that does not name its algorithm: one of format 1, or one that a stock algorithm saved."""
 
-import base64
 import io
 import pickle
 import re
@@ -27,13 +26,9 @@ def algorithm_of(attributes: dict[str, Any]) -> str | None:
     return "StatefulPPO" if "clip_range" in attributes else None
 
 
-def replacements(attributes: dict[str, Any]) -> dict[str, Any]:
-    """SB3's ``custom_objects`` for what cannot be unpickled as it stands. ``attributes`` is the file's JSON."""
-    # A rollout was never read back, and older releases of sb3-contrib pickled state on the device that it was on.
-    replaced: dict[str, Any] = {"rollout_buffer": None, "_last_lstm_states": None}
-    if isinstance(env := attributes.get("env"), dict):
-        replaced["env"] = _Unpickler(io.BytesIO(base64.b64decode(env[":serialized:"]))).load()
-    return replaced
+def loads(data: bytes) -> Any:
+    """``pickle.loads``, which also reads a game that this format saved with its model."""
+    return _Unpickler(io.BytesIO(data)).load()
 
 
 class _Team(Team):
@@ -51,7 +46,7 @@ class _Unpickler(pickle.Unpickler):
 
 def upgrade(data: dict[str, Any], attributes: dict[str, Any]) -> dict[str, Any]:
     """The unpickled ``data`` as format 2 holds it. ``attributes`` is the file's JSON, before any ``custom_objects``."""
-    data = {name: value for name, value in data.items() if name not in ("rollout_buffer", "_last_lstm_states")}
+    data = dict(data)
     data["policy_kwargs"] = _with_flags_as_they_were_read(data.get("policy_kwargs", {}))
     data["use_masking"] = data.pop("_use_masking", True)
     if data.pop("_out_of_step", False):

@@ -17,6 +17,7 @@ from sb3_stateful.masking.layout import MASK_KEY, MaskLayout
 from sb3_stateful.networks.options import Role
 
 _EPSILON = 1e-8  # VecNormalize's default
+_POLICIES = {"MlpPolicy": "FeedForwardPolicy"} | {name: name for name in ("RecurrentPolicy", "SpikingPolicy")}
 _HEADS: dict[str, Any] = {"actions": "differentiable", "gaussian": "squashed_gaussian", "values": "action_values"}
 
 
@@ -24,7 +25,7 @@ def policy_class(saved: Any) -> Any:
     """Off policy, a file holds only a name."""
     if not isinstance(saved, str):
         return saved
-    return pkgutil.resolve_name(f"sb3_stateful:{saved.replace('Mlp', 'FeedForward')}")
+    return pkgutil.resolve_name(f"sb3_stateful:{_POLICIES[saved]}")
 
 
 def name_normalized_keys(options: dict[str, Any], game: Game, is_mappo: bool) -> None:

@@ -14,22 +14,17 @@ from sb3_stateful.compat.weights import Translation
 from sb3_stateful.envs.games import Game
 
 _PARTS: dict[str, Any] = {
-    **dict.fromkeys(("statistics", "replay", "snapshots")),
+    **dict.fromkeys(("statistics", "replay", "snapshots", "run")),
     "policy_defaults": {},
     "fixed": frozenset(),
     "returns": {},
     "firing_penalty": {},
     "structure": {"reparametrizations": {}, "optimizers": {}},
 }
-_STALE = (
-    "_algorithm",
-    "lr_schedule",
-    "exploration_rate",
-    "policy_delay",
-    "_mid_step",
-    "rollout_buffer_class",
-    "rollout_buffer_kwargs",
-)
+STALE = ("_algorithm", "lr_schedule", "rollout_buffer", "_last_lstm_states", "exploration_rate", "_mid_step")
+"""Entries of earlier formats that are never read."""
+_ONLY_OPTIONS = ("policy_delay", "rollout_buffer_class", "rollout_buffer_kwargs")
+"""Algorithms that have no such option saved these too."""
 
 
 class SavedModel(NamedTuple):
@@ -64,7 +59,7 @@ def split(data: dict[str, Any], options: Collection[str], parameters: Any, varia
         parameters["policy"]["masking"] = torch.ones(())
     if (statistics := parts["statistics"]) is not None:
         parts["statistics"] = format2.statistics_of(statistics, data["num_timesteps"], parts["returns"])._asdict()
-    data = {name: value for name, value in data.items() if name not in _STALE}
+    data = {name: value for name, value in data.items() if name not in _ONLY_OPTIONS}
     data |= spaces | {"policy_class": format2.policy_class(saved_class)}
     return SavedModel(data, config, parts, parameters, variables)
 

@@ -64,6 +64,8 @@ class MoveBuffer(ChunkBuffer):
     :param identities: ``[n_columns, n]``: what tells a shared critic whose each column is.
     """
 
+    _kept = (*ChunkBuffer._kept, "view_index", "_lengths", "_is_open", "_open_rewards")
+
     def __init__(
         self,
         observation_space: Any,
@@ -89,6 +91,13 @@ class MoveBuffer(ChunkBuffer):
         n_chunks = -(-self.buffer_size // self.bptt_steps)
         self._states = self._initial_state.map(lambda part: part.expand(n_chunks, *part.shape).clone())
         self.states = [self._states.map(itemgetter(k)) for k in range(n_chunks)]
+
+    def as_data(self) -> dict[str, Any]:
+        return super().as_data() | {"last_state": tuple(self._last_state)}
+
+    def restore(self, data: dict[str, Any]) -> None:
+        super().restore(data)
+        self._last_state = PolicyState._make(data["last_state"])
 
     def open_views(self) -> np.ndarray:
         """The numbers of the views of the open moves."""

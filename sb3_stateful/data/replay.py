@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map
 
 from sb3_stateful._files import FORMAT_VERSION, PathOrFile, atomic_write, check_format_version, reading
 from sb3_stateful._memory import describe_excess
+from sb3_stateful._unpickling import untrusted
 from sb3_stateful.data.packing import Packing
 from sb3_stateful.data.windows import Batch, Sampling, Steps, scaled
 from sb3_stateful.envs.games import Game, Observed
@@ -186,10 +187,22 @@ class ReplayBuffer:
             np.savez(file, **filled, written=self._written, ended=self._ended)
 
     @classmethod
-    def load(cls, path: PathOrFile, game: Game, n_envs: int, upgrade: Callable[[Archive, Game], Archive]) -> Self:
-        """:param upgrade: Brings the archive of an earlier format up to this one."""
+    def load(
+        cls,
+        path: PathOrFile,
+        game: Game,
+        n_envs: int,
+        upgrade: Callable[[Archive, Game], Archive],
+        buffer_size: int | None = None,
+        trusted: bool = False,
+    ) -> Self:
+        """
+        :param upgrade: Brings the archive of an earlier format up to this one.
+        :param buffer_size: By default the file's. A smaller one keeps the newest rows.
+        """
         with reading(path, "pkl", "save_replay_buffer") as file:
-            saved = dict(np.lib.npyio.NpzFile(file))
+            archive = np.lib.npyio.NpzFile(file, allow_pickle=trusted)
+            saved = {name: _array_in(archive, name, path) for name in archive}
             check_format_version(int(saved["format_version"]))
             description, written = saved["game"], saved["written"]
         if str(description) != _describe(game.team):
@@ -200,14 +213,27 @@ class ReplayBuffer:
         if len(written) != n_envs:
             raise ValueError(f"{path} was filled by {len(written)} envs, but this model has {n_envs}. Give it as many.")
         saved = upgrade(saved, game)
-        buffer = cls(int(saved["n_rows"]) * n_envs, game, n_envs)
-        buffer._written = saved["written"]
+        n_rows = int(saved["n_rows"])
+        buffer = cls(buffer_size or n_rows * n_envs, game, n_envs)
+        is_same_ring = buffer.n_rows == n_rows
+        buffer._written = written if is_same_ring else written.clip(max=min(n_rows, buffer.n_rows))
         buffer._ended = saved["ended"]
         parts = {key: saved[f"observations_{index}"] for index, key in enumerate(buffer.observations)}
         buffer.observations = able_to_hold(buffer.observations, parts)
-        for name, column in buffer._columns().items():
-            column[:, : saved[name].shape[1]] = saved[name]
+        for env, n_kept in enumerate(buffer._written.clip(max=n_rows)):
+            rows = slice(n_kept) if is_same_ring else np.arange(written[env] - n_kept, written[env]) % n_rows
+            for name, column in buffer._columns().items():
+                column[env, :n_kept] = saved[name][env, rows]
         return buffer
+
+
+def _array_in(archive: Any, name: str, path: PathOrFile) -> np.ndarray:
+    try:
+        return archive[name]
+    except ValueError as error:
+        if "allow_pickle" in str(error):
+            raise untrusted(f"The entry {name!r} of {path}", "it is a pickle") from None
+        raise
 
 
 def _describe(team: Team) -> str:

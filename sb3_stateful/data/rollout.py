@@ -1,7 +1,7 @@
 """The rollout, with state stored only where a chunk starts."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -22,6 +22,11 @@ class ChunkBuffer(RolloutBuffer):
 
     After a rollout in an env that gives tensors, it holds tensors, but for ``episode_starts`` and ``played``.
     """
+
+    _kept: ClassVar[tuple[str, ...]] = (
+        *("observations", "actions", "rewards", "values", "log_probs", "episode_starts", "action_masks", "played"),
+        *("returns", "advantages", "buffer_size", "bptt_steps", "pos", "full"),
+    )
 
     def __init__(
         self, buffer_size: int, observation_space: Any, action_space: Any, *args: Any, bptt_steps: int, **kwargs: Any
@@ -121,6 +126,14 @@ class ChunkBuffer(RolloutBuffer):
     def played_observations(self) -> Iterator[Any]:
         """Those that are learned from, in batches that are each no larger than this buffer."""
         yield self.observations_at()(torch.from_numpy(np.flatnonzero(self.played)).to(self.device))
+
+    def as_data(self) -> dict[str, Any]:
+        """Enough to learn from it."""
+        return {name: getattr(self, name) for name in self._kept} | {"states": [tuple(each) for each in self.states]}
+
+    def restore(self, data: dict[str, Any]) -> None:
+        vars(self).update({name: data[name] for name in self._kept})
+        self.states = list(map(PolicyState._make, data["states"]))
 
     def get(self, batch_size: int | None = None) -> Iterator[Minibatch]:  # type: ignore[override]
         return Chunks(self, batch_size).epoch()

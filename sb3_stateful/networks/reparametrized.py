@@ -1,4 +1,4 @@
-"""Saving a network whose weights a user has parametrised or pruned.
+"""Saving a network whose weights a user has parametrised, pruned or frozen.
 
 torch pickles no parametrised module, and a network that is built afresh has the plain weights' names. So a file lists
 what was applied to which tensor, and that is applied again before the weights are loaded.
@@ -45,7 +45,17 @@ def reparametrize(network: nn.Module, changes: Reparametrizations) -> None:
         elif kind == "prune":
             prune.identity(module, name)
         else:
-            getattr(nn.utils, kind)(module, name, **arguments)
+            (nn.utils.weight_norm if kind == "weight_norm" else nn.utils.spectral_norm)(module, name, **arguments)
+
+
+def frozen_in(network: nn.Module) -> list[str]:
+    return [name for name, weight in network.named_parameters() if not weight.requires_grad]
+
+
+def freeze(network: nn.Module, frozen: list[str] | None) -> None:
+    """Freeze these weights and no others. ``None``, from a file that does not say, leaves all as they were built."""
+    for name, weight in () if frozen is None else network.named_parameters():
+        weight.requires_grad_(name not in (frozen or ()))
 
 
 def picklable(options: Any) -> Any:

@@ -26,7 +26,8 @@ class Opponents:
             _check_player(team, agent, player)
         self._team = team
         self.players = dict(players)
-        self._memories: dict[int, Memories] = {}
+        self.memories: dict[int, Memories] = {}
+        """By env."""
 
     def play(
         self, env: Any, acting: np.ndarray, starts: np.ndarray, joint_actions: np.ndarray, deterministic: bool
@@ -34,8 +35,8 @@ class Opponents:
         """Write their moves in a VecEnv into ``joint_actions``. ``acting`` is bool ``[n_envs, N]``."""
         for index, (observations, infos) in enumerate(env.get_attr("latest") if self.players else ()):
             movers = [agent for agent, acts in zip(self._team.agents, acting[index], strict=True) if acts]
-            memories = {} if starts[index] else self._memories.get(index, {})
-            moves, self._memories[index] = self.moves(memories, observations, infos, movers, deterministic)
+            memories = {} if starts[index] else self.memories.get(index, {})
+            moves, self.memories[index] = self.moves(memories, observations, infos, movers, deterministic)
             for agent, action in moves.items():
                 joint_actions[index, self._team.member(agent).axes] = np.ravel(action)
 

@@ -1,5 +1,6 @@
 """Where an on-policy step is stored: in one agent's dense buffer, or among each agent's own moves."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -87,12 +88,33 @@ class TeamRollout:
         self._require_memory(n_steps)
         self._gamma = gamma
         self._outcomes = outcomes
-        kept = np.unique(np.concatenate([buffer.open_views() for buffer in self.buffers]))
-        self._views.begin(n_steps * self._n_envs, kept)
+        self._carry_over(n_steps, bptt_steps)
         for buffer in self.buffers:
             buffer.gamma = gamma
             buffer.gae_lambda = gae_lambda
+
+    def _carry_over(self, n_steps: int, bptt_steps: int) -> None:
+        """Keep only the open moves, with room for ``n_steps`` more."""
+        kept = np.unique(np.concatenate([buffer.open_views() for buffer in self.buffers]))
+        self._views.begin(n_steps * self._n_envs, kept)
+        for buffer in self.buffers:
             buffer.begin(n_steps, bptt_steps, kept)
+
+    def open_moves(self) -> "TeamRollout":
+        """A copy that holds only those."""
+        shrunk = copy.copy(self)
+        shrunk._views = copy.copy(self._views)
+        shrunk.buffers = list(map(copy.copy, self.buffers))
+        shrunk._carry_over(0, 1)
+        return shrunk
+
+    def as_data(self) -> dict[str, Any]:
+        return {"views": self._views.rows, "buffers": [buffer.as_data() for buffer in self.buffers]}
+
+    def restore(self, data: dict[str, Any]) -> None:
+        self._views.rows = data["views"]
+        for buffer, saved in zip(self.buffers, data["buffers"], strict=True):
+            buffer.restore(saved)
 
     def store(self, turn: Turn, step: Step) -> None:
         """Add the moves, pay each agent's last one, and close it if that agent has ended."""

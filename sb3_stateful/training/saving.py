@@ -1,57 +1,24 @@
-"""A model's file: reading it in any format, and putting its weights and optimisers back."""
+"""What a model is made of, as data for its file, and putting that back."""
 
-import json
 import warnings
-import zipfile
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.save_util import json_to_data, load_from_zip_file, recursive_getattr, recursive_setattr
+from stable_baselines3.common.save_util import recursive_getattr, recursive_setattr
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from sb3_stateful._files import PathOrFile, UnfitFileError, check_format_version, reading, saved_path
+from sb3_stateful._files import UnfitFileError
 from sb3_stateful._options import option_names
-from sb3_stateful.compat import format1
-from sb3_stateful.compat.upgrade import SavedModel, split
-from sb3_stateful.networks.reparametrized import reparametrizations_of
+from sb3_stateful.networks.reparametrized import freeze, frozen_in, reparametrizations_of
 from sb3_stateful.training.collector import Record
 
 RECORD = ("_last_obs", "_last_original_obs", "_last_episode_starts", "_last_masks", "_last_state")
 """The attributes in a file that hold the fields of a :class:`Record`. The first three are SB3's."""
 _EXECUTION_OPTIONS = ("fused", "foreach", "capturable")
-
-
-def read_model(
-    path: PathOrFile, cls: Any, device: torch.device | str, custom_objects: dict[str, Any], print_info: bool
-) -> SavedModel:
-    """Raise before anything is unpickled, unless the file is whole and the algorithm ``cls`` can open it."""
-    algorithm = cls.algorithm_name
-    with reading(path, "zip", "save") as file, zipfile.ZipFile(file) as archive:
-        if (damaged := archive.testzip()) is not None:
-            raise zipfile.BadZipFile(f"{damaged} fails its checksum")
-        text = dict(json.loads(archive.read("data")))
-        with archive.open("policy.pth") as member:
-            check_format_version(float(torch.load(member, "cpu", weights_only=True).get("format_version", 1)))
-    if (owner := text.get("_algorithm") or format1.algorithm_of(text)) != algorithm:
-        remedy = "Load it with the class that saved it" if owner is None else f"Open it with {owner}.load()"
-        raise ValueError(f"{path} holds a model of another algorithm, which {algorithm} cannot open. {remedy}.")
-    replaced = custom_objects if "_algorithm" in text else format1.replacements(text) | custom_objects
-    data, parameters, variables = load_from_zip_file(
-        saved_path(path, "zip"), custom_objects=replaced, device=device, print_system_info=print_info
-    )
-    assert data is not None
-    if "_algorithm" not in text:
-        data = format1.upgrade(data, text)
-        data |= {name: value for name, value in custom_objects.items() if name in data}
-    if "_config" not in text:
-        return split(data, cls.Config.model_fields, parameters, variables or {})
-    del data["_algorithm"]
-    config = json_to_data(json.dumps(data.pop("_config")), custom_objects)
-    return SavedModel(data, config, data.pop("_parts"), parameters, variables or {})
 
 
 def record_as_data(record: Record | None) -> dict[str, Any]:
@@ -104,11 +71,12 @@ def structure_of(model: Any) -> dict[str, Any]:
     optimizers = {
         path.removeprefix("policy."): _describe_optimizer(each, policy) for path, each in model._optimizers().items()
     }
-    return {"reparametrizations": reparametrizations_of(policy), "optimizers": optimizers}
+    return {"reparametrizations": reparametrizations_of(policy), "frozen": frozen_in(policy), "optimizers": optimizers}
 
 
 def restore_structure(policy: Any, structure: dict[str, Any]) -> None:
     policy.reparametrize(structure.get("reparametrizations", {}))
+    freeze(policy, structure.get("frozen"))
     parameters = dict(policy.named_parameters())
     for name, (optimizer_class, groups) in structure["optimizers"].items():
         built = recursive_getattr(policy, name)

@@ -67,7 +67,7 @@ def test_the_log_has_returns_and_losses_by_agent_and_follows_the_schedule(tmp_pa
     assert last["train/critic_loss/b"] > last["train/critic_loss/a"] > 0
     assert last["train/actor_loss"] == pytest.approx((last["train/actor_loss/a"] + last["train/actor_loss/b"]) / 2)
     assert last["train/learning_rate"] == pytest.approx(0.25e-3)
-    assert [each.param_groups[0]["lr"] for each in optimizers(model)] == [0] * 4
+    assert [each.param_groups[0]["lr"] for each in optimizers(model)] == pytest.approx([0.125e-3] * 4)
 
 
 @pytest.mark.slow

@@ -76,7 +76,7 @@ def trained(algorithm, device, cuda_graphs, env=None, core="gru", between=lambda
     settings |= {"learning_rate": LinearSchedule(6e-3, 2e-3, 1), "device": device, "cuda_graphs": cuda_graphs}
     env = env or env_for(algorithm)
     if algorithm in (StatefulPPO, MAPPO):
-        settings |= {"clip_range": LinearSchedule(0.2, 0.0005, 1), "bptt_steps": 4, "ent_coef": 0.01}
+        settings |= {"clip_range": LinearSchedule(0.2, 0.0005, 0.5), "bptt_steps": 4, "ent_coef": 0.01}
     model = tiny(algorithm, env, core, **settings).learn(48)
     between(model)
     return model.learn(16, reset_num_timesteps=False)

@@ -72,7 +72,7 @@ def test_a_fused_convolutional_stack_has_snntorchs_spikes_and_gradients():
 def test_the_network_gets_the_image_with_its_channels_first(algorithm, policy, settings, net):
     model = algorithm(policy, Noise(IMAGES), policy_kwargs=options(net, ticks=1), seed=0, **settings).learn(16)
     model.save(file := io.BytesIO())
-    model, image, seen = algorithm.load(io.BytesIO(file.getvalue())), IMAGES.sample(), []
+    model, image, seen = algorithm.load(file, policy_kwargs=model.policy_kwargs), IMAGES.sample(), []
     for layer in model.policy.modules():
         if isinstance(layer, nn.Conv2d):
             layer.register_forward_pre_hook(lambda _, args: seen.append(args[0].cpu()))

@@ -7,6 +7,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -50,6 +51,17 @@ def main(folder, rank):
 
     model = small_model(policy_kwargs={"normalize_observations": True}).learn(64)
     results |= {"observed": model.rollout_buffer.observations, "scale": model.policy.normalizer.parts[0].state_dict()}
+
+    rates = []
+    model = small_model(Recall, learning_rate=lambda remaining: remaining**2 / 100)
+    model.learn(256, AtStep(20, lambda _: False)).save(folder / "stopped")
+    dist.barrier()
+    model = type(model).load(folder / "stopped", make_vec_env(Recall, 2, seed=0), device="cpu")
+    model.train = lambda train=model.train: (train(), rates.append(logged(model, "train/learning_rate")))
+    model.learn(256, resume=True)
+    with model._generators.in_use():
+        draws = np.random.random(), torch.rand(()).item()
+    results["resumed"] = model.num_timesteps, rates, weights(model), model.rollout_buffer.observations, draws
 
     model = small_model().learn(1)
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))

@@ -62,9 +62,9 @@ def test_target_kl_ends_an_update_early():
 def test_schedules_follow_progress():
     model = small_model(learning_rate=lambda p: 1e-3 * p, clip_range=lambda p: 0.1 + p, clip_range_vf=lambda p: 2 + p)
     before = weights(model)
-    model.learn(32)  # one rollout, so no progress remains
-    assert [logged(model, f"train/{key}") for key in ("learning_rate", "clip_range", "clip_range_vf")] == [0, 0.1, 2]
-    assert weights(model).equal(before)
+    model.learn(32)  # The only rollout counts as half way.
+    values = [logged(model, f"train/{key}") for key in ("learning_rate", "clip_range", "clip_range_vf")]
+    assert values == [0.5e-3, 0.6, 2.5] and not weights(model).equal(before)
 
 
 def test_tensorboard_and_the_progress_bar_get_the_run(tmp_path, capsys):

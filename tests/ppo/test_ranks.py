@@ -55,6 +55,16 @@ def test_one_update_equals_a_single_process_on_the_joined_data(run):
     assert first["loss"] == pytest.approx(logged(model, "train/loss"), rel=1e-4)
 
 
+def test_a_run_resumes_on_its_schedule_with_other_seeds_on_each_rank(run):
+    steps, rates, trained, observations, draws = zip(*(rank["resumed"] for rank in run["ranks"]), strict=True)
+    # It stopped at 80, and its rollouts end at 192 and 256. Each counts half of what remained before it.
+    assert steps == (256, 256) and rates[0] == rates[1] == pytest.approx(
+        [(11 / 32) ** 2 / 100, (1 / 8) ** 2 / 100], 1e-5
+    )
+    assert trained[0].equal(trained[1])
+    assert not np.array_equal(*observations) and not set(draws[0]) & set(draws[1])
+
+
 def test_ranks_stop_together_with_identical_weights(run):
     first, second = run["ranks"]
     assert first["trained"].equal(second["trained"])
@@ -81,7 +91,13 @@ def test_a_callback_on_rank_0_may_outlast_the_process_groups_timeout(run):
 
 
 def test_only_rank_0_logs_and_saves(run):
-    assert {path.name for path in run["folder"].iterdir()} == {"log0", "model0.zip", "results0", "results1"}
+    assert {path.name for path in run["folder"].iterdir()} == {
+        "log0",
+        "model0.zip",
+        "results0",
+        "results1",
+        "stopped.zip",
+    }
 
 
 def test_when_a_rank_dies_the_other_ends_with_an_error(run):

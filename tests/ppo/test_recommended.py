@@ -100,14 +100,6 @@ def test_a_longer_bptt_steps_gets_a_rollout_that_holds_it():
     assert (model.bptt_steps, model.n_steps) == (128, 128)
 
 
-def test_a_call_that_ends_before_its_first_update_warns_that_the_rate_is_0():
-    model = StatefulPPO.recommended("MlpPolicy", Recall, n_envs=2, n_steps=8, batch_size=16)
-    before = [each.clone() for each in model.policy.parameters()]
-    with pytest.warns(UserWarning, match="nothing is learned"):
-        model.learn(16)
-    assert all(map(torch.equal, before, model.policy.parameters()))
-
-
 def scaled_recall(reward, observation=1.0):
     env = gym.wrappers.TransformReward(Recall(), lambda r: r * reward)
     return gym.wrappers.TransformObservation(env, lambda obs: obs * np.float32(observation), env.observation_space)
