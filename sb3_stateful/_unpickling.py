@@ -8,6 +8,7 @@ import inspect
 import io
 import pickle
 import sys
+import traceback
 from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any, ClassVar
@@ -133,8 +134,7 @@ class Unpickler(pickle._Unpickler):
         found = _defined(module, name)
         if _is_plain(found):
             return found
-        function = _defined("__main__", name)
-        if isinstance(function, FunctionType) and function.__module__ in _MAIN and (module in _MAIN or not found):
+        if (module in _MAIN or not found) and (function := _function_of_main(name)) is not None:
             return function
         return _module_class(module, name, identity)
 
@@ -164,6 +164,13 @@ def _defined(module: str, name: str) -> Any:
     for part in name.split("."):
         found = inspect.getattr_static(found, part, None)
     return found.__func__ if isinstance(found, staticmethod) else found
+
+
+def _function_of_main(name: str) -> FunctionType | None:
+    """Under a profiler or a debugger, the script's names are those of a caller, and not of the module ``__main__``."""
+    scopes = [vars(sys.modules["__main__"]), *(frame.f_globals for frame, _ in traceback.walk_stack(None))]
+    found = (scope.get(name) for scope in scopes if scope.get("__name__") in _MAIN)
+    return next((each for each in found if isinstance(each, FunctionType) and each.__module__ in _MAIN), None)
 
 
 def _is_plain(value: Any) -> bool:

@@ -107,13 +107,14 @@ def test_a_call_anywhere_in_a_model_is_refused_by_name_and_runs_only_if_trusted(
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["lstm", "stock-recurrent", "maddpg", "2-sac"])
 def test_no_call_in_an_earlier_format_runs(name, mark):
-    opened = set()
+    opened, refusals = set(), {}
     for place, file in with_a_call_in_each_place(FOLDER / f"{name}.zip", Call(touch, str(mark))):
         try:
             (StatefulPPO if "stock" in name else CASES[name].algorithm).load(file)
             opened.add(place)
         except ValueError as error:
-            assert place in str(error) and "trusted=True" in str(error)
+            refusals[place] = str(error)
+    assert all(place in message and "trusted=True" in message for place, message in refusals.items())
     schedules = {"learning_rate", "clip_range", "clip_range_vf", "target_firing_rate"}
     assert not mark.exists() and opened <= schedules | {"lr_schedule", "_last_lstm_states", "_mid_step"}
 
@@ -170,14 +171,11 @@ def test_the_text_of_a_file_imports_nothing():
 
 
 SCRIPT = """
-import sys
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from sb3_stateful import StatefulPPO
 from sb3_stateful.cores import SnnTorchCore
 import snntorch, torch
-sys.modules["__main__"] = main = type(sys)("__main__")
-main.__dict__.update(globals())
-exec({definitions!r}, vars(main))
+{definitions}
 {use}
 """
 DEFINITIONS = """
@@ -189,13 +187,13 @@ def net(size):
     return torch.nn.Sequential(torch.nn.Linear(size, 4), snntorch.Leaky(0.5, init_hidden=True))
 """
 SAVE = """
-options = dict(features_extractor_class=main.Doubled, core=SnnTorchCore, core_kwargs=dict(net=main.net))
+options = dict(features_extractor_class=Doubled, core=SnnTorchCore, core_kwargs=dict(net=net))
 StatefulPPO("SpikingPolicy", "CartPole-v1", policy_kwargs=options).save("model")
 """
 LOAD = """
 try:
     extractor = StatefulPPO.load("model").policy.features_extractor
-    print(type(extractor) is main.Doubled)
+    print(type(extractor) is Doubled)
 except ValueError as error:
     print(error, StatefulPPO.load("model", trusted=True).policy.features_extractor(1))
 """

@@ -157,7 +157,7 @@ def _restore(model: Any, saved: SavedModel, device: torch.device | str) -> None:
 
 def _restore_run(model: Any, saved: SavedModel) -> None:
     run = saved.parts["run"] or {}
-    if run.get("generators") and model.seed == saved.config.get("seed"):
+    if run.get("generators") and model.seed in (None, saved.config.get("seed")):
         model._generators.restore(run["generators"], model.ranks.rank)
     elif model.seed is not None:
         model._generators.seed(model.seed, model.num_timesteps, model.ranks.rank)

@@ -141,7 +141,7 @@ class Stepper:
         except Exception as error:
             raise ValueError(
                 f"net failed on an input of shape {list(x.shape)}: {error}. In a spiking policy that input is the "
-                "encoder's output: build net from its size with net=lambda input_size: ..., or feed net the "
+                "encoder's output: give as net a function from that size to the module, or feed net the "
                 "features themselves with encoder='direct'. Those of an image of 36 x 36 or more are a CNN's, unless "
                 f"features_extractor_class is FlattenExtractor. {_ONE_TICK}"
             ) from error

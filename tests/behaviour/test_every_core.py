@@ -8,16 +8,18 @@ import pytest
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.utils import set_random_seed
 
 from sb3_stateful import evaluate_policy
 from tests.algorithms import TAKE_MASKS, each_algorithm, noise_for, some_pairs, tiny
 from tests.envs import MASK_SOURCES, Noise, Recall
 from tests.episodes import predicted, random_episode
+from tests.fixtures.models import snntorch_net
 from tests.grids import covering
 from tests.training import weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:The spiking layer", "ignore:Feature")
+
+KNOWN = {"custom_objects": {"snntorch_net": snntorch_net}}
 
 
 @each_algorithm
@@ -32,12 +34,11 @@ def test_a_seed_fixes_the_weights_and_another_gives_others(algorithm):
 def test_a_loaded_model_acts_the_same_and_trains_on_as_if_it_had_not_been_saved(algorithm, core):
     model = tiny(algorithm, noise_for(algorithm, prefers_box=True), core).learn(16)
     model.save(file := io.BytesIO(), include=["replay_buffer"])
-    loaded = algorithm.load(file, copy.deepcopy(model.get_env()), device="cpu", force_reset=False)
+    loaded = algorithm.load(file, copy.deepcopy(model.get_env()), device="cpu", force_reset=False, **KNOWN)
     episode = random_episode(model.observation_space, n_steps=6)
     np.testing.assert_array_equal(predicted(loaded, *episode), predicted(model, *episode))
     before = weights(model)
     for each in (model, loaded):
-        set_random_seed(5)
         each.learn(16, reset_num_timesteps=False)
     assert torch.equal(weights(loaded), weights(model)) and not torch.equal(weights(model), before)
 
@@ -66,7 +67,7 @@ def test_a_policy_saved_alone_acts_the_same(algorithm, core, tmp_path):
     policy = tiny(algorithm, noise_for(algorithm, prefers_box=True), core).learn(16).policy
     policy.save(tmp_path / "policy")
     episode = random_episode(policy.observation_space, n_steps=6)
-    loaded = type(policy).load(tmp_path / "policy", "cpu")
+    loaded = type(policy).load(tmp_path / "policy", "cpu", **KNOWN)
     np.testing.assert_array_equal(predicted(loaded, *episode), predicted(policy, *episode))
 
 

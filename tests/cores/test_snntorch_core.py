@@ -398,8 +398,8 @@ def test_a_policy_trains_copies_saves_and_loads(algorithm, policy, actions, opti
     model.policy.save(tmp_path / "policy.pt")
     obs = np.random.uniform(-1, 1, (16, 3))
     for other in (
-        algorithm.load(tmp_path / "model.zip").policy,
-        policy.load(tmp_path / "policy.pt"),
+        algorithm.load(tmp_path / "model.zip", policy_kwargs=model.policy_kwargs).policy,
+        policy.load(tmp_path / "policy.pt", trusted=True),
         copy.deepcopy(model.policy),
     ):
         torch.testing.assert_close(other.state_dict(), model.policy.state_dict(), rtol=0, atol=0)

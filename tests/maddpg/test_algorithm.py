@@ -94,19 +94,6 @@ def test_a_loaded_model_and_a_loaded_policy_act_the_same(policy, tmp_path):
     assert MATD3.load(tmp_path / "team", vectorised(Mixed, 3)).learn(30)._n_updates > model._n_updates
 
 
-@pytest.mark.slow
-def test_training_resumes_mid_episode_exactly_as_if_it_had_not_been_saved(tmp_path):
-    models = [trained("RecurrentPolicy", Mixed(length=7), steps=25) for _ in range(2)]
-    models[1].save(tmp_path / "team")
-    models[1].save_replay_buffer(tmp_path / "buffer")
-    models[1] = MATD3.load(tmp_path / "team", models[1].env, force_reset=False, seed=None)
-    models[1].load_replay_buffer(tmp_path / "buffer", truncate_last_traj=False)
-    for model in models:
-        np.random.seed(1), torch.manual_seed(1)
-        model.learn(10, reset_num_timesteps=False)
-    torch.testing.assert_close(*(model.policy.state_dict() for model in models), rtol=0, atol=0)
-
-
 def test_a_file_or_an_env_that_does_not_belong_gets_a_clear_error(tmp_path):
     model = trained(env=Game())
     model.save(tmp_path / "team")

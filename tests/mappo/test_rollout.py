@@ -123,6 +123,7 @@ def test_with_one_agent_the_updates_are_stateful_ppos(policy, env):
 @pytest.mark.parametrize(("policy", "least", "most"), [("RecurrentPolicy", 1, 1), ("MlpPolicy", 0, 0.65)])
 def test_a_hidden_cue_needs_memory(policy, least, most):
     settings = {"n_steps": 24, "batch_size": 96, "n_epochs": 4, "learning_rate": 1e-2, "share_parameters": [["a", "b"]]}
+    settings["ent_coef"] = 0.02  # With the default, which is for self-play, some seeds stay at guessing.
     model = team(HiddenCue, 16, policy, {"normalize_values": True}, **settings).learn(6000)
     returns = [list(play(model, HiddenCue(), seed).values()) for seed in range(100)]
     assert least <= np.mean(returns) <= most
