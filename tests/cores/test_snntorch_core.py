@@ -314,7 +314,7 @@ def adapts(net, x):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: stack(input_size=3), r"failed on an input of shape \[3, 4\].*net=lambda input_size"),
+        (lambda: stack(input_size=3), r"failed on an input of shape \[3, 4\].*a function from that size"),
         (lambda: Wrapped(lambda net, x: torch.stack([net.lif(x) for _ in range(3)])), "no loop over time"),
         (lambda: Wrapped(records, history=[]), r"net changes net\.history"),
         (lambda: Wrapped(adapts, level=torch.ones(4)), r"net\.level is state and is not zero"),
