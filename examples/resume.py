@@ -29,8 +29,8 @@ else:
 eval_env = make_vec_env("CartPole-v1", 5)
 interval = max(args.steps // 10 // model.n_envs, 1)  # SB3's callbacks count the steps of one env.
 callbacks = [
-    CheckpointCallback(interval, args.folder),
     EvalCallback(eval_env, eval_freq=interval, log_path=args.folder, best_model_save_path=args.folder),
+    CheckpointCallback(interval, args.folder),  # It comes second, so that no checkpoint lacks its evaluation.
 ]
 model.learn(args.steps, callbacks, resume=True)
 model.save(args.folder / "final")

@@ -68,8 +68,7 @@ class Refused(pickle.UnpicklingError):
 def untrusted(place: str, reason: object) -> UnfitFileError:
     return UnfitFileError(
         f"{place} was not opened, since that could run the file's code: {reason}. If you trust the file, pass "
-        "trusted=True. For a torch module's class it is enough to define or import it first, and any other class or "
-        "function can be given by its name in custom_objects."
+        "trusted=True."
     )
 
 
@@ -118,7 +117,7 @@ class Unpickler(pickle._Unpickler):
         elif name in _BUILDERS.get(module, "").split():
             self._builders.append(getattr(importlib.import_module(module), name))
         elif module.startswith("cloudpickle."):
-            raise Refused("it holds a function or a class as code")
+            raise Refused("it holds a function or a class as code. Give that entry again, in custom_objects")
         else:
             return self._look_up(module, name)
         return self._builders[-1]
@@ -194,7 +193,11 @@ def _module_class(module: str, name: str, identity: int | None) -> type:
         found = candidates()
     if len(found) == 1:
         return found[0]
-    raise Refused(f"it names {module}.{name}" + ", and this program has several classes of that name" * bool(found))
+    problem = "this program has several classes of that name" if found else "this program has not given that"
+    raise Refused(
+        f"it names {module}.{name}, and {problem}. Define or import a torch module's class first, or give a class or "
+        "a function by its name, or the whole entry, in custom_objects"
+    )
 
 
 def _subclasses(cls: type) -> set[type]:

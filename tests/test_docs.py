@@ -6,12 +6,16 @@ import sys
 from pathlib import Path
 
 import matplotlib
+import numpy as np
 import pytest
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3_stateful.algorithms.base import StatefulAlgorithm
 from sb3_stateful.algorithms.off_policy import OffPolicy
+from sb3_stateful.training.archive import entries_of
+from sb3_stateful.training.collector import Collector
+from sb3_stateful.training.evaluations import SCORE
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -66,6 +70,32 @@ def test_an_example_ends_with_a_picture_and_a_number(example, tmp_path, monkeypa
     assert all(model._n_updates for model in models)
     assert re.search(r"\d", capsys.readouterr().out.splitlines()[-1])
     assert [*tmp_path.glob("*.png"), *tmp_path.glob("*.gif")]
+
+
+@pytest.mark.slow
+def test_the_resumable_example_reaches_its_total_once_whenever_it_is_stopped(monkeypatch, capsys):
+    """An exception stands in for a kill. `test_saving.py` kills processes while they write."""
+    example, step, steps_left = str(ROOT / "examples/resume.py"), Collector.step, [0]
+    monkeypatch.setattr(sys, "argv", [example, "--steps", "8000"])
+
+    def step_or_stop(*args):
+        steps_left[0] -= 1
+        if steps_left[0] == 0:
+            raise SystemExit
+        return step(*args)
+
+    monkeypatch.setattr(Collector, "step", step_or_stop)
+    scores = []
+    for steps_left[0] in (70, 130, 201):
+        with pytest.raises(SystemExit):
+            runpy.run_path(example, run_name="__main__")
+        scores.append(entries_of("resume/best_model")[SCORE])
+    for _ in range(2):
+        runpy.run_path(example, run_name="__main__")
+        assert "after 8,192 steps" in capsys.readouterr().out
+    log = np.load("resume/evaluations.npz")
+    assert log["timesteps"].tolist() == list(range(800, 8001, 800))
+    assert entries_of("resume/best_model")[SCORE] == log["results"].mean(1).max() >= max(scores)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -282,3 +282,10 @@ def test_a_schedule_that_was_renamed_since_is_an_error_and_never_the_default():
     file = zipped(members | {"data": json.dumps(json.loads(members["data"]) | {"learning_rate": gone})})
     with pytest.raises(ValueError, match="learning_rate as code"):
         StatefulPPO.load(file, CASES["lstm"].make_env(), trusted=True).learn(8)
+
+
+def test_an_object_in_the_log_of_episodes_needs_no_trust():
+    model = tiny(StatefulPPO, partial(Noise, length=3)).learn(16)
+    model.ep_info_buffer[0]["ending"] = Call(touch)
+    episode = StatefulPPO.load(saved(model)).ep_info_buffer[0]
+    assert episode["l"] == 3 and "Call" in episode["ending"]

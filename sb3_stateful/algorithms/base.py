@@ -13,7 +13,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import check_for_correct_spaces
+from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
@@ -41,7 +41,7 @@ from sb3_stateful.training.log import AgentLog
 from sb3_stateful.training.opponents import Opponents
 from sb3_stateful.training.outcomes import AgentReturns
 from sb3_stateful.training.ranks import Ranks
-from sb3_stateful.training.schedules import progress_after, require_schedules
+from sb3_stateful.training.schedules import Schedules, progress_after
 from sb3_stateful.training.snapshots import Snapshots
 from sb3_stateful.training.timing import Timing
 
@@ -74,7 +74,7 @@ def timed_update(train: Train) -> Train:
 
     @functools.wraps(train)
     def timed(model: "StatefulAlgorithm", *args: Any, **kwargs: Any) -> None:
-        require_schedules(model.config)
+        model._schedules.check(model.config, model._current_progress_remaining)
         model._has_rollout = False
         began = perf_counter()
         train(model, *args, **kwargs)
@@ -105,6 +105,7 @@ class StatefulAlgorithm(BaseAlgorithm):
     """Whether ``"MlpPolicy"`` gives an image no CNN."""
 
     _stats_window_size: Any = Option(name="stats_window_size")
+    lr_schedule: Any = Option(lambda _, given: FloatSchedule(given), "learning_rate")
     _last_obs: Any = _record_field("observations")
     _last_original_obs: Any = _record_field("raw_observations")
     _last_episode_starts: Any = _record_field("starts")
@@ -146,6 +147,7 @@ class StatefulAlgorithm(BaseAlgorithm):
         self._changed_by_load: frozenset[str] = frozenset()
         self._policy_defaults: dict[str, Any] | None = None
         self._firing_penalty = FiringPenalty()
+        self._schedules = Schedules()
         self._snapshots: Snapshots | None = None
         if env is not None:
             self._take_env(env)
@@ -159,12 +161,13 @@ class StatefulAlgorithm(BaseAlgorithm):
     def _option_changed(self, name: str) -> None:
         """Called when an option of a model that is already built has been set."""
         self._warn_of_unused([name])
-        if name == "learning_rate":
-            self._setup_lr_schedule()
-        elif name == "fixed_agents":
+        if name == "fixed_agents":
             self._seat(self.config.fixed_agents or ())
         elif name == "cuda_graphs":
             self._choose_graphs()
+
+    def _setup_lr_schedule(self) -> None:
+        """``lr_schedule`` always follows ``learning_rate``."""
 
     def _unused_options(self) -> dict[str, str]:
         """The options that do nothing in this model, each with the reason."""
@@ -235,7 +238,6 @@ class StatefulAlgorithm(BaseAlgorithm):
             raise ValueError(f"{self.algorithm_name} needs an env, or a file from {self.algorithm_name}.save().")
         self.ranks = self._make_ranks()
         self.config.device = self.ranks.device
-        self._setup_lr_schedule()
         self._generators = Generators(self.device)
         if not self._was_loaded:
             self.set_random_seed(self.seed)
@@ -361,7 +363,7 @@ class StatefulAlgorithm(BaseAlgorithm):
     ) -> tuple[int, BaseCallback]:
         if self.env is None:
             raise ValueError("This model has no env to learn from. Call set_env(env), or pass env= to load.")
-        require_schedules(self.config)
+        self._schedules.check(self.config)
         self.players()
         if self._fixed.issuperset(self.agents):
             raise ValueError("Every agent is in fixed_agents, so none is left to learn. Leave one out.")

@@ -13,6 +13,7 @@ from stable_baselines3.common.save_util import recursive_getattr, recursive_seta
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_system_info
 from stable_baselines3.common.vec_env import VecEnv
+from torch.utils._pytree import tree_map
 
 from sb3_stateful._files import PathOrFile, atomic_write
 from sb3_stateful._options import reject_unknown
@@ -28,7 +29,7 @@ from sb3_stateful.training.archive import Reader, as_entries
 from sb3_stateful.training.evaluations import SCORE
 
 # The objects that a model is built of. A file holds their data in entries of its own, or they are made afresh.
-_PARTS = {"config", "game", "collector", "acting", "ranks", "lr_schedule", "_shown", "_needs_masks", "_log"}
+_PARTS = {"config", "game", "collector", "acting", "ranks", "_schedules", "_shown", "_needs_masks", "_log"}
 _PARTS |= {"_opponents", "_statistics", "_returns", "_firing_penalty", "_snapshots", "_policy_defaults", "_fixed"}
 _PARTS |= {"_generators", "_has_rollout", "_was_loaded", "_changed_by_load"}
 _NOT_SAVED = ("device", "fixed_agents")
@@ -56,9 +57,11 @@ def save(
     include = set(include or ())
     config = {name: value for name, value in self.config if name not in (*_NOT_SAVED, *(exclude - include))}
     for name in config.keys() & schedules.SCHEDULED:
-        config[name] = schedules.as_data(config[name], _progress_ahead(self))
+        config[name] = self._schedules.as_data(name, config[name], _progress_ahead(self))
     statistics = self.statistics
     data = attributes_of(self, exclude, include) | saving.record_as_data(self.collector.record)
+    if data.get("ep_info_buffer"):  # A Monitor's info_keywords may be any objects, which would need trust to load.
+        data["ep_info_buffer"] = deque(tree_map(_plain, dict(episode)) for episode in data["ep_info_buffer"])
     data["_algorithm"] = self.algorithm_name
     data["_config"] = as_entries(picklable(config))
     data["_parts"] = self._saved_parts(include) | {
@@ -78,6 +81,10 @@ def save(
     variables = {name: recursive_getattr(self, name) for name in self._get_torch_save_params()[1]}
     with atomic_write(path, "zip") as file:
         save_to_zip_file(file, as_entries(data), self.get_parameters(), variables)
+
+
+def _plain(value: Any) -> Any:
+    return value if type(value).__module__ in ("builtins", "numpy") else str(value)
 
 
 def _progress_ahead(model: Any) -> Iterator[float]:
@@ -133,7 +140,8 @@ def load(
         model._warn_of_unused(kwargs)
         _restore(model, saved, device)
     _restore_run(model, saved)
-    if (env is None or not flag("force_reset", force_reset)) and not model.ranks.rank:
+    goes_on = env is None or not (flag("force_reset", force_reset) or isinstance(env, str))
+    if goes_on and not model.ranks.rank:
         model.collector.record = saving.record_from_data(saved.attributes, model)
     return model
 

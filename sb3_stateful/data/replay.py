@@ -58,6 +58,11 @@ class ReplayBuffer:
         self._written = np.zeros(n_envs, int)
         self._ended = np.ones(n_envs, bool)
 
+    @property
+    def buffer_size(self) -> int:
+        """As in SB3, the rows of one env."""
+        return self.n_rows
+
     def size(self) -> int:
         """The number of transitions held, over all envs."""
         return int(self.acting[:, : self._written.max()].any(-1).sum())
@@ -211,7 +216,9 @@ class ReplayBuffer:
                 "model of the game that it came from."
             )
         if len(written) != n_envs:
-            raise ValueError(f"{path} was filled by {len(written)} envs, but this model has {n_envs}. Give it as many.")
+            raise ValueError(
+                f"The replay was filled by {len(written)} envs, but this model has {n_envs}. Give as many."
+            )
         saved = upgrade(saved, game)
         n_rows = int(saved["n_rows"])
         buffer = cls(buffer_size or n_rows * n_envs, game, n_envs)

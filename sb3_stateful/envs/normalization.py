@@ -22,6 +22,7 @@ from sb3_stateful.envs.batched import layers, with_channels_first
 from sb3_stateful.envs.spaces import parts_of
 
 _SETTINGS = ("training", "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
+_DEFAULT_LIMITS = {"clip_obs": 10.0, "epsilon": 1e-8}
 
 
 class Scaling(NamedTuple):
@@ -83,6 +84,9 @@ class Statistics(NamedTuple):
         for key, moments in (self.observations or {}).items():
             vars(theirs[key]).update(copy.deepcopy(moments))
         vars(normalize.ret_rms).update(self.returns)
+        for name, default in _DEFAULT_LIMITS.items():
+            if getattr(normalize, name) == default:
+                setattr(normalize, name, self.settings.get(name, default))
 
     def around(self, env: VecEnv) -> VecEnv:
         """``env`` under these statistics, unless it has its own. One without a ``VecNormalize`` gets one."""

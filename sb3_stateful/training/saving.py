@@ -53,8 +53,8 @@ def check_weights_fit(policy: nn.Module, weights: Mapping[str, Tensor], exact_ma
         if ours.get(name) != theirs.get(name):
             raise UnfitFileError(
                 f"{source} holds another network than this model has: its {name} is {theirs.get(name, 'missing')}, and "
-                f"this model's is {ours.get(name, 'missing')}. Open it with load(), or build the model with the "
-                "policy_kwargs that it was saved with."
+                f"this model's is {ours.get(name, 'missing')}. Open it with load() of the class that saved it, "
+                "or build the model with the policy_kwargs that it was saved with."
             )
 
 

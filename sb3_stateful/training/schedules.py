@@ -1,6 +1,7 @@
 """Where a run stands on its schedules, and schedules in files, which hold no code."""
 
 import contextlib
+import copy
 import pickle
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -45,29 +46,52 @@ class SampledSchedule:
 
 
 class UnreadSchedule:
-    """Stands in for the code in an earlier format's file, so that the model can act. It refuses to learn."""
+    """Stands in for one that a file could not give, so that the model can act. It refuses to learn.
 
-    def __init__(self, code: bytes) -> None:
+    :param code: An earlier format's pickle, if there was one.
+    """
+
+    def __init__(self, code: bytes = b"") -> None:
         self.code = code
 
     def __call__(self, _: float) -> float:
         return 0.0  # An optimiser is built with some rate.
 
 
-def require_schedules(config: Any) -> None:
-    if names := [name for name in SCHEDULED if isinstance(getattr(config, name, None), UnreadSchedule)]:
-        raise ValueError(
-            f"The file held {' and '.join(names)} as code, which was not run, or which this program cannot run. To "
-            f"learn, give it again, as in load(path, {names[0]}=...), or pass trusted=True if you trust the file."
-        )
+class Schedules:
+    """Watches a model's schedules, since values can only stand for a function that depends on its argument alone."""
 
+    def __init__(self) -> None:
+        self._first_answers: dict[str, tuple[Any, float, float]] = {}
 
-def as_data(option: Any, asked: Iterable[float]) -> Any:
-    """:param asked: The progress at each update that is still to come."""
-    inner = option.value_schedule if type(option) is FloatSchedule else option
-    if not callable(inner) or type(inner) in (ConstantSchedule, LinearSchedule):
-        return option
-    return vars(inner if isinstance(inner, SampledSchedule | UnreadSchedule) else SampledSchedule.of(inner, asked))
+    def check(self, config: Any, progress: float | None = None) -> None:
+        """Raise if one is missing. ``progress`` is that of an update that is about to ask them."""
+        for name in SCHEDULED:
+            option = vars(config).get(name)
+            if isinstance(option, UnreadSchedule):
+                raise ValueError(
+                    f"The file held {name} as code, which was not run, or which this program cannot run. To learn, "
+                    f"give it again, as in load(path, {name}=...), or pass trusted=True if you trust the file."
+                    if option.code
+                    else f"{name} was a function of more than the progress, which a file cannot hold. To learn, give "
+                    f"it again, as in load(path, {name}=...)."
+                )
+            is_new = callable(option) and self._first_answers.get(name, [None])[0] is not option
+            if is_new and progress is not None:
+                self._first_answers[name] = option, progress, option(progress)
+
+    def as_data(self, name: str, option: Any, asked: Iterable[float]) -> Any:
+        """:param asked: The progress at each update that is still to come."""
+        function = option.value_schedule if type(option) is FloatSchedule else option
+        if not callable(function) or type(function) in (ConstantSchedule, LinearSchedule):
+            return option
+        if isinstance(function, SampledSchedule | UnreadSchedule):
+            return vars(function)
+        function = copy.copy(function)  # An object may count its calls.
+        watched, progress, answer = self._first_answers.get(name, [None] * 3)
+        if watched is not option:
+            progress, answer = 1.0, function(1.0)
+        return vars(SampledSchedule.of(function, asked) if function(progress) == answer else UnreadSchedule())
 
 
 def from_data(data: Any, trusted: bool) -> Any:

@@ -288,3 +288,40 @@ def test_a_schedule_works_without_its_code_and_need_not_be_defined_at_0():
         points = [0.9, 0.51, 0.49, 0.3, 0.1]
         assert list(map(model.learning_rate, points)) == pytest.approx(list(map(stairs, points)))
         model.save(file := io.BytesIO())
+
+
+class Decays:
+    rate = 0.01
+
+    def __call__(self, _):
+        self.rate *= 0.9
+        return self.rate
+
+
+@pytest.mark.parametrize("kind", ["counts its calls", "reads the model"])
+def test_a_schedule_that_values_cannot_stand_for_is_left_alone_and_asked_for(kind):
+    model, decays = tiny(StatefulPPO), Decays()
+    model.learning_rate = decays if kind == "counts its calls" else lambda _: model.num_timesteps / 1e4
+    rate = model.learn(32) and decays.rate
+    model.save(file := io.BytesIO())
+    assert decays.rate == rate
+    with pytest.raises(ValueError, match=r"more than the progress.*learning_rate=\.\.\."):
+        StatefulPPO.load(file, model.get_env()).learn(48, resume=True)
+
+
+def test_an_assigned_lr_schedule_is_saved():
+    model = tiny(StatefulPPO)
+    model.lr_schedule = lambda remaining: 7e-5 * remaining
+    model.save(file := io.BytesIO())
+    assert StatefulPPO.load(file).lr_schedule(0.5) == pytest.approx(3.5e-5)
+
+
+def test_envs_that_load_makes_are_reset_even_without_force_reset():
+    tiny(StatefulPPO, "CartPole-v1").learn(8).save(file := io.BytesIO())
+    assert StatefulPPO.load(file, "CartPole-v1", force_reset=False).learn(16, resume=True).num_timesteps == 16
+
+
+def test_a_new_vec_normalize_clips_as_the_saved_one_did():
+    tiny(StatefulPPO, VecNormalize(make_vec_env(Noise), clip_obs=0.2)).learn(8).save(file := io.BytesIO())
+    for options, expected in (({}, 0.2), ({"clip_obs": 3}, 3)):
+        assert StatefulPPO.load(file, VecNormalize(make_vec_env(Noise), **options)).get_env().clip_obs == expected
