@@ -88,7 +88,7 @@ class Schedules:
         if isinstance(function, SampledSchedule | UnreadSchedule):
             return vars(function)
         function = copy.copy(function)  # An object may count its calls.
-        watched, progress, answer = self._first_answers.get(name, [None] * 3)
+        watched, progress, answer = self._first_answers.get(name, (None, 1.0, 0.0))
         if watched is not option:
             progress, answer = 1.0, function(1.0)
         return vars(SampledSchedule.of(function, asked) if function(progress) == answer else UnreadSchedule())

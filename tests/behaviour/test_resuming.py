@@ -317,7 +317,7 @@ def test_an_assigned_lr_schedule_is_saved():
 
 
 def test_envs_that_load_makes_are_reset_even_without_force_reset():
-    tiny(StatefulPPO, "CartPole-v1").learn(8).save(file := io.BytesIO())
+    tiny(StatefulPPO, make_vec_env("CartPole-v1", 1)).learn(8).save(file := io.BytesIO())
     assert StatefulPPO.load(file, "CartPole-v1", force_reset=False).learn(16, resume=True).num_timesteps == 16
 
 

@@ -398,7 +398,7 @@ def test_a_policy_trains_copies_saves_and_loads(algorithm, policy, actions, opti
     model.policy.save(tmp_path / "policy.pt")
     obs = np.random.uniform(-1, 1, (16, 3))
     for other in (
-        algorithm.load(tmp_path / "model.zip", policy_kwargs=model.policy_kwargs).policy,
+        algorithm.load(tmp_path / "model.zip", custom_objects={"policy_kwargs": model.policy_kwargs}).policy,
         policy.load(tmp_path / "policy.pt", trusted=True),
         copy.deepcopy(model.policy),
     ):
