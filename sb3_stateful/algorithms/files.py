@@ -125,7 +125,7 @@ def load(
     attributes = {name: value for name, value in saved.attributes.items() if name not in (*saving.RECORD, SCORE)}
     saved_env = attributes.pop("env", None)
     env_to_take = saved_env if env is None and isinstance(saved_env, VecEnv) else env
-    model = unbuilt(cls, {"_rollout_start": attributes["num_timesteps"]} | attributes, device)
+    model = unbuilt(cls, {"_rollout_start": attributes.get("num_timesteps", 0)} | attributes, device)
     model._was_loaded = True
     model._changed_by_load = frozenset({*kwargs, *custom_objects})
     _take_options(model, saved.config, custom_objects, kwargs)
@@ -169,7 +169,7 @@ def _restore_run(model: Any, saved: SavedModel) -> None:
         model._generators.restore(run["generators"], model.ranks.rank)
     elif model.seed is not None:
         model._generators.seed(model.seed, model.num_timesteps, model.ranks.rank)
-    if run and model.n_envs == saved.attributes["n_envs"]:
+    if run and model.n_envs == saved.attributes.get("n_envs"):
         model._opponents.memories = run["memories"]
         model._restore_run(run["own"])
 

@@ -71,13 +71,20 @@ def _seconds(steps: list[Step]) -> list[float]:
     return np.diff(times).tolist()
 
 
+_builds: dict[Any, Callable[..., None]] = {}
+
+
 def _bound(call: Call) -> Step:
     """A kernel's build is looked up here, once, and not by numba at each call."""
     function, args = call
     if isinstance(function, TorchCall):
         return function.function
     if isinstance(function, Dispatcher):
-        function = function.compile(tuple(map(typeof, args)))
+        # An array's dtype, rank and flags decide its numba type, which takes far longer to find.
+        key = function, *((x.dtype, x.ndim, x.flags.num) if type(x) is np.ndarray else typeof(x) for x in args)
+        if key not in _builds:
+            _builds[key] = function.compile(tuple(map(typeof, args)))
+        function = _builds[key]
     return functools.partial(function, *args)
 
 
