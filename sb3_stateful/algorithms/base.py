@@ -184,9 +184,14 @@ class StatefulAlgorithm(BaseAlgorithm):
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return as_vec_env(env, monitor_wrapper)
 
+    def _vec_env_of(self, env: Any) -> VecEnv:
+        """Of an id, a model that has had envs makes as many again."""
+        is_again = isinstance(env, str) and "game" in vars(self)
+        return copies_of(env, None, self.n_envs) if is_again else as_vec_env(env, monitor=True)
+
     def _take_env(self, env: Any) -> None:
         """Wrap ``env``, check that it is the model's game, and put it under the model's statistics."""
-        env = as_vec_env(env, monitor=True)
+        env = self._vec_env_of(env)
         statistics = self.statistics
         if statistics is not None and statistics.observations is not None:
             env = statistics.around(env)
@@ -215,8 +220,7 @@ class StatefulAlgorithm(BaseAlgorithm):
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3. Unless ``env`` has statistics of its own, it gets those that the model was trained under."""
         force_reset = flag("force_reset", force_reset)
-        env = copies_of(env, None, self.n_envs) if isinstance(env, str) else env
-        if (env := as_vec_env(env, monitor=True)).num_envs != self.n_envs:
+        if (env := self._vec_env_of(env)).num_envs != self.n_envs:
             raise ValueError(
                 f"The model has {self.n_envs} envs, but got {env.num_envs}. To change their number, save it and use "
                 f"{self.algorithm_name}.load(path, env)."

@@ -20,7 +20,6 @@ from sb3_stateful._options import reject_unknown
 from sb3_stateful._random import leaving_no_trace
 from sb3_stateful._values import flag
 from sb3_stateful.compat.upgrade import SavedModel, fit_progress, upgrade_parameters
-from sb3_stateful.envs.batched import copies_of
 from sb3_stateful.envs.games import Game
 from sb3_stateful.envs.normalization import Statistics
 from sb3_stateful.networks.reparametrized import picklable
@@ -135,7 +134,7 @@ def load(
     model._statistics = _statistics_in(saved)
     with leaving_no_trace(model.device, model.seed):
         if env_to_take is not None:
-            model._take_env(copies_of(env, None, model.n_envs) if isinstance(env, str) else env_to_take)
+            model._take_env(env_to_take)
         model._setup_model()
         model._warn_of_unused(kwargs)
         _restore(model, saved, device)

@@ -209,7 +209,8 @@ class ReplayBuffer:
             archive = np.lib.npyio.NpzFile(file, allow_pickle=trusted)
             saved = {name: _array_in(archive, name, path) for name in archive}
             check_format_version(int(saved["format_version"]))
-            description, written = saved["game"], saved["written"]
+            description = saved["game"]
+            written = saved["written"]
         if str(description) != _describe(game.team):
             raise ValueError(
                 f"{path} holds another game: {description}. This model plays: {_describe(game.team)}. Load it into a "

@@ -49,7 +49,8 @@ class FiringPenalty:
                 self._free_rate = np.where(rates > 0, rates, target if self._free_rate is None else self._free_rate)
             self.allowed = np.maximum(self._free_rate, target) ** (1 - self._descended) * target**self._descended
         error = np.log(rates / self.allowed, out=np.zeros_like(rates), where=rates > 0).clip(-1, 1)
-        before, gain = self._log_weight, min(n_steps / _STEPS_TO_RESPOND, 0.5)
+        before = self._log_weight
+        gain = min(n_steps / _STEPS_TO_RESPOND, 0.5)
         self._log_weight = np.clip(before + gain * error, _LEAST, _MOST)
         self.weight = np.exp(np.minimum(self._log_weight + _DAMPING * error, _MOST))
         if np.any((self._log_weight == _MOST) & (before < _MOST)):

@@ -77,15 +77,16 @@ class Learners:
         """Move the normaliser's statistics by the drawn transitions. A team's is applied here too."""
         if (normalizer := self.policy.normalizer) is None:
             return batch
-        now, ahead = batch.now, batch.ahead
+        now = batch.now
         normalizer.update(self.policy.tracked(rows_of(now.observations, slice(now.burn_in, now.burn_in + 1))))
         if self.game.is_solo:
             return batch
-        now, ahead = (
-            x._replace(observations=normalizer(x.observations.flatten(0, 1)).view(x.observations.shape))
-            for x in (now, ahead)
-        )
-        return batch._replace(now=now, ahead=ahead)
+
+        def scaled(steps: Steps) -> Steps:
+            rows = normalizer(steps.observations.flatten(0, 1))
+            return steps._replace(observations=rows.view(steps.observations.shape))
+
+        return batch._replace(now=scaled(now), ahead=scaled(batch.ahead))
 
     def views(self, steps: Steps) -> list[CriticView]:
         """What each group's critics read."""

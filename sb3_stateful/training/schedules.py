@@ -90,7 +90,7 @@ class Schedules:
         function = copy.copy(function)  # An object may count its calls.
         watched, progress, answer = self._first_answers.get(name, (None, 1.0, 0.0))
         if watched is not option:
-            progress, answer = 1.0, function(1.0)
+            answer = function(progress)
         return vars(SampledSchedule.of(function, asked) if function(progress) == answer else UnreadSchedule())
 
 
