@@ -1,11 +1,13 @@
 """The tasks that the benchmarks train on. Settings name these functions."""
 
+import time
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import FlattenObservation, TransformObservation
 from sb3_contrib.common.wrappers import ActionMasker
+from stable_baselines3.common.atari_wrappers import AtariWrapper
 
 from sb3_stateful import PreviousActionReward
 
@@ -138,3 +140,45 @@ class Catch(gym.Env):
         image = np.zeros(self.observation_space.shape, np.uint8)
         image[0, self.height, self.ball] = image[0, -1, self.paddle] = self.brightness
         return image
+
+
+def pong() -> gym.Env:
+    """With SB3's preprocessing, and one frame, since the policy has memory."""
+    import ale_py
+
+    gym.register_envs(ale_py)
+    return AtariWrapper(gym.make("PongNoFrameskip-v4"))
+
+
+class Shelves(gym.Env):
+    """Pick one of 10,000 places, of which a random half is free. It is only for timing."""
+
+    observation_space = gym.spaces.Box(0, 1, (16,))
+    action_space = gym.spaces.Discrete(10_000)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self._is_free = self.np_random.random(self.action_space.n) < 0.5
+        self._n_steps = 0
+        return self.np_random.random(16, np.float32), {}
+
+    def action_masks(self) -> np.ndarray:
+        return self._is_free.copy()
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self._is_free[action] = False
+        self._n_steps += 1
+        return self.np_random.random(16, np.float32), action / self.action_space.n, self._n_steps == 100, False, {}
+
+
+class Busy(gym.Wrapper):
+    """CartPole, with a millisecond of the processor's time for each step. A sleep would need no core."""
+
+    def __init__(self) -> None:
+        super().__init__(gym.make("CartPole-v1"))
+
+    def step(self, action: int) -> Any:
+        end = time.thread_time() + 1e-3
+        while time.thread_time() < end:
+            pass
+        return super().step(action)

@@ -4,6 +4,7 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_stateful import StatefulPPO
+from sb3_stateful.plans.planner import planners_in
 from tests.envs import Noise
 
 
@@ -16,9 +17,8 @@ def small_model(env=Noise, n_envs=2, policy="RecurrentPolicy", algorithm=Statefu
 
 
 def in_torch(model):
-    """A hook keeps a policy off its plans."""
-    for policy in model.policy.groups:
-        policy.register_forward_hook(lambda *_: None)
+    for planner in planners_in(model.policy):
+        planner.is_on = False
     return model
 
 

@@ -13,7 +13,7 @@ import tempfile
 
 import torch
 
-from benchmarks.speed import cores, scaling, training
+from benchmarks.speed import cores, scaling, training, users
 from benchmarks.speed.timing import Bench
 
 SECTIONS = {
@@ -21,6 +21,12 @@ SECTIONS = {
     "whole-run": training.whole_run,
     "no-memory": training.without_memory,
     "off-policy": training.off_policy,
+    "extractors": users.extractors,
+    "own-core": users.own_core,
+    "callbacks": users.callbacks,
+    "images": users.images,
+    "many-actions": users.many_actions,
+    "workers": users.workers,
     "tensor-env": training.tensor_env,
     "predict": training.predict,
     "threads": training.threads,

@@ -14,7 +14,7 @@ from sb3_stateful.diagnostics import speed_report
 
 OURS = {"algorithm": "sb3_stateful:StatefulPPO", "policy": "MlpLstmPolicy"}
 SB3_CONTRIB = OURS | {"algorithm": "sb3_contrib:RecurrentPPO"}
-_STEPS = 8192
+STEPS = 8192
 
 DEFAULTS = {"env": "CartPole-v1", "n_envs": 1, "model": {}}
 _MEMORY_TASK = {
@@ -61,13 +61,13 @@ def _warm_up(bench: Bench, settings: Settings) -> float:
     return _seconds(bench, merged(settings, {"model": shorter}), 0, 8)
 
 
-def _compare(bench: Bench, label: str, candidates: list[Settings], steps: int, rounds: int) -> None:
+def compare(bench: Bench, label: str, candidates: list[Settings], steps: int, rounds: int | None = None) -> None:
     if "popgym" in candidates[0]["env"] and importlib.util.find_spec("popgym") is None:
         return print_row([label, *["missing"] * len(candidates)])
     for settings in candidates:
         _warm_up(bench, settings)
     shares: list[float] = []
-    times = [[_seconds(bench, each, seed, steps, shares) for each in candidates] for seed in range(rounds)]
+    times = [[_seconds(bench, each, seed, steps, shares) for each in candidates] for seed in range(rounds or bench.rounds)]
     print_ratios(label, times, "s", f"{sum(shares) / len(shares):.0%}")
 
 
@@ -80,41 +80,44 @@ def compile_time(bench: Bench) -> None:
 def first_steps(bench: Bench) -> None:
     print_header("First 8,192 steps", "Ours", "sb3-contrib", "PPO, no memory", "Our time in the env")
     for label, work in _WORK.items():
-        _compare(bench, label, _candidates(work), _STEPS, bench.rounds)
+        compare(bench, label, _candidates(work), STEPS)
 
 
 def whole_run(bench: Bench) -> None:
     print_header("100,000 steps, once", "Ours", "sb3-contrib", "PPO, no memory", "Our time in the env")
     label, work = next(iter(_WORK.items()))
-    _compare(bench, label, _candidates(work), 100_000, 1)
+    compare(bench, label, _candidates(work), 100_000, 1)
 
 
 def without_memory(bench: Bench) -> None:
     print_header("MlpPolicy's defaults", "Ours", "Theirs", "Our time in the env")
     ours = DEFAULTS | OURS | {"policy": "MlpPolicy"}
-    peers = [("CartPole, PPO", "CartPole-v1", "stable_baselines3:PPO", _STEPS)]
-    peers += [("Taxi with masks, MaskablePPO", "benchmarks.envs:masked_taxi", "sb3_contrib:MaskablePPO", _STEPS)]
+    peers = [("CartPole, PPO", "CartPole-v1", "stable_baselines3:PPO", STEPS)]
+    peers += [("Taxi with masks, MaskablePPO", "benchmarks.envs:masked_taxi", "sb3_contrib:MaskablePPO", STEPS)]
     if importlib.util.find_spec("sbx") is not None:  # JAX compiles for each new model, so it also gets a long run.
         peers += [
-            (f"CartPole, SBX's PPO, {steps:,} steps", "CartPole-v1", "sbx:PPO", steps) for steps in (_STEPS, 100_000)
+            (f"CartPole, SBX's PPO, {steps:,} steps", "CartPole-v1", "sbx:PPO", steps) for steps in (STEPS, 100_000)
         ]
     for label, env, peer, steps in peers:
         candidates = [ours | {"env": env}, ours | {"env": env, "algorithm": peer}]
-        _compare(bench, label, candidates, steps, bench.rounds if steps == _STEPS else 1)
+        compare(bench, label, candidates, steps, bench.rounds if steps == STEPS else 1)
 
 
 def off_policy(bench: Bench) -> None:
     print_header("MlpPolicy's defaults", "Ours", "SB3", "Our time in the env")
-    for name, env, steps in [("SAC", "Pendulum-v1", 600), ("TD3", "Pendulum-v1", 600), ("DQN", "CartPole-v1", _STEPS)]:
-        work = DEFAULTS | {"env": env, "policy": "MlpPolicy"}
+    small = {"policy_kwargs": {"net_arch": [64, 64]}}
+    cases = [("DQN", "CartPole-v1", STEPS, {}), ("SAC", "Pendulum-v1", 2000, small)]
+    cases += [("SAC", "Pendulum-v1", 600, {}), ("TD3", "Pendulum-v1", 600, {})]
+    for name, env, steps, model in cases:
+        work = DEFAULTS | {"env": env, "policy": "MlpPolicy", "model": model}
         candidates = [work | {"algorithm": each + name} for each in ("sb3_stateful:Stateful", "stable_baselines3:")]
-        _compare(bench, f"{name}, {env}, {steps:,} steps", candidates, steps, bench.rounds)
+        compare(bench, f"{name}{' with two layers of 64' * bool(model)}, {env}, {steps:,} steps", candidates, steps)
 
 
 def tensor_env(bench: Bench) -> None:
     """The peer steps Gymnasium's own CartPoles, since it takes no env that gives tensors."""
     model = {"n_steps": 32, "batch_size": 512, "n_epochs": 4, "policy_kwargs": {"lstm_hidden_size": 64}}
-    work, steps = {"env": "benchmarks.envs:cartpole_no_vel", "n_envs": 256, "model": model}, 2 * _STEPS
+    work, steps = {"env": "benchmarks.envs:cartpole_no_vel", "n_envs": 256, "model": model}, 2 * STEPS
 
     def on_tensors(seed: int) -> float:
         env = TensorCartPole(work["n_envs"], bench.device)
@@ -142,7 +145,7 @@ def predict(bench: Bench) -> None:
 def threads(bench: Bench) -> None:
     def seconds(n_threads: int, seed: int) -> float:
         torch.set_num_threads(n_threads)
-        return _seconds(bench, DEFAULTS | OURS, seed, _STEPS)
+        return _seconds(bench, DEFAULTS | OURS, seed, STEPS)
 
     before = torch.get_num_threads()
     print_header("First 8,192 steps", "Two threads", "One thread")

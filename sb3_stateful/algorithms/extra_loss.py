@@ -5,6 +5,7 @@ from typing import Any
 from gymnasium import spaces
 from torch import Tensor
 
+from sb3_stateful.kernels.tape import in_torch
 from sb3_stateful.networks.network import PolicyOutput
 from sb3_stateful.networks.sequences import SequenceBatch
 from sb3_stateful.policies.sequences import as_sequences
@@ -12,6 +13,10 @@ from sb3_stateful.policies.sequences import as_sequences
 
 def extra_term(extra_loss: Any, batch: SequenceBatch, output: PolicyOutput) -> Tensor:
     """:param batch: It holds the network's actions, and the rows that the policy read."""
+    return in_torch("extra_loss", _checked_term, extra_loss, batch, output)
+
+
+def _checked_term(extra_loss: Any, batch: SequenceBatch, output: PolicyOutput) -> Tensor:
     policy = batch.policy
     shape = batch.episode_starts.shape
     actions = policy.head.actions.to_env(batch.actions, clip=False).unflatten(0, shape)

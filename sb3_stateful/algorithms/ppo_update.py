@@ -105,11 +105,11 @@ class PPOUpdate:
 
     def _loss_function(self, example: Minibatch, steps: GuardedSteps) -> Callable[..., Any]:
         """From a minibatch to what :meth:`_loss` gives, and the gradients too if a plan can compute them."""
-        obstacle = steps.obstacle if self._extra_loss is None else "extra_loss runs in torch"
+        obstacle = steps.graph_obstacle if self._extra_loss is None else "extra_loss runs in torch"
         scheduled = torch.tensor(self._settings(), dtype=torch.float64), self._firing_weight  # A plan's inputs
-        key = self._model.ent_coef == 0, torch.get_num_threads()
+        key = self._model.ent_coef == 0, self._extra_loss, torch.get_num_threads()
         job = self._policy.planner.differentiation(
-            self._policy, self._loss, steps.trained, (example, *scheduled), key, obstacle
+            self._policy, self._loss, steps.trained, (example, *scheduled), key, reaches_all=True, graph_obstacle=obstacle
         )
         return lambda batch: job(batch, *scheduled)
 

@@ -1,6 +1,7 @@
 """The protocol that every core follows, and the reference loop."""
 
 import copy
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
@@ -13,6 +14,7 @@ from sb3_stateful._values import positive_int
 from sb3_stateful.cores import hooks, spikes
 from sb3_stateful.cores.derived import derived_weights, refresh_derived_weights
 from sb3_stateful.cores.plain import has_own_hooks, is_intercepted
+from sb3_stateful.kernels.tape import Tensors, scan
 
 State = tuple[Tensor, ...]
 """Real floats with the batch axis first and fixed shapes. A memoryless core's state is ``()``."""
@@ -71,17 +73,20 @@ class Core(nn.Module):
         """
         initial = _like(x, self.initial_state(self._batch_size(x)))
         state, starts = self._checked(x, state, starts, [part.shape[1:] for part in initial])
-        outputs = []
+        n_calls: list[int] = []
+
+        def advance(now: Tensors, state: Tensors, initial: Tensors) -> tuple[Tensors, State]:
+            x_now, start = now
+            pairs = zip(initial, state, strict=True)
+            state = tuple(torch.where(start.view(-1, *[1] * (part.ndim - 1)), fresh, part) for fresh, part in pairs)
+            fired.clear()
+            output, state = self.step(x_now, state)
+            n_calls[:] = map(len, fired.values())
+            return [output, *itertools.chain(*fired.values())], state
+
         with spikes.recording(self.spiking_layers()) as fired:
-            for x_now, start in zip(x, starts.to(x.device, non_blocking=True), strict=True):
-                state = tuple(
-                    torch.where(start.view(-1, *[1] * (part.ndim - 1)), fresh, part)
-                    for fresh, part in zip(initial, state, strict=True)
-                )
-                output, state = self.step(x_now, state)
-                outputs.append(output)
-        stats = spikes.spike_stats(spikes.by_step(calls, x.shape[0]) for calls in fired.values())
-        return Unrolled(torch.stack(outputs), state, stats)
+            (output, *calls), last = scan(advance, (x, starts.to(x.device, non_blocking=True)), state, initial, self)
+        return Unrolled(output, tuple(last), spikes.spike_stats(spikes.by_layer(calls, n_calls)))
 
     def forward(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
         """Calling a core is :meth:`unroll`. Its hooks see these arguments and this result, however it was called."""

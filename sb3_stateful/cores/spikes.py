@@ -37,11 +37,12 @@ def recording(layers: Iterable[nn.Module]) -> Iterator[dict[nn.Module, list[Tens
         yield calls
 
 
-def by_step(calls: list[Tensor], n_steps: int) -> Tensor:
-    """From ``[B, ...]`` for each call to ``[T, B, N]``. A layer that runs twice in a step is twice as wide."""
-    spikes = torch.stack(calls)
-    spikes = torch.where(spikes < 0, -spikes, spikes)  # A negative spike counts too. abs would give 0 no gradient.
-    return spikes.unflatten(0, (n_steps, -1)).transpose(1, 2).flatten(2)
+def by_layer(calls: Iterable[Tensor], n_calls: Iterable[int]) -> Iterator[Tensor]:
+    """From ``[T, B, ...]`` for each call in a step to ``[T, B, N]`` for each layer. Two calls make it twice as wide."""
+    remaining = iter(calls)
+    for count in n_calls:
+        spikes = torch.stack([next(remaining) for _ in range(count)], 2).flatten(2)
+        yield torch.where(spikes < 0, -spikes, spikes)  # A negative spike counts too. abs would give 0 no gradient.
 
 
 def firing_rate(layers: Iterable[Tensor], weights: Tensor) -> Tensor:

@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from sb3_stateful.plans.trees import tensors_in
+
 _WARM_UP = 2  # A function's first calls build the kernels, check them, and give the optimisers their state.
 _TOLERANCE = 1e-4
 READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -110,17 +112,6 @@ class Graph:
         self._replay = replay
         replay()
         return self._result
-
-
-def tensors_in(*values: Any) -> list[Tensor]:
-    """The tensors among ``tree_leaves``, in a tenth of the time."""
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, tuple | list | dict):
-            found += tensors_in(*value.values() if isinstance(value, dict) else value)
-    return found
 
 
 def _require_equal(actual: list[Tensor], expected: list[Tensor]) -> None:

@@ -1,88 +1,78 @@
-"""Whether a plan may stand in for some modules, and whether they are still what it recorded."""
+"""Whether all that a recording depends on is still as it was. This is asked before every replay."""
 
+import ctypes
+import functools
 import gc
+import itertools
 import operator
-import types
 from typing import Any
 
-from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
-from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
+import numpy as np
+from torch import Tensor
 
-from sb3_stateful.cores import SnnTorchCore
-from sb3_stateful.cores.plain import is_intercepted
-
-_ACTIVATIONS = (nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.Sigmoid, nn.Softplus)
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, MlpExtractor, FlattenExtractor)
-_KNOWN = {*_ACTIVATIONS, *_CONTAINERS, nn.Linear, nn.LSTMCell, nn.GRUCell, nn.LayerNorm, nn.Identity, nn.Flatten}
-_LIBRARIES = ("sb3_stateful", "torch", "stable_baselines3", "sb3_contrib", "abc", "typing", "contextlib")
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_MEMBERS = ("_modules", "_parameters", "_buffers", *_HOOKS)
-# No layer that a plan takes reads its training mode, and a layer's sizes are those of its weights.
-_UNREAD = {*vars(nn.Module()), "in_features", "out_features"}
-
-
-def hooks_in(part: Any) -> str | None:
-    is_hooked = isinstance(part, nn.Module) and is_intercepted(part)
-    return "has hooks, which pruning also adds, or a forward of its own" if is_hooked else None
-
-
-def obstacle_in(part: Any, cleared: set[type]) -> str | None:
-    """Say why a module, without its children, may do more in Python than a plan would see.
-
-    :param cleared: The classes that have been looked through already. This adds to them.
-    """
-    cls = type(part)
-    is_ours = cls.__module__.startswith("sb3_stateful.") and cls is not SnnTorchCore
-    if not (is_ours or cls in _KNOWN):
-        return f"is a {cls.__name__}, which runs in torch"
-    for name, value in vars(part).items():
-        if callable(value) and callable(getattr(cls, name, None)):
-            return f"has had its method {name} replaced"
-    for name, method in (item for base in set(cls.__mro__) - cleared for item in vars(base).items()):
-        if isinstance(method, types.FunctionType) and not all(  # functools.wraps copies __module__.
-            str(home).partition(".")[0] in _LIBRARIES
-            for home in (method.__module__, method.__globals__.get("__name__"))
-        ):
-            return f"has had its method {name} replaced"
-    cleared.update(cls.__mro__)
-    return hooks_in(part)
+from sb3_stateful.kernels.cpu.codegen import Value, compiled, repeat, words_at
+from sb3_stateful.plans.watch import Watch
 
 
 class Guard:
-    """Holds until an attribute, method, child, hook or tensor of ``parts`` is added, removed or replaced.
+    """A change of a tensor's values needs no new plan.
 
-    A change of a tensor's values needs no new plan. ``predict`` asks at every call, so no loop here is Python's.
+    The hundreds of entries of dicts are looked up from machine code, through Python's C API. From Python that would
+    take longer than a small network does.
     """
 
-    def __init__(self, parts: list[Any]) -> None:
-        self._parts = parts
-        self._attributes = list(map(vars, parts))
-        members = [vars(part)[name] for part in parts if isinstance(part, nn.Module) for name in _MEMBERS]
-        classes = {base for part in parts for base in type(part).__mro__[:-1]}
-        global_hooks = [vars(torch_module)[f"_global{name}"] for name in _HOOKS]
-        self._dicts = *members, *global_hooks, *gc.get_referents(*map(vars, classes))
-        entries = [(each, name, each[name]) for each in self._attributes for name in each.keys() - _UNREAD]
-        held = [(each, *item) for each in members for item in each.items() if isinstance(item[1], Tensor)]
-        self._tensors = [value for *_, value in entries + held if isinstance(value, Tensor)]
-        # == tells a tensor from its replacement by raising, unless the tensor has one element.
-        entries += [entry for entry in held if entry[2].numel() == 1]
-        self._owners, self._names, self._values = zip(*entries, strict=True)
-        # Keep each tensor's memory alive, so that a replacement cannot reuse its address.
-        self._memory = list(map(Tensor.detach, self._tensors))
-        self._recorded = self._state()
+    def __init__(self, watch: Watch) -> None:
+        entries = _distinct(watch.entries, lambda entry: (id(entry[0]), entry[1]))
+        sized = _distinct(watch.sized)
+        self._modules = watch.modules
+        self._tensors = _distinct(watch.tensors)
+        self._containers = _distinct(watch.containers)
+        self._referents = self._current_referents()
+        self._layout = self._current_layout()
+        # Keep each object and each tensor's memory alive, so that a replacement cannot reuse its address.
+        self._alive = entries, sized, [table.get(key) for table, key in entries], list(map(Tensor.detach, self._tensors))
+        get_item, size_of = map(_address_of, ("PyDict_GetItem", "PyDict_Size"))
+        rows = [(get_item, id(table), id(key), id(table[key]) if key in table else 0) for table, key in entries]
+        rows += [(size_of, id(table), 0, len(table)) for table in sized]
+        self._rows = np.array([*rows, (0, 0, 0, 0)], np.int64)
+        self._has_changed = functools.partial(_checker(), ctypes.c_int64(self._rows.ctypes.data))
 
-    def _state(self) -> tuple[Any, ...]:
-        return (
-            gc.get_referents(*self._dicts),  # This lists the values of all the dicts in one call.
-            sum(map(len, self._attributes)),
-            list(map(type, self._parts)),
-            [list(map(read, self._tensors)) for read in (Tensor.data_ptr, Tensor.stride, Tensor.numel)],
-        )
+    def _current_layout(self) -> list[Any]:
+        tensors = self._tensors
+        readings = map(Tensor.data_ptr, tensors), map(Tensor.stride, tensors), map(Tensor.numel, tensors)
+        return [*map(type, self._modules), *readings[0], *readings[1], *readings[2]]
+
+    def _current_referents(self) -> list[Any]:
+        keys = (each for each in self._containers if type(each) is dict)
+        return [*gc.get_referents(*self._containers), *itertools.chain(*keys)]
 
     def holds(self) -> bool:
-        values = map(dict.get, self._owners, self._names)
-        try:
-            return all(map(operator.is_, values, self._values)) and self._state() == self._recorded
-        except (RuntimeError, ValueError):
+        if self._has_changed() or self._current_layout() != self._layout:
             return False
+        return not self._containers or _are_same(self._current_referents(), self._referents)
+
+
+def _are_same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _distinct(items: list[Any], key: Any = id) -> list[Any]:
+    return list({key(item): item for item in items}.values())
+
+
+def _address_of(name: str) -> int | None:
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
+
+
+@functools.cache
+def _checker() -> Any:
+    """It takes rows of a C function, two arguments and a result, and returns other than 0 if any gives another."""
+
+    def check(row: Value, _: Value) -> tuple[Value, Value]:
+        function, first, second, expected = itertools.islice(words_at(row), 4)
+        return row + 32, function.call(first, second) - expected
+
+    def write(rows: Value) -> Value:
+        return repeat(lambda row, difference: (row.load() != 0) & (difference == 0), check, rows, rows.like(0))[1]
+
+    return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(compiled(write))  # It keeps the interpreter's lock.

@@ -7,26 +7,24 @@ import functools
 import graphlib
 import heapq
 import threading
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from sb3_stateful.kernels.cpu.programs import Step, program
 from sb3_stateful.kernels.tape import Call
 
-Step = Callable[[], Any]
 Work = list[tuple[int, Step, list[int]]]  # Each call's index, its step, and the calls that it awaits in other lanes
 
 _WAKING = 1e-4  # It takes a thread about this many seconds to hear from another.
 _LEAST_GAIN = 1e-3  # Starting threads, and taking turns with the interpreter, costs less than this many seconds.
 
 
-def in_lanes(calls: list[Call], steps: list[Step], seconds: list[float], n_threads: int) -> list[Step]:
-    """One step that makes all of ``steps`` in threads, or else ``steps`` if that would not be quicker."""
+def in_lanes(calls: list[Call], seconds: list[float], n_threads: int) -> Step | None:
+    """A step that makes ``calls``, which each take so many ``seconds``, in threads, if that would be quicker."""
     if sum(seconds) < 2 * _LEAST_GAIN:
-        return steps
+        return None
     needs = _needs(calls)
     order = graphlib.TopologicalSorter(dict(enumerate(needs)))
     order.prepare()
@@ -41,13 +39,13 @@ def in_lanes(calls: list[Call], steps: list[Step], seconds: list[float], n_threa
         lane = lanes[number]
         last_needed = {placed[each][2]: each for each in sorted(needs[index], key=placed.__getitem__)}
         last_needed.pop(lane, None)
-        lane.work.append((index, steps[index], list(last_needed.values())))
+        lane.work.append((index, program([calls[index]]), list(last_needed.values())))
         lane.free = began + seconds[index]
         placed[index] = lane.free, turn, lane
         order.done(index)
     if max(lane.free for lane in lanes) > sum(seconds) - _LEAST_GAIN:
-        return steps
-    return [functools.partial(_run, [lane.work for lane in lanes if lane.work])]
+        return None
+    return functools.partial(_run, [lane.work for lane in lanes if lane.work])
 
 
 class _Lane:
@@ -87,7 +85,6 @@ def _needs(calls: list[Call]) -> list[set[int]]:
 def _run(lanes: list[Work]) -> None:
     done = {index: threading.Event() for lane in lanes for *_, awaited in lane for index in awaited}
 
-    @np.errstate(all="ignore")
     def run_lane(lane: Work) -> None:
         try:
             for index, step, awaited in lane:

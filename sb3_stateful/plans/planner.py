@@ -1,48 +1,57 @@
-"""Choosing between a plan, a CUDA graph and plain torch."""
+"""Choosing between a plan, a CUDA graph and plain torch.
+
+The modules that make plans are imported on first use, so that importing the package loads no compiler.
+"""
 
 import collections
 import functools
-import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from sb3_stateful.kernels.backend import backend_for
-from sb3_stateful.plans.graphs import Graph, tensors_in
-from sb3_stateful.plans.guard import Guard, hooks_in, obstacle_in
+from sb3_stateful.plans.detours import hooks_in
+from sb3_stateful.plans.gradients import Gradients, laid_out_apart
+from sb3_stateful.plans.graphs import Graph
 from sb3_stateful.plans.transfer import to_device, to_host
+from sb3_stateful.plans.trees import map_tensors, tensors_in
+from sb3_stateful.plans.watch import Watch
 
 if TYPE_CHECKING:
-    from sb3_stateful.plans.recorder import Plan
+    from sb3_stateful.plans.jobs import Job
+    from sb3_stateful.plans.plan import Plan
 
 Results = tuple[Sequence[Tensor], Sequence[Tensor]]
 Inference = Callable[[Sequence[Any]], tuple[list[np.ndarray], list[Tensor]]]
 
 _MOST_PLANS = 16  # Each job may have this many plans, or this many graphs for each optimiser.
 _TOO_MANY = f"it has already been compiled for {_MOST_PLANS} other shapes of input"
-_MOST_WASTED = 8  # Recording takes as long as some dozens of calls, so a policy that keeps changing stays in torch.
 
 
 class Planner:
     """A policy's plans. A deep copy of the policy, or its file, gets none.
 
-    The functions that it gives out serve arguments of the same shapes, until code of a user's may have changed the
-    policy. Each takes a ``key``, which stands for all that the work depends on apart from its arguments and the policy.
+    The functions that it gives out serve arguments of the same shapes, whatever is done to the policy between calls.
+    Each takes a ``key``, which stands for all that the work depends on apart from its arguments and the policy.
     """
 
     def __init__(self) -> None:
-        self.obstacles: dict[str, str | None] = {}
-        """For each job, why it last ran in torch, or ``None`` if it ran compiled."""
-        self._recorded: dict[Hashable, tuple[Guard, Plan | None, str | None]] = {}
-        self._n_wasted: collections.Counter[str] = collections.Counter()
+        self.is_on = True
         self.uses_graphs = False
-        self._graphs: dict[Hashable, tuple[Guard, Graph]] = {}
-        self._culprits: dict[str, str] = {}
+        self.obstacles: dict[str, str | None] = {}
+        """For each job, why all of it last ran in torch, or ``None`` if it ran compiled."""
+        self.seconds: collections.Counter[str] = collections.Counter()
+        """The time of each part that has run in torch within a plan."""
+        self.reasons: dict[str, str] = {}
+        """Why each of those did."""
+        self.n_changes: collections.Counter[str] = collections.Counter()
+        """For each part of a user's, how many plans were lost to a change in what it reads."""
+        self._jobs: dict[Any, Job] = {}
+        self._graphs: dict[Any, tuple[Any, Graph]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Planner, ()
@@ -54,17 +63,15 @@ class Planner:
 
         :param example: Arrays, which ``function`` gets as tensors on the policy's device, or tensors.
         """
-
-        def recorded(*tensors: Tensor) -> Any:
-            with torch.no_grad():
-                return [[each.numpy(force=True) for each in results] for results in function(*tensors)]
-
         if self.uses_graphs:
-            if (graphed := self.graphed(job, policy, function, example, key)) is not None:
-                return functools.partial(_infer_in_torch, graphed, policy.device, copies=True)
-        elif (plan := self._plan(job, policy, recorded, example, key)) is not None:
-            return functools.partial(_infer, plan)
-        return functools.partial(_infer_in_torch, function, policy.device)
+            return functools.partial(self._infer_by_graph, job, policy, function, key)
+        if (found := self._job(job, policy, example, key)) is None:
+            return functools.partial(_infer_in_torch, function, policy)
+        return functools.partial(_infer, found, functools.partial(_without_gradients, function), function, policy)
+
+    def _infer_by_graph(self, job: str, policy: Any, function: Any, key: Hashable, args: Sequence[Any]) -> Any:
+        graphed = self.graphed(job, policy, function, args, key)
+        return _infer_in_torch(graphed or function, policy, args, copies=graphed is not None)
 
     def graphed(
         self,
@@ -81,14 +88,16 @@ class Planner:
         if key in self._graphs and not self._graphs[key][0].holds():
             self._graphs = {}
         if key not in self._graphs:
-            parts = dict(_parts(job, policy))
-            obstacles = [f"{name} {hooks}" for name, part in parts.items() if (hooks := hooks_in(part))]
-            if sum(other[:2] == key[:2] for other in self._graphs) >= _MOST_PLANS:  # type: ignore[index]
+            from sb3_stateful.plans.guard import Guard
+
+            modules = _modules(job, policy)
+            obstacles = [f"{name}: {hooks}" for name, module in modules.items() if (hooks := hooks_in(module))]
+            if sum(other[:2] == key[:2] for other in self._graphs) >= _MOST_PLANS:
                 obstacles.append(_TOO_MANY)
             if obstacles:
                 self.obstacles[job] = obstacles[0]
                 return None
-            self._graphs[key] = Guard(list(parts.values())), Graph(job, policy, optimizers)
+            self._graphs[key] = Guard(Watch.of(modules.values())), Graph(job, policy, optimizers)
         graph = self._graphs[key][1]
 
         def call(*args: Any) -> Any:
@@ -105,126 +114,92 @@ class Planner:
         weights: list[Tensor],
         example: tuple[Any, ...],
         key: Hashable,
-        obstacle: str | None,
-    ) -> Callable[..., tuple[Any, list[Tensor | None] | None]]:
+        reaches_all: bool = False,
+        graph_obstacle: str | None = None,
+    ) -> Callable[..., tuple[Any, Gradients | None]]:
         """A function that returns what ``loss_of`` does, with the loss first, and then the gradients of ``weights``.
 
         Those are ``None`` on the torch path, where the loss has a graph. A plan overwrites its last results.
 
-        :param obstacle: Why the caller cannot use a plan, if it cannot.
+        :param reaches_all: Whether, on the torch path, the caller gives other weights their ``grad`` too.
+        :param graph_obstacle: Why the caller cannot use a CUDA graph, if it cannot.
         """
 
-        def recorded(*tensors: Tensor) -> Any:
+        def with_gradients(islands: Any, *tensors: Tensor) -> Any:
             inputs = iter(tensors)
-            result = loss_of(*tree_map_only(Tensor, lambda _: next(inputs), example))
-            gradients = torch.autograd.grad(result[0], weights, allow_unused=True) if result[0].requires_grad else ()
-            return tree_map_only(Tensor, Tensor.detach, result), _apart(gradients, weights) or [None] * len(weights)
+            result = loss_of(*map_tensors(lambda _: next(inputs), example))
+            sources = [*weights, islands.anchor] if islands else weights
+            gradients = [None] * len(weights)
+            if result[0].requires_grad:
+                gradients = torch.autograd.grad(result[0], sources, allow_unused=True)[: len(weights)]  # type: ignore
+            return map_tensors(Tensor.detach, result), laid_out_apart(gradients, weights)
 
-        self.obstacles["update"] = obstacle
+        def in_torch(*args: Any) -> tuple[Any, None]:
+            return loss_of(*args), None
+
         key = key, *map(id, weights)
-        prepare: Any = self.graphed if self.uses_graphs else self._plan
-        if obstacle is not None or (plan := prepare("update", policy, recorded, tensors_in(example), key)) is None:
-            return lambda *args: (loss_of(*args), None)
+        if not weights or (self.uses_graphs and graph_obstacle):
+            self.obstacles["update"] = graph_obstacle if weights else "every weight is frozen"
+            return in_torch
         if self.uses_graphs:
-            return lambda *args: plan(*tensors_in(*args))
-        targets = list(map(torch.from_numpy, plan.inputs))
+            graphed = self.graphed("update", policy, functools.partial(with_gradients, None), tensors_in(example), key)
+            return in_torch if graphed is None else lambda *args: graphed(*tensors_in(*args))
+        job = self._job("update", policy, tensors_in(example), key, weights, reaches_all)
+        if job is None:
+            return in_torch
+        from sb3_stateful.plans.differentiation import Differentiation
 
-        def replayed(*args: Any) -> Any:
-            torch._foreach_copy_(targets, tensors_in(*args))
-            plan.replay()
-            return plan.result
+        return Differentiation(job, with_gradients, in_torch, weights)
 
-        return replayed
-
-    def _plan(self, job: str, policy: nn.Module, function: Any, example: Sequence[Any], key: Any) -> "Plan | None":
+    def _job(self, name: str, policy: Any, example: Sequence[Any], key: Any, *of_gradients: Any) -> "Job | None":
         # copy.copy gives two policies one planner, but each its own attributes.
-        key = job, key, id(policy), *[(each.shape, each.dtype) for each in example]
-        if (found := self._recorded.get(key)) is not None and not found[0].holds():
-            self._recorded = {}  # The other plans are as stale, and hold the old weights.
-            found = None
-            self._n_wasted[job] += 1
-        elif found is not None and self._n_wasted:
-            del self._n_wasted[job]
-        if found is None or torch.is_autocast_enabled("cpu") or torch.is_anomaly_enabled():
-            if (obstacle := self._obstacle(job, policy)) is not None:
-                self.obstacles[job] = obstacle
-                return None
-            found = self._recorded[key] = _record(job, policy, function, example)
-        _, plan, self.obstacles[job] = found
-        return plan
+        key = name, key, id(policy), *[(each.shape, each.dtype) for each in example]
+        if self.is_on and (job := self._jobs.get(key)) is not None:
+            return job
+        if not self.is_on or policy.device.type != "cpu":
+            self.obstacles[name] = "cuda_graphs is off" if policy.device.type == "cuda" else "plans are off"
+            return None
+        from sb3_stateful.plans.jobs import Job
 
-    def _obstacle(self, job: str, policy: nn.Module) -> str | None:
-        if (weight := next(policy.parameters())).is_cuda:
-            return "cuda_graphs is off"
-        if backend_for(weight) != "cpu" or torch.is_anomaly_enabled():
-            return "plans need float32 weights on the CPU, numba's compiler, and neither autocast nor anomaly detection"
-        # The torch path asks at every call, so the part that was in the way last time is asked first.
-        cleared: set[type] = set()
-        for name, part in itertools.chain(self._suspect(job, policy), _parts(job, policy)):
-            if (obstacle := obstacle_in(part, cleared)) is not None:
-                self._culprits[job] = name
-                return f"{name} {obstacle}"
-        if self._n_wasted[job] >= _MOST_WASTED:
-            return "the policy's modules or tensors kept being replaced"
-        if sum(key[0] == job for key in list(self._recorded)) >= _MOST_PLANS:  # type: ignore[index]
-            return _TOO_MANY
-        return None
-
-    def _suspect(self, job: str, policy: nn.Module) -> list[tuple[str, Any]]:
-        name = self._culprits.get(job, "policy")
-        try:
-            return [(name, functools.reduce(getattr, name.split(".")[1:], policy))]
-        except AttributeError:
-            return []
+        self._jobs = {other: job for other, job in self._jobs.items() if other[0] != name or not job.is_stale()}
+        if sum(other[0] == name for other in self._jobs) >= _MOST_PLANS:
+            self.obstacles[name] = _TOO_MANY
+            return None
+        job = self._jobs[key] = Job(self, name, functools.partial(_modules, name, policy), *of_gradients)
+        return job
 
 
 def planners_in(policy: nn.Module) -> list[Planner]:
     return [module.planner for module in policy.modules() if "planner" in vars(module)]  # type: ignore[misc]
 
 
-def _parts(job: str, policy: nn.Module) -> Iterator[tuple[str, Any]]:
+def _modules(job: str, policy: nn.Module) -> dict[str, nn.Module]:
     """A policy may name, in ``unused_in``, the children that a job does not run."""
     unused = tuple(f"policy.{name}." for name in getattr(policy, "unused_in", {}).get(job, ()))
-    yield from (pair for pair in policy.named_modules(prefix="policy") if not f"{pair[0]}.".startswith(unused))
+    return {name: each for name, each in policy.named_modules(prefix="policy") if not f"{name}.".startswith(unused)}
 
 
-def _record(
-    job: str, policy: nn.Module, function: Any, example: Sequence[Any]
-) -> tuple[Guard, "Plan | None", str | None]:
-    from sb3_stateful.plans.recorder import Plan, UnrecordableError  # Importing the package must load no compiler.
-
-    try:
-        outcome = Plan(function, example), None
-    except UnrecordableError as error:
-        outcome = None, str(error)  # type: ignore[assignment]
-    return Guard([part for _, part in _parts(job, policy)]), *outcome
+def _infer(job: "Job", recorded: Any, function: Any, policy: Any, args: Sequence[Any]) -> Any:
+    with job.lock:
+        if (plan := job.run(recorded, args, _write_arrays)) is not None:
+            hosted, kept = plan.arrays
+            return [each.copy() for each in hosted], [torch.from_numpy(each.copy()) for each in kept]
+    return _infer_in_torch(function, policy, args)
 
 
-def _infer(plan: "Plan", args: Sequence[Any]) -> tuple[list[np.ndarray], list[Tensor]]:
-    with plan.lock:
-        for target, source in zip(plan.inputs, args, strict=True):
-            target[...] = source if type(source) is np.ndarray else source.numpy(force=True)
-        plan.replay()
-        hosted, kept = plan.result
-        return [each.copy() for each in hosted], [torch.from_numpy(each.copy()) for each in kept]
+@torch.no_grad()
+def _without_gradients(function: Callable[..., Results], _islands: Any, *tensors: Tensor) -> Results:
+    return function(*tensors)
+
+
+def _write_arrays(plan: "Plan", args: Sequence[Any]) -> None:
+    for target, source in zip(plan.inputs, args, strict=True):
+        target[...] = source if type(source) is np.ndarray else source.numpy(force=True)
 
 
 @torch.no_grad()
 def _infer_in_torch(
-    function: Callable[..., Results], device: Any, args: Sequence[Any], copies: bool = False
+    function: Callable[..., Results], policy: Any, args: Sequence[Any], copies: bool = False
 ) -> tuple[list[np.ndarray], list[Tensor]]:
-    hosted, kept = function(*to_device(args, device))
+    hosted, kept = function(*to_device(args, policy.device))
     return to_host(hosted), [each.clone() if copies else each for each in kept]
-
-
-def _apart(gradients: Sequence[Tensor | None], weights: list[Tensor]) -> list[Tensor | None]:
-    """Each in memory of its own that is laid out as its weight's, which is what ``backward`` would give."""
-    seen: set[int] = set()
-
-    def own(gradient: Tensor, weight: Tensor) -> Tensor:
-        if gradient.data_ptr() in seen or gradient.stride() != weight.stride():  # Two biases may get one gradient.
-            gradient = torch.empty_like(weight).copy_(gradient)
-        seen.add(gradient.data_ptr())
-        return gradient
-
-    return [None if each is None else own(each, weight) for each, weight in zip(gradients, weights, strict=False)]

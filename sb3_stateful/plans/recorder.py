@@ -1,91 +1,218 @@
-"""Recording a function of tensors as a list of calls on fixed memory."""
+"""Running a function of tensors in such a way that the run can be repeated, as a list of calls on fixed memory."""
 
-import functools
+import contextlib
 import sys
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from numba import typeof
-from numba.core.dispatcher import Dispatcher
-from numpy.lib.array_utils import byte_bounds
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from sb3_stateful.kernels.cpu.programs import program
 from sb3_stateful.kernels.tape import Call, read_only, tape
-from sb3_stateful.plans.graphs import READS_VALUES, tensors_in
-from sb3_stateful.plans.lanes import Step, in_lanes
+from sb3_stateful.plans.checks import agrees
+from sb3_stateful.plans.detours import Detour, Detours
+from sb3_stateful.plans.graphs import READS_VALUES
+from sb3_stateful.plans.islands import Islands
+from sb3_stateful.plans.memory import Memory, UnrecordableError, array_of
+from sb3_stateful.plans.scans import scan
 from sb3_stateful.plans.stages import calls_for
+from sb3_stateful.plans.torch_calls import changed_by, draws, torch_call
+from sb3_stateful.plans.trees import map_tensors, tensors_in
 
-MOST_BYTES = 128 * 2**20
-"""A plan keeps every intermediate result. Past this much of them, torch's cost per call no longer matters."""
-_BLANK = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-_CONSTANT = ("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "scalar_tensor", "arange")
-
-
-class UnrecordableError(Exception):
-    """The function does something that a list of calls cannot repeat. The message says what."""
+_UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 
-class Plan:
-    """``function(*inputs)``, made repeatable: write into :attr:`inputs`, call :meth:`replay`, and read :attr:`result`.
+class Recorder(TorchDispatchMode):
+    """Sees each of torch's operations, those of the backward pass too. Kernels note their own calls.
 
-    It reads the weights in place. Every other value that ``function`` takes from outside is fixed.
+    Each operation is computed by its stage, and checked against torch. So the recorded run gives exactly what a replay
+    would, and serves as the first call: nothing of a user's has to run twice.
     """
 
-    def __init__(self, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
-        self.inputs = [np.array(_array(torch.as_tensor(each).cpu()), order="C") for each in inputs]
-        self.lock = threading.Lock()
-        recorder = _Recorder()
-        token = tape.set(recorder.calls)
+    scan = scan
+
+    def __init__(self, memory: Memory, islands: Islands, detours: Detours) -> None:
+        super().__init__()
+        self.memory = memory
+        self.calls: list[Call] = []
+        self.stand_ins: dict[int, list[Call]] = {}
+        """By the id of each call that must not be made again in a rehearsal: the calls that restore its results."""
+        self.recorded: set[Detour] = set()
+        """The code of a user's that the calls stand for."""
+        self._islands = islands
+        self._detours = detours
+        self._first_turn = memory.n_turns  # The tensors before this one are not the running code's to change.
+        self._is_attempt = False
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        token = tape.set(self)
         try:
-            with torch.inference_mode(False), recorder, _NoReading():  # A plan outlives any inference mode.
-                self.result = function(*map(torch.from_numpy, self.inputs))
+            with torch.inference_mode(False), self._detours.taken(self._take), self, _NoReading():
+                yield
         finally:
             tape.reset(token)
-        self.calls = recorder.needed_calls()
-        self._steps = list(map(_bound, self.calls))
-        if (n_threads := torch.get_num_threads()) > 1:
-            steps = list(map(recorder.rehearsals.get, self._steps, self._steps))
-            _seconds(steps)  # The first run is slower than the rest.
-            self._steps = in_lanes(self.calls, self._steps, _seconds(steps), n_threads)
 
-    @np.errstate(all="ignore")  # As in torch, NaN and infinity spread without a warning.
-    def replay(self) -> None:
-        for step in self._steps:
-            step()
+    # Calls
+
+    def empty(self, shape: tuple[int, ...]) -> np.ndarray:
+        with torch._C._DisableTorchDispatch():
+            return self.memory.blank(shape, np.float32).numpy()
+
+    def note(self, call: Call) -> Call:
+        """Add a call that has been made."""
+
+        def unleased(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(unleased, value))
+            return self.memory.unleased(value) if type(value) is np.ndarray else value
+
+        self.calls.append(call := Call(call.function, unleased(call.args)))
+        if not any(array.flags.writeable for array in call.arrays()):  # It is there for its effect.
+            self.stand_ins[id(call)] = []
+        return call
+
+    def note_once(self, call: Call) -> None:
+        """Add a call that has been made, and that would have a further effect or another result if it were again."""
+        call = self.note(call)
+        written = (array for array in call.arrays() if array.flags.writeable)
+        self.stand_ins[id(call)] = [Call(np.copyto, (array, read_only(array.copy()))) for array in written]
+
+    def run(self, calls: list[Call]) -> None:
+        program(list(map(self.note, calls)))()
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[list[Call]]:
+        """Yield the calls that are noted inside ``with``, which do not join the others."""
+        others = self.calls
+        self.calls = []
+        try:
+            yield self.calls
+        finally:
+            self.calls = others
+
+    # A user's code
+
+    def island(self, name: str, reason: str, function: Callable[..., Any], args: Any, kwargs: Any = None) -> Any:
+        if self._is_attempt:
+            raise UnrecordableError(f"{name} runs in torch, since {reason}")
+        return self._islands.enter(self, name, reason, function, args, kwargs or {})
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside ``with``, code runs as it will in a replay."""
+        token = tape.set(None)
+        try:
+            with self._detours.lifted(), _disable_current_modes(), torch._C.DisableTorchFunction():
+                yield
+        finally:
+            tape.reset(token)
+
+    def _take(self, detour: Detour, direct: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if tape.get() is not self:  # Another thread has called the module.
+            return direct(*args, **kwargs)
+        reason = detour.obstacle
+        if reason is None and self._is_attempt:
+            self.recorded.add(detour)
+            return direct(*args, **kwargs)
+        if reason is None:
+            try:
+                return self._attempt(detour, lambda: direct(*args, **kwargs))
+            except UnrecordableError as error:
+                reason = str(error)
+        return self.island(detour.name, reason, detour.call, args, kwargs)
+
+    def _attempt(self, detour: Detour, function: Callable[[], Any]) -> Any:
+        """Record code that is known to be pure, or else stop it before it has had any effect."""
+        before = self._first_turn, self.recorded
+        self._first_turn = self.memory.n_turns
+        self.recorded = {detour}
+        self._is_attempt = True
+        try:
+            with self.apart() as calls:
+                result = function()
+            self.calls += calls
+            before[1].update(self.recorded)
+            return result
+        finally:
+            self._first_turn, self.recorded = before
+            self._is_attempt = False
+
+    # torch's operations
+
+    def __torch_dispatch__(self, operation: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = operation.overloadpacket.__name__
+        kwargs = kwargs or {}
+        if _only_reshapes(operation, name, args):
+            return operation(*args, **kwargs)
+        changed = changed_by(operation, args, kwargs)
+        self._require_repeatable(operation, name, args, changed)
+        with torch._C.DisableTorchFunction():
+            return self._in_place(operation, args, kwargs, changed) if changed else self._anew(operation, args, kwargs)
+
+    def _require_repeatable(self, operation: OpOverload, name: str, args: Any, changed: list[Tensor]) -> None:
+        has_fixed_shape = name == "index" and all(each.dtype is torch.int64 for each in tensors_in(args[1]))
+        if READS_VALUES.intersection(operation.tags) and not has_fixed_shape:
+            raise UnrecordableError(f"it reads a tensor's values, with {name}")
+        if self._is_attempt and draws(operation):
+            raise UnrecordableError(f"it draws random numbers, with {name}")
+        for tensor in changed:
+            block = self.memory.block_at(tensor.data_ptr())
+            if block is None or block.turn < self._first_turn:
+                if tensor.numel() or "out" in operation._overloadname:
+                    raise UnrecordableError(f"it changes a tensor that it did not compute, with {name}")
+
+    def _anew(self, operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        expected = operation(*args, **kwargs)
+        result = map_tensors(self.memory.like, expected)
+        if not (isinstance(result, Tensor) and self._stage(operation, result, args, kwargs, lambda: expected)):
+            for target, value in zip(tensors_in(result), tensors_in(expected), strict=True):
+                target.copy_(value)
+            self._leave_to_torch(operation, result, args, kwargs)
+        return result
+
+    def _in_place(self, operation: OpOverload, args: Any, kwargs: dict[str, Any], changed: list[Tensor]) -> Any:
+        target = args[0]
+        if len(changed) == 1 and changed[0] is target:
+            if self._stage(operation, target, args, kwargs, lambda: operation(target.clone(), *args[1:], **kwargs)):
+                return target
+        result = operation(*args, **kwargs)
+        self._leave_to_torch(operation, result, args, kwargs)
+        return result
+
+    def _stage(self, operation: OpOverload, out: Tensor, args: Any, kwargs: Any, in_torch: Callable[[], Tensor]) -> bool:
+        """Compute ``out`` by the operation's stage, and return whether there is one that gives what torch does."""
+        name = operation.overloadpacket.__name__
+        arrays = map_tensors(lambda each: read_only(array_of(each)), list(args))
+        target = array_of(out)
+        if not (calls := calls_for(name, target, arrays, kwargs)):
+            return calls is not None
+        expected = array_of(in_torch())
+        before = target.copy() if operation._schema.is_mutable else target
+        with self.apart() as noted:
+            self.run(calls)
+        if agrees(target, expected, [before if each is out else array_of(each) for each in tensors_in(args)]):
+            self.calls += noted
+            return True
+        warnings.warn(f"The compiled {name} differs from torch's, so torch's is used. Please report this.", stacklevel=2)
+        target[...] = before
+        return False
+
+    def _leave_to_torch(self, operation: OpOverload, *result_and_arguments: Any) -> None:
+        call = torch_call(operation, *map_tensors(self.memory.alias, result_and_arguments))
+        (self.note_once if draws(operation) else self.note)(call)
 
 
-@np.errstate(all="ignore")
-def _seconds(steps: list[Step]) -> list[float]:
-    times = [time.perf_counter()]
-    for step in steps:
-        step()
-        times.append(time.perf_counter())
-    return np.diff(times).tolist()
-
-
-_builds: dict[Any, Callable[..., None]] = {}
-
-
-def _bound(call: Call) -> Step:
-    """A kernel's build is looked up here, once, and not by numba at each call."""
-    function, args = call
-    if isinstance(function, TorchCall):
-        return function.function
-    if isinstance(function, Dispatcher):
-        # An array's dtype, rank and flags decide its numba type, which takes far longer to find.
-        key = function, *((x.dtype, x.ndim, x.flags.num) if type(x) is np.ndarray else typeof(x) for x in args)
-        if key not in _builds:
-            _builds[key] = function.compile(tuple(map(typeof, args)))
-        function = _builds[key]
-    return functools.partial(function, *args)
+def _only_reshapes(operation: OpOverload, name: str, args: Any) -> bool:
+    if name == "lift_fresh":  # torch.tensor and from_numpy both give this, but only the first has memory of its own.
+        return not args[0].untyped_storage().resizable()
+    return operation.is_view or name in _UNMARKED_VIEWS or torch.Tag.inplace_view in operation.tags
 
 
 class _NoReading(TorchFunctionMode):
@@ -93,145 +220,8 @@ class _NoReading(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
-        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("sb3_stateful.")
+        is_foreign = name == "numpy" and not sys._getframe(1).f_globals.get("__name__", "").startswith("sb3_stateful.")
         packs_tensors = name.endswith("tensor") and tensors_in([each for each in args if type(each) in (list, tuple)])
-        if packs_tensors or name in ("tolist", "__array__", "__dlpack__") or (name == "numpy" and not is_ours):
+        if is_foreign or packs_tensors or name in ("tolist", "__array__", "__dlpack__", "__repr__", "__format__"):
             raise UnrecordableError(f"it reads a tensor's values, with {name}")
         return function(*args, **kwargs or {})
-
-
-class _Recorder(TorchDispatchMode):
-    """Sees each of torch's operations, those of the backward pass too. Kernels add their own calls to the tape."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[Call] = []
-        # Recording and timing must leave the generators alone, so they run copies of the steps that draw numbers.
-        self.rehearsals: dict[Step, Step] = {}
-        self._generator = torch.Generator()
-        self._n_bytes = 0
-
-    def __torch_dispatch__(self, operation: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = operation.overloadpacket.__name__
-        kwargs = kwargs or {}
-        if READS_VALUES.intersection(operation.tags):
-            raise UnrecordableError(f"it reads a tensor's values, with {name}")
-        only_reshapes = operation.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in operation.tags
-        if not only_reshapes and not all(map(self._has_computed, _changed(operation, args, kwargs))):
-            raise UnrecordableError(f"it changes a tensor that it did not compute, with {name}")
-        # Attention is tagged for its dropout, which its CPU kernel does not have.
-        draws = torch.Tag.nondeterministic_seeded in operation.tags and "attention" not in name
-        rehearsed = _overload(operation, "generator") if draws else operation
-        if rehearsed is None:
-            raise UnrecordableError(f"it draws numbers with {name}, which takes no generator")
-        options = kwargs | {"generator": self._generator} if draws else kwargs
-        result = rehearsed(*args, **options)
-        # torch.tensor and from_numpy both give lift_fresh, but only the first has memory of its own.
-        is_constant = name in _CONSTANT or (name == "lift_fresh" and result.untyped_storage().resizable())
-        if (only_reshapes and not is_constant) or (name in _BLANK and not result.numel()):
-            return result
-        for each in tensors_in(result, args, kwargs):
-            _array(each)
-        self._n_bytes += sum(each.nbytes for each in tensors_in(result))
-        if self._n_bytes > MOST_BYTES:
-            raise UnrecordableError(
-                f"its intermediate results take over {MOST_BYTES >> 20} MB, so it would gain nothing"
-            )
-        if is_constant:
-            self.calls.append(Call(_restore, (result.numpy(), read_only(result.numpy().copy()))))
-        elif name in _BLANK:
-            self.calls.append(Call(_allocate, (result.numpy(),)))
-        else:
-            self.calls += calls_for(operation, result, args, kwargs) or [_in_torch(operation, result, args, kwargs)]
-        if draws:
-            self.rehearsals[_bound(self.calls[-1])] = _bound(_in_torch(rehearsed, result, args, options))
-        return result
-
-    def _has_computed(self, tensor: Tensor) -> bool:
-        array = _array(tensor)
-        return any(np.may_share_memory(array, each) for each in _written(reversed(self.calls)))
-
-    def needed_calls(self) -> list[Call]:
-        """The calls, but for allocations and those that restore a constant which nothing else writes to."""
-        calls = [call for call in self.calls if call.function is not _allocate]
-        written = np.sort([each.ctypes.data for each in _written(c for c in calls if c.function is not _restore)])
-        return [
-            call
-            for call in calls
-            if call.function is not _restore or np.ptp(written.searchsorted(byte_bounds(call.args[0])))
-        ]
-
-
-def _written(calls: Iterable[Call]) -> Iterator[np.ndarray]:
-    return (array for call in calls for array in call.arrays() if array.flags.writeable)
-
-
-def _changed(operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """The arguments that ``operation`` writes to."""
-    pairs = enumerate(operation._schema.arguments)
-    return tensors_in([kwargs.get(each.name, args[i : i + 1]) for i, each in pairs if each.is_write])
-
-
-def _allocate(_: np.ndarray) -> None:
-    """Marks blank memory as the plan's own."""
-
-
-def _array(tensor: Tensor) -> np.ndarray:
-    try:
-        return tensor.detach().numpy()
-    except (TypeError, RuntimeError) as error:
-        raise UnrecordableError(f"it has a tensor that NumPy cannot view: {error}") from None
-
-
-def _restore(constant: np.ndarray, value: np.ndarray) -> None:
-    constant[...] = value
-
-
-def _in_torch(operation: OpOverload, result: Any, args: Any, kwargs: dict[str, Any]) -> Call:
-    """The call names its memory as arrays, although it goes through tensors."""
-    result, args, kwargs = tree_map_only(Tensor, Tensor.detach, (result, args, kwargs))
-    outputs = tree_leaves(result)
-    if (name := operation.overloadpacket.__name__) in ("uniform_", "normal_"):  # A method is called more quickly.
-        function = functools.partial(getattr(Tensor, name), *args, **kwargs)
-    elif name in ("rand", "rand_like"):
-        function = functools.partial(Tensor.uniform_, result, generator=kwargs.get("generator"))
-    elif operation._schema.is_mutable:
-        function = functools.partial(operation, *args, **kwargs)
-    elif isinstance(result, Tensor) and (with_out := _overload(operation, "out")) is not None:
-        function = functools.partial(with_out, *args, **kwargs, **{with_out._schema.arguments[-1].name: result})
-    else:
-
-        def function() -> None:  # type: ignore[misc]
-            for output, value in zip(outputs, tree_leaves(operation(*args, **kwargs)), strict=True):
-                if output is not None:
-                    output.copy_(value)
-
-    arrays = [read_only(each.numpy()) for each in tensors_in(args, kwargs)]
-    arrays += [each.numpy() for each in tensors_in(result, _changed(operation, args, kwargs))]
-    arrays += [_GENERATOR] if torch.Tag.nondeterministic_seeded in operation.tags else []
-    return Call(TorchCall(name, function), tuple(arrays))
-
-
-_GENERATOR = np.empty(1)  # Every call that draws numbers names this array as written, to keep their order.
-
-
-class TorchCall:
-    def __init__(self, name: str, function: Step) -> None:
-        self.name = name
-        self.function = function
-
-    def __call__(self, *_: np.ndarray) -> None:
-        self.function()
-
-
-@functools.cache
-def _overload(operation: OpOverload, extra: str) -> OpOverload | None:
-    """The overload that has the same arguments and the ``extra`` one: ``"generator"``, or ``"out"`` for the result."""
-
-    def split(overload: OpOverload) -> tuple[list[Any], int]:
-        arguments = overload._schema.arguments
-        rest = [(each.name, each.type) for each in arguments if ("out" if each.is_out else each.name) != extra]
-        return rest, len(arguments) - len(rest)
-
-    overloads = (getattr(operation.overloadpacket, name) for name in operation.overloadpacket.overloads())
-    return next((each for each in overloads if split(each) == (split(operation)[0], 1)), None)

@@ -135,6 +135,8 @@ class RecurrentPolicy(Picklable):
             setattr(self, name, spec.optimizer(weights.values(), lr_schedule(1), adam_defaults))
             self.trained[name] = Trained(getattr(self, name), weights)
         self.register_load_state_dict_post_hook(_follow_weights)
+        self.own_attributes = frozenset(vars(self))
+        """Plans watch these. Any other is a user's, which only a user's code reads."""
 
     def make_head(self) -> Head:
         return make_head(self.role.head, self.action_space, self.spec.options)

@@ -47,10 +47,10 @@ class Descent:
             return sum(others, first), logged.view(len(by_group), -1), tuple(by_group[0])
 
         trained = [weight for each in steps for weight in each.trained]
-        obstacles = [each.obstacle for each in steps if each.trained or not trained]
+        obstacles = [each.graph_obstacle for each in steps]
         obstacle = "extra_loss runs in torch" if settings.get("extra_loss") else next(filter(None, obstacles), None)
         key = losses_of, *settings.items(), learners.key, torch.get_num_threads()
-        job = policy.planner.differentiation(policy, loss_of, trained, inputs, key, obstacle)
+        job = policy.planner.differentiation(policy, loss_of, trained, inputs, key, graph_obstacle=obstacle)
         (loss, logged, names), gradients = job(*inputs)
         if gradients is None and len(steps) > 1:
             gradients = _gradients(loss, trained)

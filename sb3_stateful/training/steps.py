@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from sb3_stateful.kernels.backend import backend_for
+from sb3_stateful.plans.gradients import have_hooks
 from sb3_stateful.training.ranks import Ranks
 
 _repeated_steps: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
@@ -42,16 +43,14 @@ class GuardedSteps:
         self._n_skipped: Tensor | int = 0
 
     @property
-    def obstacle(self) -> str | None:
-        """Why a plan cannot serve all these steps, if it cannot."""
+    def graph_obstacle(self) -> str | None:
+        """Why a CUDA graph cannot serve all these steps, if it cannot."""
         optimizer = self._optimizer
         hooks = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
         hooks += [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
         if any(hooks) or "step" in vars(optimizer) or not type(optimizer).__module__.startswith("torch.optim."):
             return "the optimiser has hooks or is not one of torch's, so a step may replace the weights"
-        if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in self.trained):
-            return "a weight has a hook on its gradient"
-        return None if self.trained else "every weight is frozen"
+        return "a weight has a hook on its gradient" if have_hooks(self.trained) else None
 
     def take(self, loss: Tensor, gradients: Sequence[Tensor | None] | None = None) -> None:
         """Backpropagate ``loss``, clip and step, or skip the step if anything is not finite.

@@ -17,9 +17,9 @@ from torch.nn import functional
 from sb3_stateful.diagnostics import speed_report
 from sb3_stateful.kernels.tape import Call, read_only, run
 from sb3_stateful.plans import lanes, planner
-from sb3_stateful.plans.recorder import Plan, TorchCall
 from sb3_stateful.training.steps import GuardedSteps
 from tests.algorithms import each_algorithm, tiny
+from tests.plans.plans import plan_of
 from tests.training import assert_close, in_torch, small_model, weights
 
 
@@ -79,7 +79,7 @@ def test_another_thread_keeps_its_random_stream_while_a_plan_is_recorded(two_thr
         run(draw_elsewhere)  # The replays that time the plan call this too.
         return noise + torch.rand(2)
 
-    Plan(function, [np.zeros(2, np.float32)])
+    plan_of(function, [np.zeros(2, np.float32)])
     drawn.append(torch.rand(3))
     torch.manual_seed(0)
     assert len(drawn) > 2 and all(torch.equal(each, torch.rand(3)) for each in drawn)
@@ -97,7 +97,7 @@ def test_recording_and_timing_draw_none_of_the_seeded_numbers(any_module, two_th
 
 def test_a_generator_of_the_function_is_the_one_that_a_plan_draws_from():
     generator = torch.Generator().manual_seed(1)
-    plan = Plan(lambda x: torch.rand_like(x, generator=generator), [np.zeros(3, np.float32)])
+    plan = plan_of(lambda x: torch.rand_like(x, generator=generator), [np.zeros(3, np.float32)])
     plan.replay()
     assert torch.equal(plan.result, torch.rand(3, generator=generator.manual_seed(1)))
 
@@ -174,7 +174,7 @@ def test_common_operations_and_their_gradients_have_stages_that_equal_torch():
     inputs[0, 0] = torch.tensor([0, -100, 100, -20, 20])
     inputs[0, 1, 0] = math.nan
     for name, function in functions.items():
-        plan = Plan(functools.partial(with_gradient, function), torch.zeros_like(inputs).unbind())
+        plan = plan_of(functools.partial(with_gradient, function), torch.zeros_like(inputs).unbind())
         for target, source in zip(plan.inputs, inputs.numpy(), strict=True):
             target[:] = source
         plan.replay()
@@ -295,7 +295,7 @@ def test_thousands_of_calls_on_two_threads_need_memory_as_on_one(two_threads, mo
     def peak_and_result():
         tracemalloc.start()
         try:
-            plan = Plan(function, [np.zeros_like(x)])
+            plan = plan_of(function, [np.zeros_like(x)])
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -304,7 +304,7 @@ def test_thousands_of_calls_on_two_threads_need_memory_as_on_one(two_threads, mo
         return peak, plan.result
 
     x = np.random.randn(24, 4).astype(np.float32)
-    Plan(function, [x[:2]])  # This loads the kernels, whose memory is not the plan's.
+    plan_of(function, [x[:2]])  # This loads the kernels, whose memory is not the plan's.
     on_two, result = peak_and_result()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     on_one, expected = peak_and_result()

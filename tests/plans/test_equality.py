@@ -11,15 +11,15 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_stateful import MADDPG, FeedForwardPolicy, StatefulPPO
 from sb3_stateful.diagnostics import speed_report
-from sb3_stateful.kernels.cpu.linear import product_calls
+from sb3_stateful.kernels.cpu.products import product_calls
 from sb3_stateful.kernels.tape import read_only
 from sb3_stateful.masking.layout import MaskLayout
 from sb3_stateful.plans import lanes
-from sb3_stateful.plans.recorder import Plan
 from tests.algorithms import tiny
 from tests.envs import Noise
 from tests.episodes import predicted, random_episode
 from tests.maddpg.games import Mixed, vectorised
+from tests.plans.plans import plan_of
 from tests.training import assert_close, in_torch, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:The spiking layer")
@@ -146,7 +146,7 @@ def test_an_operation_without_a_stage_is_replayed_by_its_own_overload(compare, w
     def function(a, b):
         return compare(a.cumsum(0), 3 if with_number else b)
 
-    plan, new = Plan(function, [np.zeros(3, int)] * 2), [np.array([1, 2, 3]), np.array([2, 3, 4])]
+    plan, new = plan_of(function, [np.zeros(3, int)] * 2), [np.array([1, 2, 3]), np.array([2, 3, 4])]
     for target, source in zip(plan.inputs, new, strict=True):
         target[:] = source
     plan.replay()

@@ -5,7 +5,6 @@ values are computed only by torch or through ``tape.run``, since a plan would no
 """
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,7 @@ from numpy import float32
 from torch import Tensor
 
 from sb3_stateful.kernels.cpu.cache import KernelCache
-from sb3_stateful.kernels.tape import read_only, run
+from sb3_stateful.kernels.tape import read_only, run, tape
 
 Array = np.ndarray
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -42,11 +41,6 @@ def kernel(function: Function, **options: Any) -> Function:
 def summing_kernel(function: Function) -> Function:
     """A kernel whose sums may be taken in any order, which lets them vectorise."""
     return kernel(function, fastmath={"contract", "reassoc"})
-
-
-def compiled_once(dispatcher: Any, *signature: Any) -> Callable[[], Callable[..., None]]:
-    """Return a getter of the kernel's one build, for arrays whose strides would otherwise each get their own."""
-    return functools.cache(lambda: dispatcher.compile(signature))
 
 
 def inlined(function: Function) -> Function:
@@ -82,37 +76,40 @@ def view(tensor: Tensor) -> Array:
 
 def copy(tensor: Tensor) -> Array:
     """A C-contiguous copy, for a kernel to write to."""
-    source = read_only(tensor.numpy(force=True))
-    run(np.copyto, target := np.empty(source.shape, source.dtype), source)
-    return target
+    return tensor.detach().clone(memory_format=torch.contiguous_format).numpy()
 
 
 def empty(*shape: int) -> Array:
     """torch aligns its memory to cache lines and NumPy does not. A load that straddles two costs double."""
-    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
+    recorder = tape.get()
+    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy() if recorder is None else recorder.empty(shape)
 
 
 def zeros(*shape: int) -> Array:
-    run(np.ndarray.fill, array := np.empty(shape, float32), 0)
-    return array
+    return torch.zeros(shape, dtype=torch.float32, device="cpu").numpy()
 
 
-# tanh(x) = x P(x^2) / Q(x^2): a minimax fit on [0, _LIMIT], with a relative error of 1e-8.
+# tanh(x) = x P(x^2) / Q(x^2): a minimax fit on [0, TANH_LIMIT], with a relative error of 1e-8.
 _P1, _P2, _P3, _P4 = map(float32, (1.342835684e-01, 3.552087552e-03, 2.155534962e-05, 1.471149132e-08))
 _Q1, _Q2, _Q3, _Q4 = map(float32, (4.676168449e-01, 2.609113928e-02, 3.378669784e-04, 8.321315116e-07))
-_LIMIT = float32(8.3)
+TANH_LIMIT = float32(8.3)
 _TINY = float32(1e-30)
+
+
+@inlined
+def tanh_fit(x: Any) -> Any:
+    s = x * x
+    p = (((_P4 * s + _P3) * s + _P2) * s + _P1) * s + ONE
+    q = (((_Q4 * s + _Q3) * s + _Q2) * s + _Q1) * s + ONE
+    return x * p / q
 
 
 @inlined
 def tanh(x: Any) -> Any:
     """Unlike the C library's, this one vectorises."""
-    s = x * x
-    p = (((_P4 * s + _P3) * s + _P2) * s + _P1) * s + ONE
-    q = (((_Q4 * s + _Q3) * s + _Q2) * s + _Q1) * s + ONE
-    y = x * p / q
-    y = ONE if x > _LIMIT else y
-    return -ONE if x < -_LIMIT else y
+    y = tanh_fit(x)
+    y = ONE if x > TANH_LIMIT else y
+    return -ONE if x < -TANH_LIMIT else y
 
 
 @inlined

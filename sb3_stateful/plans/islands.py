@@ -1,0 +1,292 @@
+"""Code that runs in torch in the middle of a plan, forward and backward, exactly as often as it would without one.
+
+An island gets copies of its arguments, and its results are copied into the plan's memory. So whatever it keeps or
+changes is its own.
+"""
+
+import collections
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from stable_baselines3.common.distributions import Distribution
+from torch import Tensor
+
+from sb3_stateful.kernels.cpu.programs import Bound
+from sb3_stateful.kernels.tape import Call
+from sb3_stateful.plans.gradients import Gradients, gradients_of
+from sb3_stateful.plans.memory import UnrecordableError, array_of
+from sb3_stateful.plans.trees import map_leaves
+
+if TYPE_CHECKING:
+    from sb3_stateful.plans.recorder import Recorder
+
+_PLAIN = bool, int, float, str, type(None)
+
+
+class ChangedResultError(Exception):
+    """An island has given a result of another form than the rest of the plan was recorded for."""
+
+
+class Islands:
+    """Those of one plan.
+
+    :param weights: Those whose gradients the plan gives.
+    :param reaches_all: Whether an island's other weights get their ``grad`` too, as from a plain ``backward()``.
+    :param seconds: Each island adds its time here, under its name.
+    """
+
+    def __init__(self, weights: Sequence[Tensor], reaches_all: bool, seconds: collections.Counter[str]) -> None:
+        self.reasons: dict[str, str] = {}
+        """Why each is one."""
+        self.anchor = torch.zeros((), requires_grad=True)
+        """Every island depends on this, so asking for its gradient runs all their backward passes."""
+        self.seconds = seconds
+        self._weights = list(weights)
+        self._reaches_all = reaches_all
+        self._islands: list[_Island] = []
+        self._found: Gradients = [None] * len(weights)
+        self._buffers: dict[int, Tensor] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._islands)
+
+    def enter(
+        self, recorder: "Recorder", name: str, reason: str, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """Call ``function`` while a plan is recorded."""
+        tensors: list[Tensor] = []
+        held: list[Held] = []
+
+        def placeholder(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                tensors.append(leaf)
+                return _Argument(recorder.memory.alias(leaf), leaf.requires_grad)
+            if isinstance(leaf, Held):
+                held.append(leaf)
+                return leaf.kept
+            return leaf
+
+        arguments = _map_arguments(placeholder, (args, kwargs))
+        if len(roots := {each.kept.island.root for each in held}) > 1:
+            raise UnrecordableError(f"{name} takes objects from several parts that run in torch")
+        island = _Island(self, name, function, arguments, next(iter(roots), None))
+        self._islands.append(island)
+        self.reasons.setdefault(name, reason)
+        with recorder.paused():
+            result = island.call()
+        token, *outputs = _Crossing.apply(recorder, island, held[0].token if held else self.anchor, *tensors)
+        remaining = iter(outputs)
+        places = iter(range(len(island.objects)))
+
+        def crossed(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return next(remaining)
+            return leaf if isinstance(leaf, _PLAIN) else Held(recorder, _Kept(island, next(places)), token)
+
+        return map_leaves(crossed, result)
+
+    def propagate(self, results: list[Tensor], d_results: list[Tensor], leaves: list[Tensor]) -> None:
+        """An island's backward pass. What it gives the plan's weights is kept apart from their ``grad``."""
+        weights = self._weights
+        before = [weight.grad for weight in weights]
+        try:
+            for weight in weights:
+                weight.grad = None
+            torch.autograd.backward(results, d_results, inputs=None if self._reaches_all else [*leaves, *weights])
+            pairs = zip(self._found, (weight.grad for weight in weights), strict=True)
+            self._found = [new if old is None else old if new is None else old + new for old, new in pairs]
+        finally:
+            for weight, grad in zip(weights, before, strict=True):
+                weight.grad = grad
+
+    def added_to(self, compiled: Gradients) -> Gradients:
+        """The weights' whole gradients, each in the same tensor at every replay."""
+        gradients = list(compiled)
+        for index, found in enumerate(self._found):
+            if found is None:
+                continue
+            if (own := compiled[index]) is not None:
+                own.add_(found)
+            elif index in self._buffers:
+                gradients[index] = self._buffers[index].copy_(found)
+            else:
+                gradients[index] = self._buffers[index] = found
+        return gradients
+
+    def clear(self) -> None:
+        """Drop the graphs and the gradients of a replay."""
+        self._found = [None] * len(self._weights)
+        for island in self._islands:
+            island.clear()
+
+
+class _Argument:
+    def __init__(self, memory: Tensor, needs_gradient: bool) -> None:
+        self.memory = memory
+        self.needs_gradient = needs_gradient
+
+
+class _Kept:
+    """An object among an island's results, which is a new one at each replay."""
+
+    def __init__(self, island: "_Island", index: int) -> None:
+        self.island = island
+        self.index = index
+
+    def current(self) -> Any:
+        return self.island.objects[self.index]
+
+
+class Held:
+    """Stands for an object that an island gave, such as a distribution. Whatever is asked of it is an island too."""
+
+    def __init__(self, recorder: "Recorder", kept: _Kept, token: Tensor) -> None:
+        self._recorder = recorder
+        self.kept = kept
+        self.token = token
+
+    def __getattr__(self, name: str) -> Any:
+        island = self.kept.island
+        enter = functools.partial(self._recorder.island, island.name, island.owner.reasons[island.name])
+        if not callable(getattr(type(self.kept.current()), name, None)):
+            return enter(getattr, (self, name))
+        return lambda *args, **kwargs: enter(_call_method, (self, name, *args), kwargs)
+
+
+def _call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(owner, name)(*args, **kwargs)
+
+
+def _map_arguments(function: Callable[[Any], Any], arguments: Any) -> Any:
+    """A distribution that was made outside the island is made again, of the island's own tensors."""
+
+    def visit(leaf: Any) -> Any:
+        if type(leaf) is _Argument or not isinstance(leaf, Distribution | torch.distributions.Distribution):
+            return function(leaf)
+        twin = copy.copy(leaf)
+        vars(twin).update(map_leaves(visit, vars(leaf)))
+        return twin
+
+    return map_leaves(visit, arguments)
+
+
+class _Form(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    has_graph: bool
+
+
+class _Island:
+    """:param root: If it takes an object that an island gave, the first of those. The two share a graph."""
+
+    def __init__(
+        self, owner: Islands, name: str, function: Callable[..., Any], arguments: Any, root: "_Island | None"
+    ) -> None:
+        self.owner = owner
+        self.name = name
+        self.root = root or self
+        self._function = function
+        self._arguments = arguments
+        self._has_graph = torch.is_grad_enabled()
+        self._form: Any = None
+        self.clear()
+
+    def clear(self) -> None:
+        self.leaves: list[Tensor] = []
+        self.results: list[Tensor] = []
+        self.objects: list[Any] = []
+        self._pending: list[tuple[Tensor, Tensor]] = []
+
+    def call(self) -> Any:
+        with torch.set_grad_enabled(self._has_graph):
+            args, kwargs = _map_arguments(self._given, self._arguments)
+            result = self._function(*args, **kwargs)
+        form = map_leaves(self._taken, result)
+        if self._form is not None and form != self._form[0]:
+            raise ChangedResultError
+        self._form = [form]
+        return result
+
+    def _given(self, leaf: Any) -> Any:
+        if type(leaf) is _Argument:
+            self.leaves.append(own := leaf.memory.detach().requires_grad_() if leaf.needs_gradient else leaf.memory)
+            return own.clone()
+        return leaf.current() if type(leaf) is _Kept else leaf
+
+    def _taken(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            self.results.append(leaf)
+            return _Form(leaf.shape, leaf.dtype, leaf.requires_grad and self._has_graph)
+        if isinstance(leaf, _PLAIN):
+            return leaf
+        self.objects.append(leaf)
+        return type(leaf)
+
+    def forward(self, outputs: list[Tensor]) -> None:
+        began = perf_counter()
+        self.call()
+        self.write(outputs)
+        self.owner.seconds[self.name] += perf_counter() - began
+
+    def write(self, outputs: list[Tensor]) -> None:
+        for output, result in zip(outputs, self.results, strict=True):
+            output.copy_(result.detach())
+
+    def backward(self, d_outputs: Gradients, d_inputs: Gradients) -> None:
+        """The graph that several islands share is gone through once, by their root, whose turn comes last."""
+        began = perf_counter()
+        pairs = zip(self.results, d_outputs, strict=True)
+        self.root._pending += [(result, d_output.clone()) for result, d_output in pairs if d_output is not None]
+        if self.root is not self:
+            gradients = gradients_of(self.results, self.leaves, d_outputs)
+        else:
+            if self._pending:
+                results, d_results = map(list, zip(*self._pending, strict=True))
+                self.owner.propagate(results, d_results, [leaf for leaf in self.leaves if leaf.requires_grad])
+            gradients = [leaf.grad for leaf in self.leaves]
+        for target, gradient in zip(d_inputs, gradients, strict=True):
+            if target is not None:
+                target.zero_() if gradient is None else target.copy_(gradient)
+        self.owner.seconds[self.name] += perf_counter() - began
+
+
+class _Crossing(torch.autograd.Function):
+    """An island, as the recorded code sees it. Its first input and output only order the backward passes."""
+
+    @staticmethod
+    def forward(ctx: Any, recorder: "Recorder", island: _Island, _token: Tensor, *inputs: Tensor) -> Any:
+        memory = recorder.memory
+        with recorder.paused():
+            outputs = [memory.like(result, is_contiguous=True) for result in island.results]
+            aliases = list(map(memory.alias, outputs))
+            island.write(aliases)
+        _note(recorder, island, functools.partial(island.forward, aliases), aliases)
+        pairs = zip(outputs, island.results, strict=True)
+        ctx.mark_non_differentiable(*(output for output, result in pairs if not result.requires_grad))
+        ctx.set_materialize_grads(False)
+        ctx.recorder = recorder
+        ctx.island = island
+        return torch.from_numpy(np.zeros((), np.float32)), *outputs
+
+    @staticmethod
+    def backward(ctx: Any, _: None, *d_outputs: Tensor | None) -> Any:
+        recorder = ctx.recorder
+        island = ctx.island
+        memory = recorder.memory
+        with recorder.paused():
+            d_inputs = [memory.like(leaf, is_contiguous=True) if leaf.requires_grad else None for leaf in island.leaves]
+            given, wanted = ([x if x is None else memory.alias(x) for x in each] for each in (d_outputs, d_inputs))
+            island.backward(given, wanted)
+        _note(recorder, island, functools.partial(island.backward, given, wanted), wanted)
+        return None, None, None, *d_inputs
+
+
+def _note(recorder: "Recorder", island: _Island, step: Callable[[], None], written: Gradients) -> None:
+    """Its call lists no memory that it reads, since a plan with islands is not shared among threads."""
+    arrays = tuple(array_of(each) for each in written if each is not None)
+    recorder.note_once(Call(Bound(island.name, step), arrays))
