@@ -1,12 +1,16 @@
 """Stopping NaN and infinity where they enter."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 
 def is_finite(array: np.ndarray) -> bool:
-    return False not in np.isfinite(array).tobytes()  # On a small array, all() takes five times as long.
+    """This runs several times a step, and on a small array Python's arithmetic is quicker than NumPy's."""
+    if array.size <= 16 and math.isfinite(sum(array.ravel().tolist())):
+        return True
+    return False not in np.isfinite(array).tobytes()
 
 
 def check_finite(what: str, batch: Any, envs: Any = None) -> None:

@@ -1,13 +1,16 @@
 """A model's own random numbers."""
 
 import contextlib
+import functools
 import random
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
+
+Result = TypeVar("Result")
 
 
 class Generators:
@@ -33,12 +36,13 @@ class Generators:
             # Only with the usual kind of generator does an env's own np.random.seed give the usual numbers.
             self._numpy = np.random.MT19937(entropy)
             seed = int(self._numpy.random_raw())
-            for kind, generator in self._global_torch().items():
+            for kind, generator in self._global_torch.items():
                 self._torch[kind] = torch.Generator(generator.device).manual_seed(seed).get_state()
 
     def seed_from_program(self, rank: int) -> None:
         self.seed(np.random.randint(2**31), int(torch.randint(2**31, (), device="cpu")), rank)
 
+    @functools.cached_property
     def _global_torch(self) -> dict[str, torch.Generator]:
         if self._device.type != "cuda":
             return {"cpu": torch.default_generator}
@@ -56,6 +60,15 @@ class Generators:
         finally:
             self._switch(was_in_use)
 
+    def aside(self, function: Callable[[], Result]) -> Result:
+        """Call ``function`` with the program's generators. This runs at every step, so it is no ``with``."""
+        was_in_use = self._in_use
+        try:
+            self._switch(False)
+            return function()
+        finally:
+            self._switch(was_in_use)
+
     def _switch(self, is_wanted: bool) -> None:
         if is_wanted == self._in_use:
             return
@@ -63,7 +76,7 @@ class Generators:
         incoming = self._numpy
         self._numpy = get_bit_generator()
         set_bit_generator(incoming)
-        for kind, generator in self._global_torch().items():
+        for kind, generator in self._global_torch.items():
             incoming = self._torch[kind]
             self._torch[kind] = generator.get_state()
             generator.set_state(incoming)

@@ -66,7 +66,7 @@ def test_a_released_model_gives_its_recorded_actions_and_trains_on(name, device)
 def q_values(model):
     """Each agent's critics and then its targets, on two windows of the replay. The normaliser takes those in first."""
     learners = model._learners
-    batch = learners.normalized(model.replay_buffer.batch_at(np.array([0, 1]), np.array([2, 9]), model._sampling(2)))
+    batch = learners.normalized(model.replay_buffer.batch_at(np.array([0, 1]), np.array([2, 9]), model._sampling()))
     now = batch.now
     actions = learners.critic_actions(now, now.encoded[now.burn_in :])
     by_agent = []

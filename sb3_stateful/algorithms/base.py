@@ -292,6 +292,7 @@ class StatefulAlgorithm(BaseAlgorithm):
     def _choose_graphs(self) -> None:
         for planner in planners_in(self.policy):
             planner.uses_graphs = self.config.cuda_graphs and graphs.serves(self.device)
+        self.acting.refresh()
 
     def _seat(self, fixed: Iterable[Agent]) -> None:
         self._opponents = Opponents(self.game.team, getattr(self.config, "fixed_agents", None) or {})
@@ -350,14 +351,14 @@ class StatefulAlgorithm(BaseAlgorithm):
         resume = flag("resume", resume) and self.num_timesteps > 0
         reset_num_timesteps = flag("reset_num_timesteps", reset_num_timesteps) and not resume
         arguments = _interval("log_interval", log_interval), tb_log_name or self.algorithm_name, reset_num_timesteps
-        self.collector.timing = Timing()
+        self.collector.timing = Timing(planners_in(self.policy))
         try:
             with torch.enable_grad():  # Ctrl-C can land between the two halves of a no_grad, and leave gradients off.
                 loop.learn(self, total_timesteps, callback, *arguments, flag("progress_bar", progress_bar), resume)
         finally:
             self._shown = None
             self._needs_masks = False
-            self.collector.timing.stop([planner.obstacles for planner in planners_in(self.policy)])
+            self.collector.timing.stop()
         if self.verbose:
             print(self.collector.timing.report.line)
         return self
@@ -372,6 +373,7 @@ class StatefulAlgorithm(BaseAlgorithm):
         if self._fixed.issuperset(self.agents):
             raise ValueError("Every agent is in fixed_agents, so none is left to learn. Leave one out.")
         self.policy.prepare()
+        self.acting.refresh()
         playing.warn_of_layers_outside_the_policy(self)
         self._learn_from(self.env)
         self.collector.begin(self.use_masking and self.game.is_solo)  # A joint observation holds its own masks.
@@ -415,6 +417,7 @@ class StatefulAlgorithm(BaseAlgorithm):
             self._vec_normalize_env = unwrap_vec_normalize(env)
             self.collector.attach(env, self.policy.initial_state)
             self.collector.drop()
+            self.acting.refresh()
         if self._statistics is not None and self._vec_normalize_env is None:
             UNKNOWN.scalings()
         self._statistics = None

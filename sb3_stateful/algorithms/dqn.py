@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
@@ -71,7 +72,10 @@ class StatefulDQN(OffPolicy):
         span = config.exploration_fraction
         first = config.exploration_initial_eps
         last = config.exploration_final_eps
-        self.exploration_rate = rate = last if gone >= span else first + (last - first) * gone / span
+        rate = last if gone >= span else first + (last - first) * gone / span
+        held = self.policy._modules["head"]._buffers["exploration_rate"]  # This runs at every step, so it goes direct.
+        if not held.is_cpu or held.item() != np.float32(rate):
+            held.fill_(rate)
         self.logger.record("rollout/exploration_rate", rate)
 
     def _update(self, batch: Batch, descent: Descent) -> None:

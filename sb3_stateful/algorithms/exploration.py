@@ -7,6 +7,7 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import TrainFreq
 from stable_baselines3.common.utils import should_collect_more_steps
 
+from sb3_stateful.algorithms.shown import Getters
 from sb3_stateful.data.replay import ReplayBuffer
 from sb3_stateful.training.acting import Turn
 from sb3_stateful.training.collector import Step
@@ -50,17 +51,17 @@ class Exploration:
         actions[:, team.continuous] = np.clip(actions[:, team.continuous] + self._noise(), -1, 1)
         return turn._replace(actions=actions)
 
-    def shown(self, turn: Turn, env_actions: Any) -> dict[str, Any]:
+    def shown(self) -> Getters:
         return {
-            "env": self._model.env,
-            "replay_buffer": self._replay,
-            "train_freq": self._train_freq,
-            "action_noise": self._noise,
-            "learning_starts": self._learning_starts,
-            "actions": env_actions,
-            "buffer_actions": turn.actions,
-            "num_collected_steps": self.n_steps + 1,
-            "num_collected_episodes": self.n_episodes,
+            "env": lambda _: self._model.env,
+            "replay_buffer": lambda _: self._replay,
+            "train_freq": lambda _: self._train_freq,
+            "action_noise": lambda _: self._noise,
+            "learning_starts": lambda _: self._learning_starts,
+            "actions": lambda moment: moment.env_actions,
+            "buffer_actions": lambda moment: moment.turn.actions,
+            "num_collected_steps": lambda moment: moment.n_steps + 1,
+            "num_collected_episodes": lambda _: self.n_episodes,
         }
 
     def store(self, turn: Turn, step: Step) -> None:
@@ -74,7 +75,8 @@ class Exploration:
             goes_on = goes_on | model.game.by_agent(step.infos, "truncations")
         if not model.config.replay_buffer_kwargs.get("handle_timeout_termination", True):
             goes_on = after.acting & ~step.dones[:, None]
-        before = before._replace(acting=before.acting & step.played[:, None])
+        if step.played is not collector.all_played:
+            before = before._replace(acting=before.acting & step.played[:, None])
         actions = turn.actions.reshape(len(goes_on), -1)
         self._replay.add(before, step.before.starts, actions, outcomes.rewards(step), after, goes_on, step.dones)
         self.n_steps += 1

@@ -1,14 +1,28 @@
 """The loop of rollouts and updates, and the one that steps the envs: for every algorithm and every kind of env."""
 
+from collections.abc import Callable
+from operator import attrgetter
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 
+from sb3_stateful.algorithms.shown import Getters, Locals
+from sb3_stateful.envs.batched import innermost
+from sb3_stateful.envs.local import quickened
 from sb3_stateful.training.acting import Turn
 from sb3_stateful.training.collector import Step
 from sb3_stateful.training.on_device import Shown
+
+
+class Moment(NamedTuple):
+    """The step that a callback is told of."""
+
+    n_steps: int
+    turn: Turn
+    env_actions: Any
+    step: Step
 
 
 class Experience(Protocol):
@@ -19,8 +33,8 @@ class Experience(Protocol):
 
     def explore(self, turn: Turn) -> Turn: ...
 
-    def shown(self, turn: Turn, env_actions: Any) -> dict[str, Any]:
-        """The local variables of SB3's loop for this algorithm, beyond those that all have."""
+    def shown(self) -> Getters:
+        """The local variables of SB3's loop for this algorithm, beyond those that all have, from a :class:`Moment`."""
 
     def store(self, turn: Turn, step: Step) -> None: ...
 
@@ -40,9 +54,9 @@ def learn(
     total_timesteps -= self.num_timesteps if resume else 0  # SB3 adds them again.
     arguments = callback, reset_num_timesteps, tb_log_name, progress_bar
     total_timesteps, callback = self._setup_learn(total_timesteps, *arguments)
-    callback.on_training_start(locals(), globals())
+    callback.on_training_start(Locals(locals()), globals())
     n_steps = _steps_to_catch_up(self) if resume else None
-    with self._generators.in_use():
+    with self._generators.in_use(), quickened(innermost(self.env)):
         while self._has_rollout or self.num_timesteps < total_timesteps:
             if not self._has_rollout:
                 self._rollout_start = self.num_timesteps
@@ -66,17 +80,23 @@ def _steps_to_catch_up(model: Any) -> int | None:
     return missing if is_last else missing + n_steps  # A few steps are too little to learn from.
 
 
+def _is_watched(callback: BaseCallback) -> bool:
+    return type(callback) is not ConvertCallback or callback.callback is not None
+
+
 def begin_rollout(model: Any, callback: BaseCallback) -> None:
     model._has_rollout = False
-    with model._generators.in_use(False):
-        callback.on_rollout_start()
+    _tell(model, callback, callback.on_rollout_start)
 
 
 def end_rollout(model: Any, callback: BaseCallback) -> None:
     """A model that is saved from here on still has this rollout to learn from."""
     model._has_rollout = True
-    with model._generators.in_use(False):
-        callback.on_rollout_end()
+    _tell(model, callback, callback.on_rollout_end)
+
+
+def _tell(model: Any, callback: BaseCallback, event: Callable[[], None]) -> None:
+    model._generators.aside(event) if _is_watched(callback) else model._generators.as_if_switched()
 
 
 def play(model: Any, envs: Any, experience: Experience, callback: BaseCallback) -> bool:
@@ -88,9 +108,10 @@ def play(model: Any, envs: Any, experience: Experience, callback: BaseCallback) 
     generators = model._generators
     timing = model.collector.timing
     is_on_host = envs is model.collector
-    is_watched = type(callback) is not ConvertCallback or callback.callback is not None
+    if is_watched := _is_watched(callback):
+        shown = callback.locals if type(callback.locals) is Locals else Locals()
+        getters = {**_SHOWN, **experience.shown()}
     stride = model.n_envs * model.ranks.size
-    acting.refresh()
     n_steps = 0
     go_on = True
     while go_on and experience.begin_step(n_steps):
@@ -106,16 +127,15 @@ def play(model: Any, envs: Any, experience: Experience, callback: BaseCallback) 
         if is_watched:
             began = perf_counter()
             model._shown = step.before if is_on_host else None
-            callback.update_locals(_shown(turn, step, n_steps) | experience.shown(turn, env_actions))
-            with generators.in_use(False):
-                go_on = bool(callback.on_step())
+            shown.show(getters, Moment(n_steps, turn, env_actions, step))
+            callback.update_locals(shown)
+            go_on = bool(generators.aside(callback.on_step))
             model._shown = None
-            acting.refresh()
             timing.callbacks += perf_counter() - began
         else:
             generators.as_if_switched()
         if is_on_host:
-            for env in np.flatnonzero(~step.played) if False in step.played.tolist() else ():
+            for env in () if step.played is envs.all_played else np.flatnonzero(~step.played):
                 step.infos[env].pop("episode", None)  # A VecMonitor takes a step that only resets for an episode.
             model._update_info_buffer(step.infos, step.dones)
         experience.store(turn, step)
@@ -123,14 +143,17 @@ def play(model: Any, envs: Any, experience: Experience, callback: BaseCallback) 
     return go_on
 
 
-def _shown(turn: Turn, step: Step, n_steps: int) -> dict[str, Any]:
+def _dones(step: Step) -> Any:
     """A step that only resets ends no episode."""
     dones: Any = step.dones & step.played
-    return {
-        "n_steps": n_steps,
-        "action_masks": turn.masks,
-        "new_obs": step.after.observations,
-        "rewards": step.rewards,
-        "dones": dones if isinstance(dones, np.ndarray) else dones.as_subclass(Shown),
-        "infos": step.infos,
-    }
+    return dones if isinstance(dones, np.ndarray) else dones.as_subclass(Shown)
+
+
+_SHOWN: Getters = {
+    "n_steps": attrgetter("n_steps"),
+    "action_masks": attrgetter("turn.masks"),
+    "new_obs": attrgetter("step.after.observations"),
+    "rewards": attrgetter("step.rewards"),
+    "dones": lambda moment: _dones(moment.step),
+    "infos": attrgetter("step.infos"),
+}

@@ -27,6 +27,7 @@ from sb3_stateful.compat.format2 import upgrade_replay
 from sb3_stateful.cores import AttentionCore
 from sb3_stateful.cores.chain import NoCore
 from sb3_stateful.cores.spikes import firing_rate, spikes_in
+from sb3_stateful.data.batches import BatchReader
 from sb3_stateful.data.replay import ReplayBuffer
 from sb3_stateful.data.windows import Batch, Sampling, Window
 from sb3_stateful.envs.batched import not_for_games
@@ -40,8 +41,11 @@ from sb3_stateful.training.noise import noise_for
 from sb3_stateful.training.outcomes import Outcomes
 from sb3_stateful.training.replayed import Learner, Learners
 
+_WORKING_PARTS = "_last_batch", "_learners", "_descent", "_reader", "_outcomes_by_env"
 
-def _train_freq(_: Any, given: Any) -> TrainFreq:
+
+@functools.lru_cache
+def _train_freq(given: Any) -> TrainFreq:
     count, unit = (given, "step") if isinstance(given, int) else given
     return TrainFreq(count, TrainFrequencyUnit(unit))
 
@@ -59,7 +63,7 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
     """A subclass writes ``_role`` and ``_update``."""
 
     replay_buffer: ReplayBuffer  # type: ignore[assignment]
-    train_freq: Any = Option(_train_freq)
+    train_freq: Any = Option(lambda _, given: _train_freq(given))
     action_noise: Any = Option(lambda model, _: model._noise)
     actor: Any = _network("actor")
     actor_target = _network("actor_target")
@@ -72,6 +76,7 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
     _sb3_layers: ClassVar[tuple[list[int], list[int]]]
     """That algorithm's ``net_arch``: for vectors, and after a CNN."""
     _noise: ActionNoise | None = None
+    _reader: BatchReader | None = None
     _last_batch: Batch | None = None
     _refilled_at: float = 0
     """The ``num_timesteps`` up to which a model that has lost its replay only plays."""
@@ -119,7 +124,7 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
         super()._setup_model()
         self._make_noise()
         self.replay_buffer = ReplayBuffer(self.buffer_size, self.game, self.n_envs)
-        self._sampling(self.batch_size)
+        self._require_memory(self.batch_size, self._sampling())
         longest = max((each.window for each in self.policy.modules() if isinstance(each, AttentionCore)), default=0)
         if longest > self._window_size:
             warnings.warn(
@@ -131,6 +136,7 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
     def _seat(self, fixed: Any) -> None:
         super()._seat(fixed)
         self._learners = Learners(self.policy, self.game)
+        self._descent = Descent(self._learners)
 
     @functools.wraps(StatefulAlgorithm.learn, assigned=("__doc__",))
     def learn(
@@ -169,7 +175,7 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
         return self.collect_rollouts(
             self.env,
             callback=callback,
-            train_freq=self.train_freq if n_steps is None else _train_freq(self, n_steps),
+            train_freq=self.train_freq if n_steps is None else _train_freq(n_steps),
             replay_buffer=self.replay_buffer,
             action_noise=self.action_noise,
             learning_starts=self.learning_starts,
@@ -210,19 +216,26 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
             end_rollout(self, callback)
         return RolloutReturn(exploration.n_steps * env.num_envs, exploration.n_episodes, go_on)
 
-    def _sampling(self, batch_size: int) -> Sampling:
+    def _sampling(self) -> Sampling:
         config = self.config
         window = Window(config.burn_in, config.bptt_steps) if self.policy.has_memory else None
         outcomes = self._outcomes
         statistics = self._statistics or Statistics.of(outcomes.undone)
-        plan = Sampling(config.n_steps, config.gamma, config.device, window, statistics, outcomes.reward_scale())
-        sizes = {"batch_size": batch_size, "n_steps": config.n_steps}
-        sizes |= {"bptt_steps": config.bptt_steps, "burn_in": config.burn_in} if window else {}
+        return Sampling(config.n_steps, config.gamma, config.device, window, statistics, outcomes.reward_scale())
+
+    def _require_memory(self, batch_size: int, plan: Sampling) -> None:
+        sizes = {"batch_size": batch_size, "n_steps": plan.n_steps}
+        sizes |= {"bptt_steps": plan.window.length, "burn_in": plan.window.burn_in} if plan.window else {}
         require_memory("a batch", plan.n_rows(batch_size) * self.replay_buffer.row_bytes, sizes)
-        return plan
 
     def _sample(self, batch_size: int) -> Batch:
-        self._last_batch = self._learners.normalized(self.replay_buffer.sample(batch_size, self._sampling(batch_size)))
+        """It overwrites the last."""
+        plan = self._sampling()
+        arguments = self.replay_buffer, plan.n_windows(batch_size), plan
+        if self._reader is None or not self._reader.fits(*arguments):
+            self._require_memory(batch_size, plan)
+            self._reader = BatchReader(*arguments)
+        self._last_batch = self._learners.normalized(self._reader.sample(plan))
         return self._last_batch
 
     @timed_update
@@ -230,7 +243,7 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
         """Update ``gradient_steps`` times. Only after the last update is the device waited for."""
         self.policy.set_training_mode(True)
         self._update_learning_rate(list(self._optimizers().values()))
-        descent = Descent(self._learners, self.config.max_grad_norm)
+        descent = self._descent.begin(self.config.max_grad_norm)
         for _ in range(gradient_steps):
             self._n_updates += 1
             self._update(self._sample(batch_size or self.batch_size), descent)
@@ -272,7 +285,7 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
         super().dump_logs()
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_last_batch", "_learners", "_outcomes_by_env", "_noise"]
+        return [*super()._excluded_save_params(), "_noise", *_WORKING_PARTS]
 
     def _saved_parts(self, include: set[str]) -> dict[str, Any]:
         replay = io.BytesIO()

@@ -1,7 +1,8 @@
 """PPO, for one agent or for each group of a game, on one rank or several."""
 
-import functools
 import warnings
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -18,8 +19,9 @@ from torch.utils._pytree import tree_map_only
 from sb3_stateful._values import Count, Flag, Limit, Maybe, Number, Scheduled, Share, Weight, Whole
 from sb3_stateful.algorithms.base import StatefulAlgorithm, timed_update
 from sb3_stateful.algorithms.config import Config, GradientLimit, LearningRate, Option
-from sb3_stateful.algorithms.loop import begin_rollout, end_rollout, play
+from sb3_stateful.algorithms.loop import Moment, begin_rollout, end_rollout, play
 from sb3_stateful.algorithms.ppo_update import PPOUpdate
+from sb3_stateful.algorithms.shown import Getters
 from sb3_stateful.compat.buffers import MirroredBuffer
 from sb3_stateful.data.rollout import ChunkBuffer
 from sb3_stateful.envs.normalization import running_statistics
@@ -280,17 +282,23 @@ class _Collection:
     def explore(self, turn: Turn) -> Turn:
         return turn
 
-    def shown(self, turn: Turn, env_actions: Any) -> dict[str, Any]:
+    def shown(self) -> Getters:
         model = self._model
         if not model.game.is_solo:
-            return {"actions": env_actions}
-        decision = turn.decisions
-        arrays = turn.record.observations, turn.record.starts, decision.values[:, None], decision.log_probs
-        obs, starts, values, log_probs = to_device(arrays, model.device)
-        shown = {"obs_tensor": obs, "episode_starts": starts.float(), "values": values, "log_probs": log_probs}
-        shown |= {"actions": turn.actions, "clipped_actions": env_actions}
-        return shown | ({"lstm_states": self._packing.packed(turn.state, values)} if model._has_core else {})
+            return {"actions": attrgetter("env_actions")}
 
-    @functools.cached_property
-    def _packing(self) -> Any:
-        return self._model.policy.lstm_actor
+        def tensor(path: str) -> Callable[[Moment], Any]:
+            return lambda moment: to_device(attrgetter(path)(moment), model.device)
+
+        def lstm_states(moment: Moment) -> Any:
+            return model.policy.lstm_actor.packed(moment.turn.state, getters["values"](moment))
+
+        getters: dict[str, Callable[[Moment], Any]] = {
+            "obs_tensor": tensor("turn.record.observations"),
+            "episode_starts": lambda moment: tensor("turn.record.starts")(moment).float(),
+            "values": lambda moment: tensor("turn.decisions.values")(moment)[:, None],
+            "log_probs": tensor("turn.decisions.log_probs"),
+            "actions": attrgetter("turn.actions"),
+            "clipped_actions": attrgetter("env_actions"),
+        }
+        return getters | ({"lstm_states": lstm_states} if model._has_core else {})

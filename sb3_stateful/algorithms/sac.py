@@ -1,5 +1,6 @@
 """SAC (Haarnoja et al., arXiv 1812.05905) for policies with state."""
 
+import functools
 import math
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -16,7 +17,7 @@ from sb3_stateful.data.windows import Batch
 from sb3_stateful.networks.options import Role
 from sb3_stateful.networks.q_critic import lowest_value
 from sb3_stateful.training.descent import Descent, Losses
-from sb3_stateful.training.replayed import Learners
+from sb3_stateful.training.replayed import Learner, Learners
 
 _positive = rule(Annotated[Number, Field(gt=0)])
 
@@ -72,11 +73,11 @@ class StatefulSAC(OffPolicy):
     def _update(self, batch: Batch, descent: Descent) -> None:
         config = self.config
         target = None
+        ent_coef = None
         if isinstance(config.ent_coef, str):
-            ent_coef = self.log_ent_coef.detach().exp()
             target = -self.game.team.action_width if config.target_entropy == "auto" else config.target_entropy
         else:
-            ent_coef = torch.full((1,), config.ent_coef, device=self.device)
+            ent_coef = _as_tensor(config.ent_coef, self.device)
         descent.step("critic_optimizer", critic_losses, batch, ent_coef)
         settings = {"target_entropy": target, "extra_loss": self._own_extra_loss()}
         descent.step("optimizer", actor_losses, batch, ent_coef, self._firing_weights(), **settings)
@@ -84,9 +85,20 @@ class StatefulSAC(OffPolicy):
             self._move_targets()
 
 
-def critic_losses(learners: Learners, batch: Batch, ent_coef: Tensor) -> Losses:
+@functools.lru_cache(8)
+def _as_tensor(value: float, device: torch.device) -> Tensor:
+    return torch.full((1,), value, device=device)
+
+
+def _entropy_weight(group: Learner, ent_coef: Tensor | None) -> Tensor:
+    """``None`` stands for the learned one."""
+    return group.policy.head.log_ent_coef.detach().exp() if ent_coef is None else ent_coef
+
+
+def critic_losses(learners: Learners, batch: Batch, ent_coef: Tensor | None) -> Losses:
     """The target is the lowest target critic's value of a fresh action, plus that action's entropy bonus."""
     (group,) = learners.groups
+    ent_coef = _entropy_weight(group, ent_coef)
     ahead = batch.ahead
     with torch.no_grad():
         actions, log_prob = group.replay(group.policy, ahead).distribution.sample_with_log_prob()
@@ -99,13 +111,14 @@ def critic_losses(learners: Learners, batch: Batch, ent_coef: Tensor) -> Losses:
 def actor_losses(
     learners: Learners,
     batch: Batch,
-    ent_coef: Tensor,
+    ent_coef: Tensor | None,
     firing_weights: Tensor | None,
     target_entropy: float | None,
     extra_loss: Any,
 ) -> Losses:
     """With a ``target_entropy``, the loss of the entropy's coefficient is added. The two share no weight."""
     (group,) = learners.groups
+    ent_coef = _entropy_weight(group, ent_coef)
     now = batch.now
     output = group.replay(group.policy, now)
     actions, log_prob = output.distribution.sample_with_log_prob()

@@ -22,6 +22,8 @@ class PolicyState(NamedTuple):
 
     def holding(self, parts: Sequence[Tensor]) -> "PolicyState":
         """A state like this one, with other :attr:`parts`."""
+        if not parts:
+            return self
         return PolicyState(tuple(parts[: len(self.actor)]), tuple(parts[len(self.actor) :]))
 
     def map(self, function: Callable[[Any], Any]) -> "PolicyState":

@@ -28,8 +28,10 @@ class Packing:
         # A row that was never written holds zeros, which need not be in a discrete space.
         shifted: Any = {key: part for key, part in parts.items() if np.any(getattr(part, "start", 0))}
         self._ranges = {key: (each.start, each.start + n_choices(each) - 1) for key, each in shifted.items()}
-        self._actions = ActionMap.joined([member.actions for member in team.members])
-        self._owners = np.repeat(np.arange(team.n_agents), [member.actions.width for member in team.members])
+        actions = ActionMap.joined([member.actions for member in team.members])
+        owners = np.repeat(np.arange(team.n_agents), [member.actions.width for member in team.members])
+        self.encoding = *actions.encoding, owners
+        """For each column of an action as critics read it: its axis, its choice or else -1, and its agent."""
 
     def packed(self, observations: Any) -> dict[Any, np.ndarray]:
         if self._game.is_solo:
@@ -42,7 +44,8 @@ class Packing:
     def unpacked(self, parts: dict[Any, np.ndarray], statistics: Statistics | None) -> Any:
         """The observations, under ``statistics`` if there are any."""
         team = self._game.team
-        parts |= {key: parts[key].clip(*ends) for key, ends in self._ranges.items()}
+        for key, ends in self._ranges.items():
+            parts[key].clip(*ends, out=parts[key])
         observations: Any = parts.get(None, parts) if self._game.is_solo else parts["floats"]
         if not self._game.is_solo and "pixels" in parts:
             observations = np.empty((*observations.shape[:-1], team.n_features), team.dtype)
@@ -51,7 +54,3 @@ class Packing:
         if statistics is None:
             return observations
         return statistics.applied_to(observations, None if self._game.is_solo else slice(team.n_features))
-
-    def encoded(self, actions: np.ndarray, acting: np.ndarray) -> np.ndarray:
-        """From ``[..., n_axes]`` to ``[..., action_width]``, with zeros for each agent that is not ``acting``."""
-        return self._actions.encoded(actions) * acting.take(self._owners, -1)

@@ -49,6 +49,7 @@ class ActionMap:
         # For each encoded column: its axis, and the choice that it stands for, or else -1.
         axes = np.repeat(np.arange(len(sizes)), np.maximum(sizes, 1))
         choices = np.concatenate([np.arange(size) if size else [-1] for size in sizes], dtype=np.float32)
+        self.encoding = axes, choices
         self._arrays = low, high, offset, scale, axes, choices
         self._is_identity = not offset.any() and (scale == 1).all()
         self._tensors: dict[torch.device, Any] = {}

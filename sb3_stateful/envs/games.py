@@ -1,5 +1,6 @@
 """The two ways in which an env presents a game: as a plain env with one agent, or as a :class:`MultiAgentEnv`."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,11 @@ class Observed(NamedTuple):
     """bool ``[B, mask_width]``"""
 
 
+@functools.cache
+def _all_acting(n_envs: int) -> np.ndarray:
+    return np.broadcast_to(True, (n_envs, 1))
+
+
 class Game(NamedTuple):
     team: Team
     is_solo: bool
@@ -36,7 +42,7 @@ class Game(NamedTuple):
         """:param masks: A plain env's. A joint observation holds its own."""
         if self.is_solo:
             n_envs = len(next(iter(observations.values())) if isinstance(observations, dict) else observations)
-            return Observed(observations, np.ones((n_envs, 1), bool), masks)
+            return Observed(observations, _all_acting(n_envs), masks)
         team = self.team
         flags = observations[:, team.n_features :] > 0
         return Observed(observations[:, : team.n_features], flags[:, : team.n_agents], flags[:, team.n_agents :])

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, unwrap_vec_n
 
 from sb3_stateful.envs.batched import envs_have, inner_envs, innermost, layers
 from sb3_stateful.envs.gymnasium_vector import GymnasiumVecEnv
+from sb3_stateful.envs.local import patched
 from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, has_mask_key
 
@@ -96,9 +97,9 @@ class MaskReader:
         with contextlib.ExitStack() as undo:
             if _layer_with(self._env, _METHOD) is None:
                 if isinstance(bare := innermost(self._env), GymnasiumVecEnv):
-                    undo.enter_context(_patched(bare, "keeps_final_masks", True))
+                    undo.enter_context(patched(bare, "keeps_final_masks", True))
                 for env in inner_envs(self._env):
-                    undo.enter_context(_patched(env, "step", partial(_step_and_ask, env, env.step)))
+                    undo.enter_context(patched(env, "step", partial(_step_and_ask, env, env.step)))
             yield
 
     def _find_source(self) -> str | None:
@@ -132,17 +133,6 @@ class MaskReader:
                 f"The env has {found[0]}, which is not read, so its actions would not be masked. Give the mask as "
                 f"{_METHOD}(), obs[{MASK_KEY!r}] or info[{MASK_KEY!r}], or pass use_masking=False."
             )
-
-
-@contextlib.contextmanager
-def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        vars(owner).update(before)
 
 
 def _step_and_ask(env: Any, step: Callable[..., Any], action: Any) -> Any:

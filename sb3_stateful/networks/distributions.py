@@ -163,8 +163,9 @@ class EpsilonGreedy(Distribution):
         return self._best(self.q_values)
 
     def sample(self) -> Tensor:
-        explores = torch.rand_like(self.q_values[:, :1]) < self._epsilon
-        return self._best(torch.where(explores, torch.rand_like(self.q_values), self.q_values))
+        n_rows, n_actions = self.q_values.shape
+        uniform = self.q_values.new_empty(n_rows, 1 + n_actions).uniform_()
+        return self._best(torch.where(uniform[:, :1] < self._epsilon, uniform[:, 1:], self.q_values))
 
     @property
     def probs(self) -> Tensor:

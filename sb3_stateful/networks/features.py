@@ -1,5 +1,7 @@
 """From observations to features, for every space that SB3 takes."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from sb3_stateful.envs.spaces import parts_of
 Observation = Tensor | dict[str, Tensor]
 
 SMALLEST_CNN_SIDE = 36  # NatureCNN's three convolutions leave nothing of a smaller image.
+_NEED_USUAL_LAYOUT: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def default_extractor(space: spaces.Space, normalize_images: bool = True) -> type[BaseFeaturesExtractor]:
@@ -62,15 +65,46 @@ class Extraction(NamedTuple):
             return DictExtractor(self.space, 0) if isinstance(self.space, spaces.Dict) else FlattenExtractor(self.space)
         return self.extractor_class(self.shown, **self.kwargs)
 
-    def arranged(self, obs: Any) -> Any:
-        """Preprocessed observations as the extractor takes them: floats, of its own keys alone."""
+    def laid_out(self, obs: Any, extractor: nn.Module) -> Any:
+        """The same values, with each image in the order of memory in which ``extractor`` will get it.
 
-        def arrange(part: Any, space: spaces.Space) -> Any:
-            if isinstance(space, spaces.Dict):
-                return {key: arrange(part[key], each) for key, each in space.items()}
-            return part.float().movedim(3, 1) if not self.only_flattens and _is_channels_last(space) else part.float()
+        Images are best moved while they are bytes. The CPU's convolutions want each pixel's channels side by side.
+        """
 
-        return arrange(obs, self.space)
+        def lay_out(part: Tensor, space: spaces.Space) -> Tensor:
+            return part if _is_channels_last(space) else _in_layout_for(extractor, part)
+
+        return obs if self.only_flattens else _map_parts(lay_out, obs, self.space)
+
+    def features(self, extractor: nn.Module, obs: Any) -> Tensor:
+        """Give ``extractor`` preprocessed observations as it takes them: floats, of its own keys alone."""
+
+        def arrange(part: Tensor, space: spaces.Space) -> Tensor:
+            if self.only_flattens:
+                return part.float()
+            return _in_layout_for(extractor, part.float().movedim(3, 1) if _is_channels_last(space) else part.float())
+
+        try:
+            return extractor(_map_parts(arrange, obs, self.space))
+        except RuntimeError as error:  # The layout changes no value, but code that calls view may need the usual one.
+            if "view size is not compatible" not in str(error) or extractor in _NEED_USUAL_LAYOUT:
+                raise
+        _NEED_USUAL_LAYOUT.add(extractor)
+        return self.features(extractor, obs)
+
+
+def _map_parts(function: Callable[[Tensor, spaces.Space], Tensor], obs: Any, space: spaces.Space) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _map_parts(function, obs[key], part) for key, part in space.items()}
+    return function(obs, space)
+
+
+def _in_layout_for(extractor: nn.Module, part: Tensor) -> Tensor:
+    if part.ndim != 4 or torch.compiler.is_compiling():
+        return part
+    if extractor in _NEED_USUAL_LAYOUT:
+        return part.clone(memory_format=torch.contiguous_format)  # With one channel, contiguous() would do nothing.
+    return part.to(memory_format=torch.channels_last) if part.is_cpu else part
 
 
 def _is_channels_last(space: Any) -> bool:
@@ -130,7 +164,7 @@ def preprocess(obs: Any, space: spaces.Space, normalize_images: bool) -> Any:
     if isinstance(space, spaces.MultiDiscrete):
         axes = zip(obs.unbind(1), space.start.tolist(), space.nvec.tolist(), strict=True)
         return torch.cat([_one_hot(*axis) for axis in axes], 1)
-    return obs.float() / 255 if normalize_images and is_image_space(space) else obs
+    return obs.to(torch.float32, copy=True).div_(255) if normalize_images and is_image_space(space) else obs
 
 
 def _one_hot(choices: Tensor, start: int, size: int) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from sb3_stateful._finite import is_finite
 from sb3_stateful.cores.base import start_state
 from sb3_stateful.cores.states import PolicyState, env_on_axis_0, env_on_axis_1
 from sb3_stateful.networks.features import Observation
@@ -23,10 +24,7 @@ class Decision(NamedTuple):
 
 
 def decider(policy: Any, obs: Any, state: PolicyState, starts: Any, masks: Any) -> Callable[..., Decision]:
-    """A function that samples a step of training from arguments such as these. It answers tensors with tensors.
-
-    It serves until code of a user's may have changed the policy.
-    """
+    """A function that samples a step of training from arguments such as these. It answers tensors with tensors."""
 
     def step(obs: Observation, starts: Tensor, masks: Tensor | None, *parts: Tensor) -> Results:
         output = policy.unroll(obs, state.holding(parts), starts[None], masks)
@@ -80,7 +78,7 @@ def act(
 
 def _refuse_nan(outputs: np.ndarray) -> None:
     """The best of some NaNs is the first, whether or not that action is legal."""
-    if True in np.isnan(outputs).tobytes():
+    if not is_finite(outputs) and np.isnan(outputs).any():
         raise FloatingPointError(
             "The actor's outputs hold NaN, so it cannot act. Its weights are not finite, or an observation is huge. "
             "Load an earlier model, or normalise the observations."

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sb3_stateful.cores import Core, State
 from sb3_stateful.cores.states import PolicyState
 from sb3_stateful.networks.features import Extraction, Observation, preprocess
+from sb3_stateful.networks.one_pass import features_once
 
 
 class Memory(NamedTuple):
@@ -44,11 +45,16 @@ class Network(NamedTuple):
 
     def features(self, obs: Observation) -> Tensor:
         """From ``[N, ...]`` to ``[N, F]``."""
-        return self.extract(preprocess(obs, self.extraction.space, self.extraction.normalize_images))
+        how = self.extraction
+
+        def compute() -> Tensor:
+            return self.extract(preprocess(how.laid_out(obs, self.extractor), how.space, how.normalize_images))
+
+        return features_once(self.extractor, obs, compute)
 
     def extract(self, preprocessed: Observation) -> Tensor:
         scaled = preprocessed if self.normalizer is None else self.normalizer(preprocessed)
-        return self.extractor(self.extraction.arranged(scaled))
+        return self.extraction.features(self.extractor, scaled)
 
     def remember(self, inputs: list[Tensor], state: State, starts: Tensor) -> Memory:
         """:param inputs: The features, and anything that the core reads beside them, each ``[T, B, ...]``."""
@@ -128,14 +134,3 @@ def scale_weights(module: nn.Module, gain: float) -> None:
     for layer in module.modules():
         for weight in layer.parameters(recurse=False) if isinstance(layer, nn.Linear) else ():
             weight.mul_(gain)
-
-
-def set_mode(module: nn.Module, training: bool) -> None:
-    """``module.train(training)`` in a tenth of the time, which matters off policy, where it happens twice a step."""
-    if type(module).train is not nn.Module.train:
-        module.train(training)
-        return
-    vars(module)["training"] = training
-    for child in module._modules.values():
-        if child is not None:
-            set_mode(child, training)

@@ -44,7 +44,7 @@ class _Shaped(nn.Module):
         self.features_dim = int(self.net.features_dim)
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.net(self._extraction.arranged(unflattened(rows, self._space, self._extraction.normalize_images)))
+        return self._extraction.features(self.net, unflattened(rows, self._space, self._extraction.normalize_images))
 
 
 def unflattened(rows: Tensor, space: spaces.Space, normalize_images: bool) -> Any:

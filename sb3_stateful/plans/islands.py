@@ -77,8 +77,10 @@ class Islands:
         island = _Island(self, name, function, arguments, next(iter(roots), None))
         self._islands.append(island)
         self.reasons.setdefault(name, reason)
+        began = perf_counter()
         with recorder.paused():
             result = island.call()
+        self.seconds[name] += perf_counter() - began
         token, *outputs = _Crossing.apply(recorder, island, held[0].token if held else self.anchor, *tensors)
         remaining = iter(outputs)
         places = iter(range(len(island.objects)))

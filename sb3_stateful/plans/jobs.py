@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from sb3_stateful.kernels.backend import backend_for
+from sb3_stateful.kernels.cpu.guard import Guard
 from sb3_stateful.plans.detours import Detours
-from sb3_stateful.plans.guard import Guard
 from sb3_stateful.plans.islands import ChangedResultError, Islands
 from sb3_stateful.plans.memory import UnrecordableError
 from sb3_stateful.plans.plan import Plan
@@ -62,7 +62,7 @@ class Job:
             return None
         self._is_running = True
         try:
-            if self._guard is None or not self._guard.holds() or not self._replayed(inputs, write):
+            if self._guard is None or self._guard.has_changed() or not self._replayed(inputs, write):
                 with _RECORDING:
                     self._record(function, inputs)
         finally:
@@ -72,7 +72,7 @@ class Job:
 
     def is_stale(self) -> bool:
         """Whether its plan only holds on to weights that have been replaced."""
-        return self._guard is not None and not self._guard.holds()
+        return self._guard is not None and bool(self._guard.has_changed())
 
     def _replayed(self, inputs: Any, write: Callable[[Plan, Any], None]) -> bool:
         if (plan := self._plan) is not None:
@@ -88,14 +88,14 @@ class Job:
 
     def _record(self, function: Callable[..., Any], inputs: Any) -> None:
         planner = self._planner
-        planner.n_changes.update({name for name, guard in self._proofs if not guard.holds()})
+        planner.n_changes.update({name for name, guard in self._proofs if guard.has_changed()})
         self._n_wasted += self._plan is not None
         self._guard = self._plan = None
         self._proofs = []
         modules = self._modules()
         self._obstacle = self._general_obstacle(modules["policy"])
         if self._n_wasted >= _MOST_WASTED:
-            self._guard = Guard(Watch())
+            self._guard = Guard()
             return
         detours = Detours(modules, [name for name, count in planner.n_changes.items() if count > 1])
         self._obstacle = self._obstacle or detours.obstacle
@@ -103,9 +103,10 @@ class Job:
         try:
             if self._obstacle is None:
                 self._plan = Plan(lambda *args: function(islands, *args), inputs, detours, islands)
-                planner.reasons |= islands.reasons
         except UnrecordableError as error:
             self._obstacle = str(error)
+        finally:
+            planner.reasons |= islands.reasons
         self._watch(modules, detours)
 
     def _general_obstacle(self, policy: nn.Module) -> str | None:
@@ -122,7 +123,7 @@ class Job:
         watch.include(detours.always_read)
         for detour in recorded:
             watch.include(detour.watch)
-            self._proofs.append((detour.name, Guard(detour.watch)))
+            self._proofs.append((detour.name, detour.watch.guard()))
         if plan is not None:
             watch.tensors = plan.read_among(watch.tensors)
-        self._guard = Guard(watch)
+        self._guard = watch.guard()

@@ -85,11 +85,9 @@ class Planner:
         """``function`` as a CUDA graph, or ``None`` if the policy has hooks. Any class of module may be in a graph."""
         shapes = [(leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else leaf for leaf in tree_leaves(example)]
         key = job, tuple(map(id, optimizers)), key, id(policy), policy.training, *shapes
-        if key in self._graphs and not self._graphs[key][0].holds():
+        if key in self._graphs and self._graphs[key][0].has_changed():
             self._graphs = {}
         if key not in self._graphs:
-            from sb3_stateful.plans.guard import Guard
-
             modules = _modules(job, policy)
             obstacles = [f"{name}: {hooks}" for name, module in modules.items() if (hooks := hooks_in(module))]
             if sum(other[:2] == key[:2] for other in self._graphs) >= _MOST_PLANS:
@@ -97,7 +95,7 @@ class Planner:
             if obstacles:
                 self.obstacles[job] = obstacles[0]
                 return None
-            self._graphs[key] = Guard(Watch.of(modules.values())), Graph(job, policy, optimizers)
+            self._graphs[key] = Watch.of(modules.values()).guard(), Graph(job, policy, optimizers)
         graph = self._graphs[key][1]
 
         def call(*args: Any) -> Any:
@@ -135,7 +133,7 @@ class Planner:
             return map_tensors(Tensor.detach, result), laid_out_apart(gradients, weights)
 
         def in_torch(*args: Any) -> tuple[Any, None]:
-            return loss_of(*args), None
+            return loss_of(*map_tensors(Tensor.clone, args)), None  # A user's code may keep what its caller refills.
 
         key = key, *map(id, weights)
         if not weights or (self.uses_graphs and graph_obstacle):

@@ -18,7 +18,7 @@ import torch
 from stable_baselines3.common.distributions import Distribution
 from torch import Tensor, nn
 
-from sb3_stateful.plans.watch import Watch, class_dict
+from sb3_stateful.plans.watch import Watch, class_dict, is_plain_tensor
 
 _LIBRARIES = ("sb3_stateful", "torch", "stable_baselines3", "sb3_contrib", "abc", "typing", "contextlib")
 _CONSTANTS = bool, int, float, str, type(None), slice, range, np.number, enum.Enum, torch.dtype, torch.device
@@ -95,7 +95,7 @@ class _Proof:
         if id(value) in self._seen or isinstance(value, _CONSTANTS) or _is_pure_library_code(value):
             return
         self._seen[id(value)] = value
-        if type(value) in (Tensor, nn.Parameter) and (value in self._inside or not value.requires_grad):
+        if is_plain_tensor(value) and (value in self._inside or not value.requires_grad):
             self.watch.tensors.append(value)
         elif isinstance(value, nn.Module) and value in self._inside:
             self._admit_module(value)
@@ -125,7 +125,7 @@ class _Proof:
 
     def _admit_function(self, function: types.FunctionType) -> None:
         free = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        self.watch.containers += [function, *free.values()]
+        self.watch.containers.append(function)
         self.admit((function.__defaults__, *(function.__kwdefaults__ or {}).values()), "a default argument")
         instructions = _instructions(function.__code__)
         for index, (kind, name, text) in enumerate((each.opname, each.argval, each.argrepr) for each in instructions):
@@ -139,6 +139,7 @@ class _Proof:
                 value = self._looked_up(function.__globals__, name, vars(builtins).get(name))
                 self._admit_chain(value, name, iter(instructions[index + 1 :]))
             elif kind == "LOAD_DEREF" and name in free and name != "__class__":
+                self.watch.containers.append(free[name])
                 self._admit_chain(free[name].cell_contents, name, iter(instructions[index + 1 :]))
             is_augmented = kind == "BINARY_OP" and text.endswith("=")
             self.stores_items |= is_augmented or kind in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")

@@ -3,10 +3,14 @@
 import dataclasses
 import gc
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+
+if TYPE_CHECKING:
+    from sb3_stateful.kernels.cpu.guard import Guard
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _MEMBERS = ("_modules", "_parameters", "_buffers")
@@ -20,18 +24,26 @@ def class_dict(cls: type) -> dict[str, Any]:
     return gc.get_referents(vars(cls))[0]
 
 
+def is_plain_tensor(value: Any) -> bool:
+    """Whether it is of a kind that a plan can read in place."""
+    is_tensor = type(value) in (Tensor, nn.Parameter)
+    return is_tensor and value.layout is torch.strided and not (value.is_meta or value.is_quantized)
+
+
 @dataclasses.dataclass
 class Watch:
+    """The arguments of a :class:`Guard`."""
+
     entries: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
-    """Dicts, each with a key whose value, or absence, matters."""
     sized: list[Any] = dataclasses.field(default_factory=list)
-    """Dicts to which nothing may be added."""
     containers: list[Any] = dataclasses.field(default_factory=list)
-    """Lists, dicts, functions and cells, which must go on referring to the same objects."""
-    modules: list[nn.Module] = dataclasses.field(default_factory=list)
-    """Those that must keep their classes."""
+    typed: list[nn.Module] = dataclasses.field(default_factory=list)
     tensors: list[Tensor] = dataclasses.field(default_factory=list)
-    """Those that must keep their memory and their layout."""
+
+    def guard(self) -> "Guard":
+        from sb3_stateful.kernels.cpu.guard import Guard  # Importing the package must load no compiler.
+
+        return Guard(**vars(self))
 
     def include(self, other: "Watch") -> None:
         for name, items in vars(other).items():
@@ -40,9 +52,9 @@ class Watch:
     @classmethod
     def of(cls, modules: Iterable[nn.Module], unopened: Iterable[nn.Module] = ()) -> "Watch":
         """:param unopened: Those among ``modules`` that run in torch, whose own attributes are theirs to change."""
-        watch = cls(modules=list(modules), sized=[vars(torch_module)[f"_global{name}"] for name in _HOOKS])
+        watch = cls(typed=list(modules), sized=[vars(torch_module)[f"_global{name}"] for name in _HOOKS])
         closed = set(unopened)
-        for module in watch.modules:
+        for module in watch.typed:
             own = vars(module)
             watch.sized += [own[name] for name in _HOOKS]
             for name in _MEMBERS:
@@ -52,7 +64,7 @@ class Watch:
                 watch._add_all(own, getattr(module, "own_attributes", own.keys()) - _UNREAD)
             if isinstance(module, nn.Dropout):
                 watch.entries.append((own, "training"))
-        for base in {base for module in watch.modules for base in type(module).__mro__[:-1]}:
+        for base in {base for module in watch.typed for base in type(module).__mro__[:-1]}:
             names = _CALLING if base is nn.Module else [name for name in vars(base) if not name.startswith("__")]
             watch._add_all(class_dict(base), names)
         return watch
@@ -61,4 +73,4 @@ class Watch:
         if isinstance(table, dict):  # A scripted module's are not.
             self.sized.append(table)
             self.entries += [(table, name) for name in names]
-            self.tensors += [value for value in map(table.get, names) if isinstance(value, Tensor)]
+            self.tensors += filter(is_plain_tensor, map(table.get, names))

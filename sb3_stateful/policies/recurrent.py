@@ -24,7 +24,8 @@ from sb3_stateful.networks.building import build_networks
 from sb3_stateful.networks.features import Extraction, Observation, preprocess
 from sb3_stateful.networks.heads import Head, SDEHead, make_head
 from sb3_stateful.networks.inference import act
-from sb3_stateful.networks.network import ActorOutput, Network, PolicyOutput, set_mode
+from sb3_stateful.networks.modes import Modes
+from sb3_stateful.networks.network import ActorOutput, Network, PolicyOutput
 from sb3_stateful.networks.normalizer import ObservationNormalizer, ValueScale
 from sb3_stateful.networks.optimizers import Trained
 from sb3_stateful.networks.options import ON_POLICY, PolicyOptions, Role
@@ -124,6 +125,7 @@ class RecurrentPolicy(Picklable):
         self.target: Any = None
         self.masking = nn.Buffer(torch.zeros(()))
         self.planner = Planner()
+        self._modes = Modes()
         self._last_read: dict[str, Any] = {}
         self._dropped_state = DroppedStateWatch()
         self._played = recurrent_ppo.Played()
@@ -194,7 +196,7 @@ class RecurrentPolicy(Picklable):
             self.target.policy.trained = {}
 
     def set_training_mode(self, mode: bool) -> None:
-        set_mode(self, mode)
+        self._modes.set(self, mode)
 
     def reset_noise(self, n_envs: int = 1) -> None:
         if isinstance(self.head, SDEHead):

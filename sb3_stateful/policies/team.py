@@ -22,7 +22,7 @@ from sb3_stateful.envs.groups import Group
 from sb3_stateful.envs.team import Agent, given_mask
 from sb3_stateful.networks.critic_inputs import CriticInputs
 from sb3_stateful.networks.inference import act
-from sb3_stateful.networks.network import set_mode
+from sb3_stateful.networks.modes import Modes
 from sb3_stateful.networks.normalizer import ObservationNormalizer
 from sb3_stateful.networks.options import Role, Seat
 from sb3_stateful.networks.picklable import Picklable
@@ -86,6 +86,7 @@ class TeamPolicy(Picklable):
         """The agents that have a player, whose networks do not learn."""
         self.masked = nn.Buffer(torch.zeros(team.n_agents))
         self.planner = Planner()
+        self._modes = Modes()
         self._is_unmasked = np.ones(team.mask_width, bool)
         self._dropped_state = DroppedStateWatch()
         stamp_format_version(self)
@@ -121,7 +122,7 @@ class TeamPolicy(Picklable):
             self.critic_inputs.get_buffer("learns").copy_(torch.tensor([[a not in agents] for a in self.team.agents]))
 
     def set_training_mode(self, mode: bool) -> None:
-        set_mode(self, mode)
+        self._modes.set(self, mode)
 
     def reset_noise(self, n_envs: int = 1) -> None:
         for policy, group in zip(self.groups, self.layout, strict=True):

@@ -47,12 +47,14 @@ class Acting:
         self._deciders: dict[Any, Callable[..., Decision]] = {}
 
     def refresh(self) -> None:
-        """Call this whenever code of a user's may have changed the policy."""
+        """Call this whenever the shapes of the steps, or the way that the policy is compiled, may have changed."""
         self._deciders.clear()
 
     def _decide(self, policy: Any, *inputs: Any) -> Decision:
-        if (decide := self._deciders.get(policy)) is None:
-            decide = self._deciders[policy] = decider(policy, *inputs)
+        observations, _, starts, masks = inputs
+        key = policy, type(starts), masks is None, getattr(observations, "dtype", None)
+        if (decide := self._deciders.get(key)) is None:
+            decide = self._deciders[key] = decider(policy, *inputs)
         return decide(*inputs)
 
     def choose(self, record: Record, masks: Any) -> Turn:

@@ -94,7 +94,8 @@ class Collector:
         if env is not None:
             self._normalize = unwrap_vec_normalize(env)
             self._innermost = innermost(env)
-            self._all_played = np.ones(env.num_envs, bool)
+            self.all_played = np.ones(env.num_envs, bool)
+            """The ``played`` of every step in which no episode ended."""
             self._note_resets()
         with _LOCK:
             _COLLECTORS.add(self)
@@ -164,7 +165,7 @@ class Collector:
         masks = self._reader.from_infos(dones, infos) if self._reader else None
         self._note_resets()
         dones = np.asarray(dones, bool)
-        played = ~only_reset(dones, infos) if True in dones.tolist() else self._all_played
+        played = ~only_reset(dones, infos) if True in dones.tolist() else self.all_played
         self.record = Record(observations, raw, dones.copy(), masks, state)
         return Step(before, self.record, rewards, raw_rewards, dones, infos, played)
 

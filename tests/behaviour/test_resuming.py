@@ -205,7 +205,7 @@ def test_without_its_replay_a_model_refills_it_before_it_updates(algorithm):
 @pytest.mark.parametrize(("saved_size", "size"), [(500, 24), (40, 500), (40, 24)])
 def test_a_buffer_size_that_load_is_given_keeps_the_newest_rows_in_order(algorithm, saved_size, size):
     def rewards(buffer):
-        written = buffer._written[1]
+        written = buffer.written[1]
         return buffer.rewards[1, np.arange(max(written - buffer.n_rows, 0), written) % buffer.n_rows, 0].tolist()
 
     model = tiny(algorithm, buffer_size=saved_size).learn(64)

@@ -103,7 +103,7 @@ def test_replay_holds_raw_observations_and_normalises_them_as_vec_normalize_woul
     model = collected(env, 60)
     raw = np.zeros((4, env.observation_space.shape[0]), np.float32)
     raw[:, :6] = [[1, step, 1] * 2 for step in range(4)]
-    batch = model.replay_buffer.batch_at(np.zeros(4, int), np.arange(4), model._sampling(1))
+    batch = model.replay_buffer.batch_at(np.zeros(4, int), np.arange(4), model._sampling())
     np.testing.assert_array_equal(model.replay_buffer.observations["floats"][0, :4], raw[:, :6])
     np.testing.assert_allclose(batch.now.observations[0].cpu(), env.normalize_obs(raw)[:, :6], atol=1e-3)
     np.testing.assert_allclose(model.replay_buffer.observations["floats"][0, 29, :2], [5, 5], atol=1e-4)
@@ -115,7 +115,7 @@ def test_rewards_are_normalised_agent_by_agent_even_where_they_sum_to_zero():
             return {"a": (stake := 50 * self.rng.normal()), "b": -stake}
 
     model = collected(VecNormalize(vectorised(ZeroSum, length=1)), 400)
-    returns = model.replay_buffer.sample(2000, model._sampling(1)).returns
+    returns = model.replay_buffer.sample(2000, model._sampling()).returns
     assert returns.std((1, 2)).tolist() == pytest.approx([1, 1], rel=0.1)
 
 

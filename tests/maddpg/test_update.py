@@ -34,7 +34,7 @@ def filled(algorithm=MADDPG, policy="MlpPolicy", game=None, steps=40, **options)
 
 
 def sample(model, size=32):
-    return model.replay_buffer.sample(size, model._sampling(1))
+    return model.replay_buffer.sample(size, model._sampling())
 
 
 def losses_of(model, batch):
@@ -47,7 +47,7 @@ def losses_of(model, batch):
 def update(model, batch):
     """What one step of `train` measured."""
     model._n_updates += 1
-    model._update(batch, descent := Descent(model._learners, model.max_grad_norm))
+    model._update(batch, descent := Descent(model._learners).begin(model.max_grad_norm))
     return descent._measured
 
 
@@ -150,7 +150,7 @@ def test_gradients_with_a_death_a_shared_network_and_a_fixed_agent_are_those_of_
             actor_loss -= value(shared.critics[0], agent, t, chosen) / ends[agent] / 2
 
     policy = model.policy.of("a_0")
-    batch = model.replay_buffer.batch_at(np.zeros(5, int), np.arange(5), model._sampling(1))
+    batch = model.replay_buffer.batch_at(np.zeros(5, int), np.arange(5), model._sampling())
     ((our_critic_loss,), (our_actor_loss,)) = losses_of(model, batch)
     for ours, loss, theirs, their_loss in (
         (policy.critic_networks[0], our_critic_loss, shared.critics[0], critic_loss),
@@ -268,7 +268,7 @@ def test_replay_rebuilds_the_state_that_each_agent_acted_with(policy, share):
     game = Game(actions, length=6, lives={"early": (0, 4), "late": (2, 6)})
     options = {"learning_starts": 0, "gradient_steps": 0, "action_noise": None, "burn_in": 6, "bptt_steps": 9}
     model = filled(policy=policy, game=game, share_parameters=share, **options)
-    batch = model.replay_buffer.batch_at(np.zeros(3, int), np.array([0, 11, 19]), model._sampling(1))
+    batch = model.replay_buffer.batch_at(np.zeros(3, int), np.array([0, 11, 19]), model._sampling())
     assert (batch.weights > 0).sum() > 25
     for group in model._learners.groups:
         played = group.columns(batch.now.actions[6:], "axes")
@@ -280,7 +280,7 @@ def test_replay_rebuilds_the_state_that_each_agent_acted_with(policy, share):
 def test_gradients_reach_back_to_the_episodes_start_and_never_into_the_burn_in():
     model = filled(policy="RecurrentPolicy", game=Game(length=5), burn_in=2, bptt_steps=8)
     # Rows 6 to 10 are the second episode, and the window holds rows 1 to 10.
-    batch = model.replay_buffer.batch_at(np.array([0]), np.array([3]), model._sampling(1))
+    batch = model.replay_buffer.batch_at(np.array([0]), np.array([3]), model._sampling())
     now = batch.now
     features = now.observations.requires_grad_()
     learners = model._learners

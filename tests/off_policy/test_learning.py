@@ -116,7 +116,7 @@ def test_replay_keeps_an_image_once_in_bytes_whatever_the_window(space):
     arrays = (tree_leaves(vars(model.replay_buffer)) for model in (short, long))
     sizes = [sum(getattr(array, "nbytes", 0) for array in each) for each in arrays]
     assert sizes[0] == sizes[1] < 1.1 * 30 * 36 * 36 * 3
-    replayed = buffer.batch_at(np.zeros(1, int), np.array([5]), short._sampling(1)._replace(window=None)).now
+    replayed = buffer.batch_at(np.zeros(1, int), np.array([5]), short._sampling()._replace(window=None)).now
     np.testing.assert_equal(
         tree_map(lambda part: part[0].numpy(), replayed.observations),
         dict(seen[4]) if isinstance(space, spaces.Dict) else seen[4],

@@ -41,7 +41,7 @@ def test_a_team_learns_from_observations_at_mean_0_and_deviation_1_and_acts_on_t
     model = MATD3("MlpPolicy", game, **options).learn(300)
     features = model._sample(2000).now.observations[0]
     assert features.mean(0).abs().max() < 0.3 and (features.std(0) - 1).abs().max() < 0.2
-    now = model._learners.normalized(model.replay_buffer.batch_at(*np.zeros((2, 1), int), model._sampling(1))).now
+    now = model._learners.normalized(model.replay_buffer.batch_at(*np.zeros((2, 1), int), model._sampling())).now
     actions, _ = model.predict_agents({"b": model.replay_buffer.observations["floats"][0, 0, 2:]})
     group = model._learners.groups[1]
     assert actions["b"].item() == pytest.approx(group.replay(group.policy, now).distribution.mode().item(), abs=1e-2)

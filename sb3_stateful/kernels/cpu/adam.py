@@ -21,9 +21,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from sb3_stateful.kernels.backend import backend_for
-from sb3_stateful.kernels.cpu.jit import ONE, Array, flushed, kernel, summing_kernel
+from sb3_stateful.kernels.cpu.guard import Guard
+from sb3_stateful.kernels.cpu.jit import ONE, Array, flushed, kernel, summing_kernel, use_widest_vectors
 
-_MOST_ELEMENTS = 2_000_000  # With more weights than this the calls no longer matter, and torch's threads do.
+_MOST_ELEMENTS = 2_000_000  # With more weights than this the calls no longer matter, and any threads of torch's do.
 _UNSUPPORTED_OPTIONS = ("weight_decay", "amsgrad", "maximize", "differentiable", "capturable")
 _STATE: Any = operator.itemgetter("exp_avg", "exp_avg_sq", "step")
 _GRAD = operator.attrgetter("grad")
@@ -46,7 +47,8 @@ class AdamStep:
         if not _is_plain_adam(optimizer):
             return None
         parameters = optimizer.param_groups[0]["params"]
-        is_worth_it = 0 < sum(map(Tensor.numel, parameters)) <= _MOST_ELEMENTS
+        n_elements = sum(map(Tensor.numel, parameters))
+        is_worth_it = n_elements > 0 and (n_elements <= _MOST_ELEMENTS or torch.get_num_threads() == 1)
         return cls(optimizer) if is_worth_it and backend_for(parameters[0]) == "cpu" else None
 
     def __call__(self, loss: Tensor, max_grad_norm: float) -> bool | None:
@@ -56,7 +58,10 @@ class AdamStep:
         gained a hook or an option, when a parameter has no state yet, and when a tensor is not as the kernel needs it.
         """
         self._found = self._look_up()
-        return None if self._found is None else _clip_and_step(self._optimizer, *self._found, loss, max_grad_norm)
+        if self._found is None:
+            return None
+        parameters, table = self._found
+        return _clip_and_step(self._optimizer, parameters, table, table[2], loss, max_grad_norm)
 
     def repeated(self, gradients: Sequence[Tensor | None]) -> "RepeatedStep | None":
         """A quicker way to take more steps like the last, for which each ``grad`` was a clone from ``gradients``."""
@@ -102,25 +107,20 @@ class RepeatedStep:
         self._sources = np.array([each.data_ptr() for each in gradients if each is not None], np.int64)
         self._states = [optimizer.state[each] for each in parameters]
         self._grads = list(map(_GRAD, parameters))
-        self._shaped = [*parameters, *self._grads]
-        self._tensors = [*self._shaped, *(each for state in self._states for each in _STATE(state))]
-        # Keep each tensor's memory alive, so that a replacement cannot reuse its address.
-        self._memory = [each.untyped_storage() for each in self._tensors]
+        moments = (each for state in self._states for each in _STATE(state))
+        containers = [optimizer.param_groups[0]["params"], *self._states]
+        self._guard = Guard(containers=containers, tensors=[*parameters, *self._grads, *moments])
         self._grad_storages = [each.untyped_storage()._cdata for each in self._grads]
         self._objects = self._current_objects(optimizer, gradients)
-        self._numbers = self._current_numbers()
+        self._counts = self._current_counts()
 
     def _current_objects(self, optimizer: Optimizer, gradients: Sequence[Tensor | None]) -> list[Any]:
         parameters = optimizer.param_groups[0]["params"]
-        in_state = gc.get_referents(optimizer.state, *self._states)  # This lists all the dicts' values in one call.
-        return [*in_state, *parameters, *map(_GRAD, parameters), *gradients]
+        return [parameters, *gc.get_referents(optimizer.state), *map(_GRAD, parameters), *gradients]
 
-    def _current_numbers(self) -> list[int]:
+    def _current_counts(self) -> list[int]:
+        """Whoever keeps a grad, or a view or an array of it, raises one of these."""
         return [
-            *map(Tensor.data_ptr, self._tensors),
-            *map(Tensor.numel, self._parameters),
-            *map(Tensor.is_contiguous, self._shaped),
-            # Whoever keeps a grad, or a view or an array of it, raises one of these counts.
             *map(sys.getrefcount, self._grads),
             *map(Tensor._use_count, self._grads),  # type: ignore[attr-defined]
             *map(torch._C._storage_Use_Count, self._grad_storages),
@@ -130,27 +130,26 @@ class RepeatedStep:
         """Whether no tensor has been replaced, and nobody else would see a weight's ``grad`` being overwritten."""
         return (
             _is_plain_adam(optimizer)
+            and not self._guard.has_changed()
             and self._are_recorded(self._current_objects(optimizer, gradients))
-            and self._current_numbers() == self._numbers
+            and self._current_counts() == self._counts
         )
 
     def _are_recorded(self, objects: list[Any]) -> bool:
         return len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
 
     def __call__(self, optimizer: Optimizer, loss: Tensor, max_grad_norm: float) -> bool:
-        _copy_gradients(self._table, self._sources)
-        return _clip_and_step(optimizer, self._parameters, self._table, loss, max_grad_norm)
+        return _clip_and_step(optimizer, self._parameters, self._table, self._sources, loss, max_grad_norm)
 
 
-def _clip_and_step(optimizer: Optimizer, parameters: list[Tensor], table: Array, loss: Tensor, max_norm: float) -> bool:
-    norm = math.sqrt(_squared_norm(table))
-    if not math.isfinite(norm + loss.item()):
-        return False
+def _clip_and_step(
+    optimizer: Optimizer, parameters: list[Tensor], table: Array, sources: Array, loss: Tensor, max_norm: float
+) -> bool:
+    """:param sources: The addresses of the gradients. They are written, clipped, to those in the table."""
     group = optimizer.param_groups[0]
-    scale = min(1.0, max_norm / (norm + 1e-6))
-    _step(table, *map(float, (scale, group["lr"], *group["betas"], group["eps"])))
+    has_stepped = _step(table, sources, *map(float, (loss, max_norm, group["lr"], *group["betas"], group["eps"])))
     torch.autograd.graph.increment_version(parameters)
-    return True
+    return has_stepped
 
 
 def _is_plain_adam(optimizer: Optimizer) -> bool:
@@ -175,33 +174,38 @@ def _type_pointer(_context: Any, address: Any) -> Any:
 _pointer: Any = intrinsic(_type_pointer)
 
 
-@kernel
-def _copy_gradients(table: Array, sources: Array) -> None:
-    for i in range(len(sources)):
-        source, gradient = _pointer(sources[i]), _pointer(table[2, i])
-        for j in range(table[0, i]):
-            gradient[j] = source[j]
-
-
 @summing_kernel
-def _squared_norm(table: Array) -> float:
+def _squared_norm(sizes: Array, sources: Array) -> float:
+    use_widest_vectors()
     total = 0.0
-    for i in range(table.shape[1]):
-        gradient = _pointer(table[2, i])
-        for j in range(table[0, i]):
+    for i in range(len(sizes)):
+        gradient = _pointer(sources[i])
+        for j in range(sizes[i]):
             total += gradient[j] * gradient[j]
     return total
 
 
 @kernel
-def _step(table: Array, scale: float, lr: float, beta1: float, beta2: float, eps: float) -> None:
+def _step(
+    table: Array, sources: Array, loss: float, max_norm: float, lr: float, beta1: float, beta2: float, eps: float
+) -> bool:
+    use_widest_vectors()
+    norm = math.sqrt(_squared_norm(table[0], sources))
+    is_finite = math.isfinite(norm + loss)
+    scale = float32(min(1.0, max_norm / (norm + 1e-6)) if is_finite else 1.0)
     for i in range(table.shape[1]):
-        weight, gradient = _pointer(table[1, i]), _pointer(table[2, i])
+        source, weight, gradient = _pointer(sources[i]), _pointer(table[1, i]), _pointer(table[2, i])
         mean, square, count = _pointer(table[3, i]), _pointer(table[4, i]), _pointer(table[5, i])
+        if sources[i] != table[2, i]:
+            for j in range(table[0, i]):
+                gradient[j] = source[j]
+        if not is_finite:
+            continue
         count[0] += ONE
         rate, unbias = float32(lr / (1 - beta1 ** count[0])), float32(1 / math.sqrt(1 - beta2 ** count[0]))
         for j in range(table[0, i]):
-            gradient[j] = clipped = gradient[j] * float32(scale)
+            gradient[j] = clipped = gradient[j] * scale
             mean[j] = first = flushed(mean[j] + float32(1 - beta1) * (clipped - mean[j]))
             square[j] = second = flushed(float32(beta2) * square[j] + float32(1 - beta2) * clipped * clipped)
             weight[j] -= rate * first / (np.sqrt(second) * unbias + float32(eps))
+    return is_finite

@@ -17,6 +17,7 @@ from sb3_stateful.kernels.cpu.jit import (
     restart,
     sigmoid,
     tanh,
+    use_widest_vectors,
     view,
     zeros,
 )
@@ -44,6 +45,7 @@ def _forward(
     recalled: Array,  # [T, B, H]: the state's share of the candidate, before the reset gate scales it
     outputs: Array,
 ) -> None:
+    use_widest_vectors()
     n = h.shape[1]
     for t in range(len(gates)):
         restart(h, starts[t], first, end)
@@ -79,6 +81,7 @@ def _backward(
     d_input_gates: Array,
     d_state_gates: Array,
 ) -> None:
+    use_widest_vectors()
     n = d_h.shape[1]
     for t in range(len(gates) - 1, -1, -1):
         for b in range(first, end):

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 import torch
+from numba.extending import intrinsic
 from numpy import float32
 from torch import Tensor
 
@@ -46,6 +47,17 @@ def summing_kernel(function: Function) -> Function:
 def inlined(function: Function) -> Function:
     """Compile into the kernels that call it, so that their loops still vectorise."""
     return cast(Function, numba.njit(function, forceinline=True, **_OPTIONS))
+
+
+def _type_widest_vectors(_context: Any) -> Any:
+    def generate(_context: Any, builder: Any, *_: Any) -> None:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's own add knows no such name.
+
+    return numba.types.void(), generate
+
+
+use_widest_vectors: Any = intrinsic(_type_widest_vectors)
+"""A kernel that calls this gets whole AVX-512 registers, of which LLVM would use half on Intel's processors."""
 
 
 def n_threads_for(work: int) -> int:

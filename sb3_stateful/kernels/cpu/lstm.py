@@ -17,6 +17,7 @@ from sb3_stateful.kernels.cpu.jit import (
     restart,
     sigmoid,
     tanh,
+    use_widest_vectors,
     view,
 )
 from sb3_stateful.kernels.cpu.linear import product
@@ -43,6 +44,7 @@ def _forward(
     c_before: Array,
     outputs: Array,
 ) -> None:
+    use_widest_vectors()
     n = h.shape[1]
     for t in range(len(gates)):
         restart(h, starts[t], first, end)
@@ -79,6 +81,7 @@ def _backward(
     d_c: Array,
     d_gates: Array,
 ) -> None:
+    use_widest_vectors()
     n = d_c.shape[1]
     for t in range(len(gates) - 1, -1, -1):
         for b in range(first, end):

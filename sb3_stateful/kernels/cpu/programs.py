@@ -87,7 +87,7 @@ _builds: dict[Any, Build] = {}
 
 def _built(call: Call) -> Call:
     kernel, args = call
-    if not isinstance(kernel, Dispatcher):
+    if not isinstance(kernel, Dispatcher):  # Under NUMBA_DISABLE_JIT, a kernel is a plain function.
         return call
     if (key := (kernel, _kind(args))) not in _builds:
         _builds[key] = Build(kernel, tuple(map(typeof, args)))

@@ -1,0 +1,46 @@
+"""SB3's ``DummyVecEnv``, without the third of a small env's time that it spends in ``deepcopy``."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+_IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(before)
+
+
+def quickened(env: VecEnv) -> contextlib.AbstractContextManager[None]:
+    """Inside ``with``, ``env`` gives the same results in less time, if it is a ``DummyVecEnv`` as SB3 wrote it."""
+    is_plain = type(env) is DummyVecEnv and getattr(env.step_wait, "__module__", None) == DummyVecEnv.__module__
+    return patched(env, "step_wait", functools.partial(_step, env)) if is_plain else contextlib.nullcontext()
+
+
+def _step(vec_env: Any) -> Any:
+    infos = []
+    for index, (env, action) in enumerate(zip(vec_env.envs, vec_env.actions, strict=True)):
+        observation, vec_env.buf_rews[index], terminated, truncated, info = env.step(action)
+        vec_env.buf_dones[index] = has_ended = terminated or truncated
+        vec_env.buf_infos[index] = info
+        info["TimeLimit.truncated"] = truncated and not terminated
+        if has_ended:
+            info["terminal_observation"] = observation
+            observation, vec_env.reset_infos[index] = env.reset()
+        vec_env._save_obs(index, observation)
+        is_flat = type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values()))
+        infos.append(info.copy() if is_flat else copy.deepcopy(info))
+    observations = vec_env.buf_obs[None].copy() if None in vec_env.buf_obs else vec_env._obs_from_buf()
+    return observations, vec_env.buf_rews.copy(), vec_env.buf_dones.copy(), infos
