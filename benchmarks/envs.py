@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.wrappers import FlattenObservation, TransformObservation
+from gymnasium.wrappers import FlattenObservation, FrameStackObservation, ReshapeObservation, TransformObservation
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 
@@ -142,12 +142,13 @@ class Catch(gym.Env):
         return image
 
 
-def pong() -> gym.Env:
-    """With SB3's preprocessing, and one frame, since the policy has memory."""
+def pong(frames: int) -> gym.Env:
+    """With SB3's preprocessing, and the last ``frames`` as channels."""
     import ale_py
 
     gym.register_envs(ale_py)
-    return AtariWrapper(gym.make("PongNoFrameskip-v4"))
+    stacked = FrameStackObservation(AtariWrapper(gym.make("PongNoFrameskip-v4")), frames)
+    return ReshapeObservation(stacked, (frames, 84, 84))
 
 
 class Shelves(gym.Env):

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from sb3_stateful.envs.local import patched
+
 Job = Callable[[], object]
 Candidate = Callable[[], Job]
 """Sets up outside the clock, and returns what to time. An ``ImportError`` marks it as missing."""
@@ -43,9 +45,9 @@ class Bench:
 def peak_bytes(policy: torch.nn.Module, job: Job) -> int:
     """The most that torch holds at once during ``job``, beyond what it held before.
 
-    A plan's memory is taken once, when it is recorded, so a hook sends the job through torch instead.
+    A plan's memory is taken once, when it is recorded, so the job goes through torch instead.
     """
-    with policy.register_forward_hook(lambda *_: None), torch.profiler.profile(profile_memory=True) as profile:
+    with patched(policy.planner, "is_on", False), torch.profiler.profile(profile_memory=True) as profile:
         job()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))

@@ -69,9 +69,11 @@ def images(bench: Bench) -> None:
     print_header("Pong, CnnLstmPolicy, 8 envs, 3,072 steps", "Ours", "sb3-contrib", "Our time in the env")
     if importlib.util.find_spec("ale_py") is None:
         return print_row(["missing"] * 4)
-    work = {"env": "benchmarks.envs:pong", "n_envs": 8, "policy": "CnnLstmPolicy"}
-    work["model"] = {"batch_size": 256, "n_epochs": 4}
-    compare(bench, "batch_size=256, 4 epochs", [OURS | work, SB3_CONTRIB | work], 3072)
+    zoo = {"policy_kwargs": {"enable_critic_lstm": False, "lstm_hidden_size": 128}}
+    for label, frames, network in [("RL Zoo's: 4 frames, one LSTM of 128", 4, zoo), ("1 frame, two LSTMs of 256", 1, {})]:
+        work = {"env": "benchmarks.envs:pong", "env_kwargs": {"frames": frames}, "n_envs": 8, "policy": "CnnLstmPolicy"}
+        work["model"] = {"batch_size": 256, "n_epochs": 4} | network
+        compare(bench, label, [OURS | work, SB3_CONTRIB | work], 3072)
 
 
 def many_actions(bench: Bench) -> None:

@@ -61,19 +61,23 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
     _flattens_images = True
 
     @classmethod
-    def recommended(cls, policy: str | type[BasePolicy], env: Any, **overrides: Any) -> Self:
+    def recommended(
+        cls, policy: str | type[BasePolicy], env: Any, n_envs: int | None = None, n_workers: int = 0, **overrides: Any
+    ) -> Self:
         """A model with settings that learn most small tasks. With ``verbose=1``, it prints them.
 
         They follow from the policy, its core, the spaces and the number of envs. The learning rate falls to 0 over
         each call of ``learn``.
 
         :param policy: As in the constructor.
-        :param env: An env's id or a function that makes one, of which ``n_envs=16`` are made, or a vector env.
-        :param overrides: ``n_envs``, or the constructor's arguments. Each replaces only what it names, and so does
-            each entry of ``policy_kwargs``, at any depth.
+        :param env: An env's id or a function that makes one, or a vector env.
+        :param n_envs: How many are made, which by default is 16.
+        :param n_workers: The number of processes that step them, several each. With 0, this process does.
+        :param overrides: The constructor's arguments. Each replaces only what it names, and so does each entry of
+            ``policy_kwargs``, at any depth.
         """
-        reject_unknown("recommended", overrides, {"n_envs", *option_names(cls), *PPOConfig.model_fields})
-        env = copies_of(env, overrides.pop("n_envs", None), N_ENVS)
+        reject_unknown("recommended", overrides, {"n_envs", "n_workers", *option_names(cls), *PPOConfig.model_fields})
+        env = copies_of(env, n_envs, N_ENVS, n_workers)
         named = class_named(policy, cls.policy_aliases)
         settings = recommended_settings(named, env.action_space, env.num_envs, overrides)
         model = cls(policy, env, **settings)

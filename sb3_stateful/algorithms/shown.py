@@ -57,7 +57,7 @@ def _on_all_entries(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-for _name in "iter reversed len repr eq ne or ror ior delitem".split():
+for _name in ["iter", "reversed", "len", "repr", "eq", "ne", "or", "ror", "ior", "delitem"]:
     setattr(Locals, f"__{_name}__", _on_all_entries(getattr(dict, f"__{_name}__")))
 for _name in ("keys", "values", "items", "copy", "pop", "popitem", "setdefault", "clear"):
     setattr(Locals, _name, _on_all_entries(getattr(dict, _name)))

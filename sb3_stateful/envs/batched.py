@@ -1,6 +1,7 @@
 """Turning what a user hands in as an env into a VecEnv, or saying why that cannot be done."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -12,13 +13,14 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
-from sb3_stateful._values import is_none, positive_int
+from sb3_stateful._values import Natural, is_none, positive_int, rule
 from sb3_stateful.envs.gymnasium_vector import GymnasiumVecEnv
 from sb3_stateful.envs.multi_agent import MultiAgentEnv, is_game
 from sb3_stateful.envs.nested import VecUnnested, unnested_env
 from sb3_stateful.envs.spaces import check_observation_space, is_nested, unnested
 from sb3_stateful.envs.supersuit import complete_supersuit
 from sb3_stateful.envs.turns import Turns
+from sb3_stateful.envs.workers import WorkerVecEnv
 
 
 def as_vec_env(env: Any, monitor: bool = False) -> VecEnv:
@@ -47,13 +49,19 @@ def with_channels_first(env: VecEnv) -> VecEnv:
     return BaseAlgorithm._wrap_env(env)
 
 
-def copies_of(env: Any, n_envs: Any, by_default: int) -> VecEnv:
+def copies_of(env: Any, n_envs: Any, by_default: int, n_workers: Any = 0) -> VecEnv:
     """Several copies of an env that is given as an id or as a function. One that is already made stays as many."""
     n_envs = None if is_none(n_envs) else positive_int("n_envs", n_envs)
-    if isinstance(env, str):
-        return make_vec_env(env, n_envs or by_default, wrapper_class=unnested_env)
-    if callable(env):
-        return make_vec_env(lambda: _made_by(env), n_envs or by_default, wrapper_class=unnested_env)
+    n_workers = rule(Natural, optional=True)("n_workers", n_workers)
+    if isinstance(env, str) or callable(env):
+        n_envs = n_envs or by_default
+        if (n_workers or 0) > n_envs:
+            raise ValueError(f"n_workers is {n_workers}, but there are only {n_envs} envs. Lower it, or raise n_envs.")
+        recipe = env if isinstance(env, str) else partial(_made_by, env)
+        kind: Any = partial(WorkerVecEnv, n_workers=n_workers) if n_workers else DummyVecEnv
+        return make_vec_env(recipe, n_envs, wrapper_class=unnested_env, vec_env_cls=kind)
+    if n_workers:
+        raise ValueError("Each of the n_workers makes its own envs, but env is already made. Give its id or a function.")
     if (env := as_vec_env(env, monitor=True)).num_envs != (n_envs or env.num_envs):
         raise ValueError(f"n_envs is {n_envs}, but env is {env.num_envs} already made. Give its id or a function.")
     return env
@@ -90,7 +98,7 @@ def innermost(env: VecEnv) -> VecEnv:
 
 def envs_have(env: VecEnv, name: str) -> bool:
     """SB3's ``has_attr``, which only our own and SB3's VecEnvs can be trusted to answer."""
-    if isinstance(innermost(env), DummyVecEnv | SubprocVecEnv | GymnasiumVecEnv):
+    if isinstance(innermost(env), DummyVecEnv | SubprocVecEnv | GymnasiumVecEnv | WorkerVecEnv):
         return env.has_attr(name)
     try:
         return env.get_attr(name)[0] is not None

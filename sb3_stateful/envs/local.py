@@ -1,13 +1,15 @@
-"""SB3's ``DummyVecEnv``, without the third of a small env's time that it spends in ``deepcopy``."""
+"""Passing changes to how the envs of this process are stepped."""
 
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from sb3_stateful.masking.layout import MASK_KEY
 
 _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
 
@@ -23,8 +25,27 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
         vars(owner).update(before)
 
 
+@contextlib.contextmanager
+def asking_for_final_masks(envs: Iterable[Any]) -> Iterator[None]:
+    """Inside ``with``, the info of a step that a time limit ends holds the env's ``action_masks()``."""
+    with contextlib.ExitStack() as undo:
+        for env in envs:
+            undo.enter_context(patched(env, "step", functools.partial(_step_and_ask, env, env.step)))
+        yield
+
+
+def _step_and_ask(env: Any, step: Callable[..., Any], action: Any) -> Any:
+    *results, terminated, truncated, info = step(action)
+    if truncated and not terminated:
+        info = info | {MASK_KEY: copy.deepcopy(env.get_wrapper_attr("action_masks")())}
+    return *results, terminated, truncated, info
+
+
 def quickened(env: VecEnv) -> contextlib.AbstractContextManager[None]:
-    """Inside ``with``, ``env`` gives the same results in less time, if it is a ``DummyVecEnv`` as SB3 wrote it."""
+    """Inside ``with``, ``env`` gives the same results in less time, if it is a ``DummyVecEnv`` as SB3 wrote it.
+
+    That spends a third of a small env's time in ``deepcopy``.
+    """
     is_plain = type(env) is DummyVecEnv and getattr(env.step_wait, "__module__", None) == DummyVecEnv.__module__
     return patched(env, "step_wait", functools.partial(_step, env)) if is_plain else contextlib.nullcontext()
 

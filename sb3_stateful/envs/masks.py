@@ -1,9 +1,8 @@
 """Finding the masks of a vectorised env, on any of its layers."""
 
 import contextlib
-import copy
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,8 +12,9 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, unwrap_vec_n
 
 from sb3_stateful.envs.batched import envs_have, inner_envs, innermost, layers
 from sb3_stateful.envs.gymnasium_vector import GymnasiumVecEnv
-from sb3_stateful.envs.local import patched
+from sb3_stateful.envs.local import asking_for_final_masks, patched
 from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.envs.workers import WorkerVecEnv
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, has_mask_key
 
 _METHOD = "action_masks"
@@ -88,19 +88,16 @@ class MaskReader:
         masks = self._layout.validate([mask], 1, "an env", may_be_empty=True)
         return masks | (not self._layout.allows_an_action(masks))  # An env need not say what an ended episode allows.
 
-    @contextlib.contextmanager
-    def keeping_final_masks(self) -> Iterator[None]:
+    def keeping_final_masks(self) -> contextlib.AbstractContextManager[None]:
         """Inside ``with``, an env that a time limit ends is asked for its mask before its VecEnv resets it.
 
-        That is only possible if the masks are the envs' own, and the envs are in this process or are reset later.
+        That is only possible if the masks are the envs' own, and the VecEnv is one of ours or a ``DummyVecEnv``.
         """
-        with contextlib.ExitStack() as undo:
-            if _layer_with(self._env, _METHOD) is None:
-                if isinstance(bare := innermost(self._env), GymnasiumVecEnv):
-                    undo.enter_context(patched(bare, "keeps_final_masks", True))
-                for env in inner_envs(self._env):
-                    undo.enter_context(patched(env, "step", partial(_step_and_ask, env, env.step)))
-            yield
+        if _layer_with(self._env, _METHOD) is not None:
+            return contextlib.nullcontext()
+        if isinstance(bare := innermost(self._env), GymnasiumVecEnv | WorkerVecEnv):
+            return patched(bare, "keeps_final_masks", True)
+        return asking_for_final_masks(inner_envs(self._env))
 
     def _find_source(self) -> str | None:
         if has_mask_key(self._env.observation_space):
@@ -133,13 +130,6 @@ class MaskReader:
                 f"The env has {found[0]}, which is not read, so its actions would not be masked. Give the mask as "
                 f"{_METHOD}(), obs[{MASK_KEY!r}] or info[{MASK_KEY!r}], or pass use_masking=False."
             )
-
-
-def _step_and_ask(env: Any, step: Callable[..., Any], action: Any) -> Any:
-    *results, terminated, truncated, info = step(action)
-    if truncated and not terminated:
-        info = info | {MASK_KEY: copy.deepcopy(env.get_wrapper_attr(_METHOD)())}
-    return *results, terminated, truncated, info
 
 
 def _find_method(env: VecEnv) -> Callable[[], Any] | None:

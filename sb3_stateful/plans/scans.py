@@ -3,7 +3,7 @@
 The step works on fixed memory. What its backward pass reads is copied out after each step, and back before it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np

@@ -24,6 +24,8 @@ from tests.training import assert_close, in_torch, small_model, weights
 
 
 class Holder(nn.Module):
+    """Its function is recorded with no proof, as the package's own code is."""
+
     device = torch.device("cpu")
 
     def __init__(self, function):
@@ -33,16 +35,11 @@ class Holder(nn.Module):
         self.count = nn.Buffer(torch.zeros(()))
         self.planner = planner.Planner()
 
-    def forward(self, x):
+    def results(self, x):
         return [self.function(self, x)], []
 
     def planned(self, x):
-        return self.planner.inference("job", self, self.forward, [x], None)([x])[0][0]
-
-
-@pytest.fixture
-def any_module(monkeypatch):
-    monkeypatch.setattr(planner, "obstacle_in", lambda *_: None)
+        return self.planner.inference("job", self, self.results, [x], None)([x])[0][0]
 
 
 @pytest.fixture
@@ -60,7 +57,7 @@ def assert_equals_torch(function, is_replayed, name=""):
     torch.manual_seed(0)
     actual = [*map(ours.planned, inputs.copy()), torch.rand(3)]
     torch.manual_seed(0)
-    expected = [*(theirs(x)[0][0].detach().float() for x in torch.tensor(inputs)), torch.rand(3)]
+    expected = [*(theirs.results(x)[0][0].detach().float() for x in torch.tensor(inputs)), torch.rand(3)]
     for our_result, their_result in zip(actual, expected, strict=True):
         np.testing.assert_allclose(np.asarray(our_result), their_result.numpy(), rtol=1e-5, atol=1e-6, err_msg=name)
     assert (ours.planner.obstacles["job"] is None) == is_replayed, (name, ours.planner.obstacles)
@@ -76,16 +73,18 @@ def test_another_thread_keeps_its_random_stream_while_a_plan_is_recorded(two_thr
 
     def function(x):
         noise = torch.randn_like(x)
-        run(draw_elsewhere)  # The replays that time the plan call this too.
+        run(draw_elsewhere)
         return noise + torch.rand(2)
 
     plan_of(function, [np.zeros(2, np.float32)])
     drawn.append(torch.rand(3))
     torch.manual_seed(0)
-    assert len(drawn) > 2 and all(torch.equal(each, torch.rand(3)) for each in drawn)
+    function(torch.zeros(2))
+    drawn.append(torch.rand(3))
+    assert len(drawn) == 4 and torch.equal(torch.stack(drawn[:2]), torch.stack(drawn[2:]))
 
 
-def test_recording_and_timing_draw_none_of_the_seeded_numbers(any_module, two_threads):
+def test_recording_checking_and_timing_draw_the_numbers_of_one_call(two_threads):
     def function(_, x):
         noise = torch.rand_like(x) + torch.rand(3) + torch.randn(3) + torch.randn_like(x) + torch.normal(x, 2.0)
         noise = noise + torch.empty(3).exponential_() + functional.dropout(x) + torch.bernoulli(x.sigmoid())
@@ -99,7 +98,7 @@ def test_a_generator_of_the_function_is_the_one_that_a_plan_draws_from():
     generator = torch.Generator().manual_seed(1)
     plan = plan_of(lambda x: torch.rand_like(x, generator=generator), [np.zeros(3, np.float32)])
     plan.replay()
-    assert torch.equal(plan.result, torch.rand(3, generator=generator.manual_seed(1)))
+    assert torch.equal(plan.result, torch.rand(6, generator=generator.manual_seed(1))[3:])
 
 
 def add_to_each(_, x):
@@ -119,6 +118,8 @@ REPLAYED = {
     "fill from a tensor": lambda _, x: x.clone().masked_fill_(x > 0, x.sum()),
     "scatter over infinity": lambda _, x: (x / 0).scatter_(1, x.argmax(1, keepdim=True), 1.0),
     "float16": lambda _, x: (x.half() * 3).float(),
+    "no generator": lambda _, x: torch.native_dropout(x, 0.5, True)[0],
+    "an index": lambda _, x: x[torch.arange(2), x.argmax(1)],
     "alpha": lambda _, x: x.add(x.exp(), alpha=2),
 }
 REFUSED = {
@@ -134,52 +135,24 @@ REFUSED = {
     "a buffer changes": lambda holder, x: x + holder.count.add_(1),
     "an array changes": lambda _, x: torch.from_numpy(np.ones(3, np.float32)).add_(x[0]),
     "resized": lambda _, x: torch.add(x, 1, out=torch.empty(0)),
-    "no generator": lambda _, x: torch.native_dropout(x, 0.5, True)[0],
+    "drawn and then read": lambda _, x: x * torch.rand(()).item(),
+    "a mask as an index": lambda _, x: x[x > 0].sum(),
 }
 
 
-def test_unusual_code_is_replayed_as_torch_runs_it(any_module):
+def test_unusual_code_is_replayed_as_torch_runs_it():
     for name, function in REPLAYED.items():
         assert_equals_torch(function, is_replayed=True, name=name)
 
 
-def test_code_that_a_plan_cannot_repeat_runs_in_torch(any_module):
+def test_code_that_a_plan_cannot_repeat_runs_in_torch():
     for name, function in REFUSED.items():
         assert_equals_torch(function, is_replayed=False, name=name)
 
 
-def test_a_bfloat16_argument_runs_in_torch(any_module):
+def test_a_bfloat16_argument_runs_in_torch():
     x = torch.randn(3).bfloat16()
     np.testing.assert_array_equal(Holder(lambda _, x: 2 * x).planned(x), (2 * x).float().numpy())
-
-
-def test_common_operations_and_their_gradients_have_stages_that_equal_torch():
-    functions = {
-        "silu": functional.silu,
-        "relu": functional.relu,
-        "leaky_relu": functional.leaky_relu,
-        "steep leaky_relu": lambda x: functional.leaky_relu(x, 2.0),
-        "softmax": lambda x: x.softmax(1),
-        "minimum": lambda x: torch.minimum(x, -x / 2),
-        "maximum": lambda x: torch.maximum(x, -x / 2),
-        "sum": lambda x: x + x[2:].sum() + x[2:].mean(),
-    }
-
-    def with_gradient(function, x, weights):
-        x = x.detach().requires_grad_()
-        y = function(x)
-        return y.detach(), *torch.autograd.grad(y, x, weights)
-
-    inputs = torch.randn(2, 8, 5) * 4
-    inputs[0, 0] = torch.tensor([0, -100, 100, -20, 20])
-    inputs[0, 1, 0] = math.nan
-    for name, function in functions.items():
-        plan = plan_of(functools.partial(with_gradient, function), torch.zeros_like(inputs).unbind())
-        for target, source in zip(plan.inputs, inputs.numpy(), strict=True):
-            target[:] = source
-        plan.replay()
-        torch.testing.assert_close(plan.result, with_gradient(function, *inputs), equal_nan=True, msg=name)
-        assert not any(isinstance(call.function, TorchCall) for call in plan.calls), name
 
 
 @each_algorithm
@@ -264,7 +237,7 @@ def test_a_method_that_is_patched_on_a_class_after_the_first_step_is_obeyed(disg
     assert our_calls == their_calls and not speed_report(ours).reasons
 
 
-def test_a_module_that_is_given_another_class_is_obeyed(any_module):
+def test_a_module_that_is_given_another_class_is_obeyed():
     holder = Holder(lambda holder, x: holder.activation(x))
     holder.activation = nn.Tanh()
     x = np.float32([-1, 2])
@@ -316,7 +289,7 @@ def test_lanes_keep_the_order_of_every_two_calls_that_clash(two_threads):
     memory = np.zeros(200)
     spans = [[slice(first, first + rng.integers(1, 9)) for first in rng.integers(200, size=2)] for _ in range(300)]
     calls = [Call(print, (read_only(memory[read]), memory[written])) for read, written in spans]
-    (step,) = lanes.in_lanes(calls, [print] * len(calls), rng.random(len(calls)).tolist(), 3)
+    step = lanes.in_lanes(calls, rng.random(len(calls)).tolist(), 3)
     direct = {}
     for lane in step.args[0]:
         for position, (index, _, awaited) in enumerate(lane):

@@ -13,7 +13,6 @@ from torch.nn.utils import parametrizations, prune
 
 from sb3_stateful import MADDPG, StatefulPPO
 from sb3_stateful.diagnostics import speed_report
-from sb3_stateful.plans import recorder
 from tests.algorithms import tiny
 from tests.envs import Noise
 from tests.training import assert_close, in_torch, small_model, weights
@@ -44,6 +43,14 @@ def cell(model):
     return model.policy.actor_core.layers[0]
 
 
+def negate_gradient(weight):
+    weight.grad.neg_()
+
+
+def halve(model):
+    model.policy.value_net.weight.data = model.policy.value_net.weight.data / 2
+
+
 KEEP_PLANS = {
     "in place": lambda model: cell(model).weight_hh.data.mul_(3),
     "new memory": lambda model: nn.utils.vector_to_parameters(2 * weights(model), model.policy.parameters()),
@@ -57,18 +64,21 @@ KEEP_PLANS = {
     "attribute": lambda model: setattr(model.policy.mlp_extractor.policy_net[1], "negative_slope", 2.0),
     "entropy": lambda model: setattr(model, "ent_coef", 5),
     "sizes": lambda model: (setattr(model, "n_steps", 12), setattr(model, "batch_size", 4)),
+    "method": lambda model: setattr(model.policy, "actor_features", lambda obs: 2 * obs.float()),
+    "hook on a gradient": lambda model: cell(model).weight_hh.register_hook(lambda gradient: -gradient),
+    "hook after a gradient": lambda model: cell(model).bias_ih.register_post_accumulate_grad_hook(negate_gradient),
+    "hook on the optimiser": lambda model: model.policy.optimizer.register_step_post_hook(lambda *_: halve(model)),
 }
-LEAVE_PLANS = {
-    "has hooks": lambda model: model.policy.value_net.register_forward_hook(lambda _, __, values: 2 * values),
-    "which pruning also adds": lambda model: prune.l1_unstructured(cell(model), "weight_hh", 0.5),
-    "ParametrizedLSTMCell": lambda model: parametrizations.weight_norm(cell(model), "weight_hh"),
-    "actor_features replaced": lambda model: setattr(model.policy, "actor_features", lambda obs: 2 * obs.float()),
-    "hook on its gradient": lambda model: cell(model).weight_hh.register_hook(lambda gradient: -gradient),
-    "optimiser has hooks": lambda model: model.policy.optimizer.register_step_post_hook(lambda *_: new_head(model)),
+# Each with the part that then runs in torch
+MAKE_ISLANDS = {
+    "policy.value_net": lambda model: model.policy.value_net.register_forward_hook(lambda _, __, values: 2 * values),
+    "policy.actor_core": lambda model: prune.l1_unstructured(cell(model), "weight_hh", 0.5),
+    "policy.action_net": lambda model: parametrizations.weight_norm(model.policy.action_net),
+    "policy.critic_core": lambda model: parametrizations.weight_norm(model.policy.critic_core.layers[0], "weight_hh"),
 }
 
 
-@pytest.mark.parametrize("name", [*KEEP_PLANS, *LEAVE_PLANS])
+@pytest.mark.parametrize("name", [*KEEP_PLANS, *MAKE_ISLANDS])
 def test_a_change_between_rollouts_has_the_effect_that_it_has_in_torch(name):
     def trained(route, change):
         model = route(small_model(policy_kwargs=OPTIONS, learning_rate=0.01)).learn(32)
@@ -77,11 +87,11 @@ def test_a_change_between_rollouts_has_the_effect_that_it_has_in_torch(name):
         _, state = model.learn(32, reset_num_timesteps=False).predict(np.ones(3))
         return model, torch.cat([each.flatten() for each in (*model.policy.parameters(), torch.tensor(state[0]))])
 
-    change = (KEEP_PLANS | LEAVE_PLANS)[name]
+    change = (KEEP_PLANS | MAKE_ISLANDS)[name]
     (model, ours), (_, theirs) = trained(lambda model: model, change), trained(in_torch, change)
     assert_close(ours, theirs, 1e-3)
-    reasons = speed_report(model).reasons
-    assert name in reasons["update"] if name in LEAVE_PLANS else not reasons
+    report = speed_report(model)
+    assert all(report.compiled.values()) and list(report.in_torch) == [name] * (name in MAKE_ISLANDS)
 
 
 def test_a_hook_that_a_callback_adds_runs_at_the_next_step_and_its_removal_brings_the_plan_back():
@@ -94,7 +104,8 @@ def test_a_hook_that_a_callback_adds_runs_at_the_next_step_and_its_removal_bring
             handles[0].remove()
         return True
 
-    assert not speed_report(model.learn(32, callback)).reasons and calls == [4, 6]
+    assert list(speed_report(model.learn(32, callback)).in_torch) == ["policy.action_net"] and calls == [4, 6]
+    assert not speed_report(model.learn(32)).in_torch
 
 
 def test_predict_follows_a_weight_that_is_changed_between_two_calls_and_a_copy_has_its_own_plan():
@@ -140,23 +151,24 @@ def test_threads_that_predict_at_once_get_their_own_answers():
 
 
 @pytest.mark.slow
-def test_plans_stop_being_made_for_ever_new_shapes_and_for_large_work(monkeypatch):
+def test_plans_stop_being_made_for_ever_new_shapes():
     model = small_model()
     for n_envs in range(1, 19):
         assert len(model.predict(np.ones((n_envs, 3)), None, [True] * n_envs)[0]) == n_envs
     assert "16 other shapes" in model.policy.planner.obstacles["predict"]
-    expected = weights(in_torch(small_model()).learn(32))
-    monkeypatch.setattr(recorder, "MOST_BYTES", 100)
-    model = small_model().learn(32)
-    assert "would gain nothing" in speed_report(model).reasons["update"]
-    assert torch.equal(weights(model), expected)
 
 
-def test_the_report_names_the_layer_that_runs_in_torch_and_verbose_says_it_in_a_line(capsys):
-    options = {"features_extractor_class": type("Mine", (FlattenExtractor,), {})}
-    report = speed_report(small_model(policy_kwargs=options, verbose=1).learn(64))
-    reason = "in torch, because policy.features_extractor is a Mine"
-    assert reason in str(report) and reason in capsys.readouterr().out.splitlines()[-1]
+class Counting(FlattenExtractor):
+    def forward(self, observations):
+        self.n_calls = getattr(self, "n_calls", 0) + 1
+        return super().forward(observations)
+
+
+def test_the_report_names_the_part_that_runs_in_torch_and_verbose_says_it_in_a_line(capsys):
+    report = speed_report(small_model(policy_kwargs={"features_extractor_class": Counting}, verbose=1).learn(64))
+    assert "policy.features_extractor, because it sets an attribute, n_calls" in str(report)
+    assert "in torch: policy.features_extractor" in capsys.readouterr().out.splitlines()[-1]
+    assert 0 < report.in_torch["policy.features_extractor"] < report.seconds["acting"] + report.seconds["update"]
     assert report.n_steps == 64 and report.seconds["callbacks"] == 0
     assert all(report.seconds[part] > 0 for part in ("env", "acting", "update", "other"))
 

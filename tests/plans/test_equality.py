@@ -12,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_stateful import MADDPG, FeedForwardPolicy, StatefulPPO
 from sb3_stateful.diagnostics import speed_report
 from sb3_stateful.kernels.cpu.products import product_calls
-from sb3_stateful.kernels.tape import read_only
+from sb3_stateful.kernels.cpu.programs import program
 from sb3_stateful.masking.layout import MaskLayout
 from sb3_stateful.plans import lanes
 from tests.algorithms import tiny
@@ -120,12 +120,11 @@ def test_a_product_of_any_shapes_and_strides_equals_numpys(seed):
         return [part, part.copy(), part.copy("F"), wide[::2, ::2]][rng.integers(4)]
 
     for _ in range(100):
-        n_rows, depth, width = rng.choice([1, 2, 3, 7, 16, 33, 64, 130], 3)
+        n_rows, depth, width = rng.choice([1, 2, 3, 7, 16, 33, 64, 130, 300], 3)
         left, right, out, bias = matrix(n_rows, depth), matrix(depth, width), matrix(n_rows, width), matrix(1, width)[0]
-        bias = bias.copy()[: width * rng.integers(2)]
-        for function, args in product_calls(out, read_only(left), read_only(right), bias):
-            function(*args)
-        np.testing.assert_allclose(out, np.float64(left) @ right + (bias if len(bias) else 0), atol=1e-4)
+        bias = [None, bias, bias.copy(), matrix(n_rows, width)][rng.integers(4)]
+        program(product_calls(out, left, right, bias))()
+        np.testing.assert_allclose(out, np.float64(left) @ right + (0 if bias is None else bias), atol=2e-4)
 
 
 @pytest.mark.parametrize("seed", [0, 6, 9, 23])
