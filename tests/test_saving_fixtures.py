@@ -156,7 +156,9 @@ def test_a_released_replay_buffer_keeps_its_transitions_and_is_learned_from(name
         acting = released["acting"]
         filled = slice(acting.shape[1])
         assert replay.size() == acting.any(2).sum() > 0
-        np.testing.assert_equal(replay._packing.encoded(replay.actions[:, filled], acting), released["actions"])
+        envs, rows = np.indices(acting.shape[:2]).reshape(2, -1)
+        encoded = replay.batch_at(envs, rows, model._sampling()._replace(window=None)).now.encoded
+        np.testing.assert_equal(encoded.numpy().reshape(released["actions"].shape), released["actions"])
         np.testing.assert_equal(replay.rewards[:, filled], released["rewards"])
     model.set_logger(Logger(None, []))
     model.train(2, batch_size=16)

@@ -67,7 +67,9 @@ def compare(bench: Bench, label: str, candidates: list[Settings], steps: int, ro
     for settings in candidates:
         _warm_up(bench, settings)
     shares: list[float] = []
-    times = [[_seconds(bench, each, seed, steps, shares) for each in candidates] for seed in range(rounds or bench.rounds)]
+    times = [
+        [_seconds(bench, each, seed, steps, shares) for each in candidates] for seed in range(rounds or bench.rounds)
+    ]
     print_ratios(label, times, "s", f"{sum(shares) / len(shares):.0%}")
 
 

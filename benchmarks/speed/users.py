@@ -70,7 +70,10 @@ def images(bench: Bench) -> None:
     if importlib.util.find_spec("ale_py") is None:
         return print_row(["missing"] * 4)
     zoo = {"policy_kwargs": {"enable_critic_lstm": False, "lstm_hidden_size": 128}}
-    for label, frames, network in [("RL Zoo's: 4 frames, one LSTM of 128", 4, zoo), ("1 frame, two LSTMs of 256", 1, {})]:
+    for label, frames, network in [
+        ("RL Zoo's: 4 frames, one LSTM of 128", 4, zoo),
+        ("1 frame, two LSTMs of 256", 1, {}),
+    ]:
         work = {"env": "benchmarks.envs:pong", "env_kwargs": {"frames": frames}, "n_envs": 8, "policy": "CnnLstmPolicy"}
         work["model"] = {"batch_size": 256, "n_epochs": 4} | network
         compare(bench, label, [OURS | work, SB3_CONTRIB | work], 3072)

@@ -109,7 +109,13 @@ class PPOUpdate:
         scheduled = torch.tensor(self._settings(), dtype=torch.float64), self._firing_weight  # A plan's inputs
         key = self._model.ent_coef == 0, self._extra_loss, torch.get_num_threads()
         job = self._policy.planner.differentiation(
-            self._policy, self._loss, steps.trained, (example, *scheduled), key, reaches_all=True, graph_obstacle=obstacle
+            self._policy,
+            self._loss,
+            steps.trained,
+            (example, *scheduled),
+            key,
+            reaches_all=True,
+            graph_obstacle=obstacle,
         )
         return lambda batch: job(batch, *scheduled)
 

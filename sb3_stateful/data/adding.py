@@ -20,7 +20,9 @@ class StepWriter:
 
         self._memory = buffer.memory()
         self._packing = buffer.packing
-        self._before, self._after = ({key: _row_of(part) for key, part in buffer.observations.items()} for _ in range(2))
+        self._before, self._after = (
+            {key: _row_of(part) for key, part in buffer.observations.items()} for _ in range(2)
+        )
         flags = buffer.ended.copy(), buffer.ended.copy()
         columns = buffer.masks, buffer.masks, buffer.acting, buffer.acting, buffer.actions, buffer.rewards
         self._step = *flags, *map(_row_of, columns)

@@ -113,4 +113,4 @@ class _StepsReader:
 
 
 def _by_place(column: np.ndarray) -> np.ndarray:
-    return column.reshape(-1, *column.shape[2:])
+    return column.reshape(math.prod(column.shape[:2]), *column.shape[2:])

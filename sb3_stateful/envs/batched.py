@@ -61,7 +61,7 @@ def copies_of(env: Any, n_envs: Any, by_default: int, n_workers: Any = 0) -> Vec
         kind: Any = partial(WorkerVecEnv, n_workers=n_workers) if n_workers else DummyVecEnv
         return make_vec_env(recipe, n_envs, wrapper_class=unnested_env, vec_env_cls=kind)
     if n_workers:
-        raise ValueError("Each of the n_workers makes its own envs, but env is already made. Give its id or a function.")
+        raise ValueError("The n_workers make their own envs, but env is already made. Give its id or a function.")
     if (env := as_vec_env(env, monitor=True)).num_envs != (n_envs or env.num_envs):
         raise ValueError(f"n_envs is {n_envs}, but env is {env.num_envs} already made. Give its id or a function.")
     return env

@@ -24,7 +24,7 @@ _ALIGNMENT = 64
 
 
 class Board:
-    """The arrays of one step, each with a row for each env. Observations are dicts, with the key ``None`` for no Dict."""
+    """The arrays of one step, with a row for each env. Observations are by key, which is ``None`` outside a Dict."""
 
     def __init__(self, memory: SharedMemory, n_envs: int, *both_spaces: spaces.Space) -> None:
         self._memory = memory  # The arrays would not keep it open.
@@ -138,7 +138,7 @@ class _Worker:
 
 def serve(pipe: Any) -> None:
     """Answer commands until the pipe closes."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and is the training process's to handle.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and is for the training one.
     torch.set_num_threads(1)
     with contextlib.ExitStack() as closing, contextlib.suppress(EOFError, OSError):
         worker = _Worker(closing)

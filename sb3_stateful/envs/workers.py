@@ -54,7 +54,7 @@ class WorkerVecEnv(VecEnv):
             super().__init__(len(env_fns), *spaces)
 
     def _start_worker(self) -> None:
-        """It does not run the main script again, whose classes reach it by value. So that needs no ``__main__`` guard."""
+        """It does not run the main script again, so that needs no guard. The script's classes reach it by value."""
         context = multiprocessing.get_context("spawn")  # A fork would copy locks that other threads hold.
         ours, theirs = context.Pipe()
         process = context.Process(target=serve, args=(theirs,), daemon=True)
@@ -159,7 +159,7 @@ class WorkerVecEnv(VecEnv):
         return board.copy_of(board.observations), board.rewards.copy(), board.dones.copy(), infos
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
-        """Once masks have been asked for, each step brings them along. They serve until anything else reaches an env."""
+        """Once masks have been asked for, each step brings them along. They serve until the next command."""
         if method_name == "action_masks" and indices is None and not (args or kwargs):
             self._reads_masks = True
             if self._has_masks:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from stable_baselines3.common import policies, torch_layers
@@ -48,12 +48,12 @@ class Detours:
     :param unsteady: The names of those that are not worth recording, since what they read keeps changing.
     """
 
-    def __init__(self, modules: Mapping[str, nn.Module], unsteady: Collection[str]) -> None:
+    def __init__(self, modules: dict[str, nn.Module], unsteady: Collection[str]) -> None:
         self.obstacle: str | None = None
         """Why no plan can be made at all."""
         self.always_read = Watch()
         self._unsteady = unsteady
-        self._overrides = functools.cache(_overrides)
+        self._overrides: Any = functools.cache(_overrides)
         self._found: dict[tuple[nn.Module, str], Detour] = {}
         self._replaced: dict[Detour, dict[str, Any]] = {}
         for name, module in reversed(modules.items()):

@@ -4,12 +4,11 @@ An island gets copies of its arguments, and its results are copied into the plan
 changes is its own.
 """
 
-import collections
 import copy
 import functools
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -37,10 +36,10 @@ class Islands:
 
     :param weights: Those whose gradients the plan gives.
     :param reaches_all: Whether an island's other weights get their ``grad`` too, as from a plain ``backward()``.
-    :param seconds: Each island adds its time here, under its name.
+    :param seconds: Each island adds its time to this ``defaultdict``, under its name.
     """
 
-    def __init__(self, weights: Sequence[Tensor], reaches_all: bool, seconds: collections.Counter[str]) -> None:
+    def __init__(self, weights: Sequence[Tensor], reaches_all: bool, seconds: dict[str, float]) -> None:
         self.reasons: dict[str, str] = {}
         """Why each is one."""
         self.anchor = torch.zeros((), requires_grad=True)
@@ -177,12 +176,6 @@ def _map_arguments(function: Callable[[Any], Any], arguments: Any) -> Any:
     return map_leaves(visit, arguments)
 
 
-class _Form(NamedTuple):
-    shape: torch.Size
-    dtype: torch.dtype
-    has_graph: bool
-
-
 class _Island:
     """:param root: If it takes an object that an island gave, the first of those. The two share a graph."""
 
@@ -196,6 +189,8 @@ class _Island:
         self._arguments = arguments
         self._has_graph = torch.is_grad_enabled()
         self._form: Any = None
+        self.with_gradients: list[bool] = []
+        """For each result, whether the plan brings it a gradient."""
         self.clear()
 
     def clear(self) -> None:
@@ -209,9 +204,13 @@ class _Island:
             args, kwargs = _map_arguments(self._given, self._arguments)
             result = self._function(*args, **kwargs)
         form = map_leaves(self._taken, result)
-        if self._form is not None and form != self._form[0]:
+        if self._form is None:  # A scalar is a term of a loss, which may be a constant at first.
+            self._form = [form]
+            may_have = (each.requires_grad or (each.is_floating_point() and not each.ndim) for each in self.results)
+            self.with_gradients = [each and self._has_graph for each in may_have]
+        pairs = zip(self.results, self.with_gradients, strict=False)
+        if [form] != self._form or (self._has_graph and any(each.requires_grad > has_one for each, has_one in pairs)):
             raise ChangedResultError
-        self._form = [form]
         return result
 
     def _given(self, leaf: Any) -> Any:
@@ -223,7 +222,7 @@ class _Island:
     def _taken(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             self.results.append(leaf)
-            return _Form(leaf.shape, leaf.dtype, leaf.requires_grad and self._has_graph)
+            return leaf.shape, leaf.dtype
         if isinstance(leaf, _PLAIN):
             return leaf
         self.objects.append(leaf)
@@ -242,8 +241,9 @@ class _Island:
     def backward(self, d_outputs: Gradients, d_inputs: Gradients) -> None:
         """The graph that several islands share is gone through once, by their root, whose turn comes last."""
         began = perf_counter()
-        pairs = zip(self.results, d_outputs, strict=True)
-        self.root._pending += [(result, d_output.clone()) for result, d_output in pairs if d_output is not None]
+        for result, d_output in zip(self.results, d_outputs, strict=True):
+            if d_output is not None and result.requires_grad:
+                self.root._pending.append((result, d_output.clone()))
         if self.root is not self:
             gradients = gradients_of(self.results, self.leaves, d_outputs)
         else:
@@ -268,8 +268,8 @@ class _Crossing(torch.autograd.Function):
             aliases = list(map(memory.alias, outputs))
             island.write(aliases)
         _note(recorder, island, functools.partial(island.forward, aliases), aliases)
-        pairs = zip(outputs, island.results, strict=True)
-        ctx.mark_non_differentiable(*(output for output, result in pairs if not result.requires_grad))
+        pairs = zip(outputs, island.with_gradients, strict=True)
+        ctx.mark_non_differentiable(*(output for output, has_one in pairs if not has_one))
         ctx.set_materialize_grads(False)
         ctx.recorder = recorder
         ctx.island = island
@@ -288,7 +288,7 @@ class _Crossing(torch.autograd.Function):
         return None, None, None, *d_inputs
 
 
-def _note(recorder: "Recorder", island: _Island, step: Callable[[], None], written: Gradients) -> None:
+def _note(recorder: "Recorder", island: _Island, step: Callable[[], None], written: Sequence[Tensor | None]) -> None:
     """Its call lists no memory that it reads, since a plan with islands is not shared among threads."""
     arrays = tuple(array_of(each) for each in written if each is not None)
     recorder.note_once(Call(Bound(island.name, step), arrays))

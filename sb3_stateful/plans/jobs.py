@@ -45,6 +45,7 @@ class Job:
         self._reaches_all = reaches_all
         self._guard: Guard | None = None
         self._proofs: list[tuple[str, Guard]] = []
+        self._changed: set[str] = set()
         self._plan: Plan | None = None
         self._obstacle: str | None = None
         self._n_wasted = 0
@@ -88,7 +89,9 @@ class Job:
 
     def _record(self, function: Callable[..., Any], inputs: Any) -> None:
         planner = self._planner
-        planner.n_changes.update({name for name, guard in self._proofs if guard.has_changed()})
+        changed = {name for name, guard in self._proofs if guard.has_changed()}
+        planner.unsteady |= changed & self._changed
+        self._changed |= changed
         self._n_wasted += self._plan is not None
         self._guard = self._plan = None
         self._proofs = []
@@ -97,7 +100,7 @@ class Job:
         if self._n_wasted >= _MOST_WASTED:
             self._guard = Guard()
             return
-        detours = Detours(modules, [name for name, count in planner.n_changes.items() if count > 1])
+        detours = Detours(modules, planner.unsteady)
         self._obstacle = self._obstacle or detours.obstacle
         islands = Islands(self._weights, self._reaches_all, planner.seconds)
         try:

@@ -67,7 +67,7 @@ class Plan:
         except IndexError:
             expected = [np.empty(0)] * len(results)
         if not all(map(agrees, results, expected)):
-            warnings.warn("A plan's first replay differs from torch's run, so torch is used. Please report this.", stacklevel=2)
+            warnings.warn("A plan's first replay differs from its recording, so torch runs. Report this.", stacklevel=2)
             raise UnrecordableError("its first replay differs from an ordinary run")
 
     def read_among(self, tensors: list[Tensor]) -> list[Tensor]:

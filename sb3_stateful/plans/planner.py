@@ -44,12 +44,12 @@ class Planner:
         self.uses_graphs = False
         self.obstacles: dict[str, str | None] = {}
         """For each job, why all of it last ran in torch, or ``None`` if it ran compiled."""
-        self.seconds: collections.Counter[str] = collections.Counter()
+        self.seconds: dict[str, float] = collections.defaultdict(float)
         """The time of each part that has run in torch within a plan."""
         self.reasons: dict[str, str] = {}
         """Why each of those did."""
-        self.n_changes: collections.Counter[str] = collections.Counter()
-        """For each part of a user's, how many plans were lost to a change in what it reads."""
+        self.unsteady: set[str] = set()
+        """The parts of a user's that are no longer recorded, since what they read keeps changing."""
         self._jobs: dict[Any, Job] = {}
         self._graphs: dict[Any, tuple[Any, Graph]] = {}
 

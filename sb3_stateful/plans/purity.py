@@ -31,7 +31,19 @@ _METHODS = {"forward", "step", "unroll", "initial_state", "spiking_layers", "unr
 _METHODS |= {"distribution", "parameters", "buffers", "items", "keys", "values", "float", "double", "to", "type"}
 _HIDDEN_STATE = {"grad", "grad_fn", "requires_grad", "requires_grad_", "retain_grad", "backward", "register_hook"}
 _HIDDEN_STATE |= {"_version", "data_ptr", "storage", "untyped_storage", "apply_", "map_", "share_memory_", "set_"}
-_MUTATORS = {"append", "extend", "insert", "pop", "popitem", "remove", "clear", "update", "setdefault", "sort", "reverse"}
+_MUTATORS = {
+    "append",
+    "extend",
+    "insert",
+    "pop",
+    "popitem",
+    "remove",
+    "clear",
+    "update",
+    "setdefault",
+    "sort",
+    "reverse",
+}
 _EFFECTS = {
     **dict.fromkeys(("STORE_ATTR", "DELETE_ATTR"), "sets an attribute"),
     **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), "sets a global"),
@@ -73,7 +85,9 @@ def prove(method: Any, owner: nn.Module) -> Watch:
 
 @functools.lru_cache(1024)
 def _instructions(code: types.CodeType) -> list[dis.Instruction]:
-    nested = (each for constant in code.co_consts if type(constant) is types.CodeType for each in _instructions(constant))
+    nested = (
+        each for constant in code.co_consts if type(constant) is types.CodeType for each in _instructions(constant)
+    )
     return [*(each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"), *nested]
 
 
@@ -157,7 +171,9 @@ class _Proof:
 
     def follow_attributes(self) -> None:
         done: set[tuple[nn.Module, str]] = set()
-        while pairs := [(each, name) for each in self._modules for name in sorted(self.names) if (each, name) not in done]:
+        while pairs := [
+            (each, name) for each in self._modules for name in sorted(self.names) if (each, name) not in done
+        ]:
             done.update(pairs)
             for module, name in pairs:
                 self._follow(module, name)
@@ -180,7 +196,8 @@ def _is_pure_library_code(value: Any) -> bool:
         return True
     if isinstance(value, type):
         is_record = issubclass(value, tuple | Distribution | torch.distributions.Distribution)
-        return (is_record and not is_foreign(value)) or (issubclass(value, Exception) and value.__module__ == "builtins")
+        is_error = issubclass(value, Exception) and value.__module__ == "builtins"
+        return is_error or (is_record and not is_foreign(value))
     if not isinstance(value, types.FunctionType | types.BuiltinFunctionType) or is_foreign(value):
         return False
     is_operation = getattr(torch._C._VariableFunctions, value.__name__, None) is value

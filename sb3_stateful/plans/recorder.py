@@ -164,9 +164,9 @@ class Recorder(TorchDispatchMode):
             raise UnrecordableError(f"it draws random numbers, with {name}")
         for tensor in changed:
             block = self.memory.block_at(tensor.data_ptr())
-            if block is None or block.turn < self._first_turn:
-                if tensor.numel() or "out" in operation._overloadname:
-                    raise UnrecordableError(f"it changes a tensor that it did not compute, with {name}")
+            is_own = block is not None and block.turn >= self._first_turn
+            if not is_own and (tensor.numel() or "out" in operation._overloadname):  # An empty out would be resized.
+                raise UnrecordableError(f"it changes a tensor that it did not compute, with {name}")
 
     def _anew(self, operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         expected = operation(*args, **kwargs)
@@ -179,28 +179,35 @@ class Recorder(TorchDispatchMode):
 
     def _in_place(self, operation: OpOverload, args: Any, kwargs: dict[str, Any], changed: list[Tensor]) -> Any:
         target = args[0]
-        if len(changed) == 1 and changed[0] is target:
-            if self._stage(operation, target, args, kwargs, lambda: operation(target.clone(), *args[1:], **kwargs)):
-                return target
+
+        def on_a_copy() -> Tensor:
+            return operation(target.clone(), *args[1:], **kwargs)
+
+        if len(changed) == 1 and changed[0] is target and self._stage(operation, target, args, kwargs, on_a_copy):
+            return target
         result = operation(*args, **kwargs)
         self._leave_to_torch(operation, result, args, kwargs)
         return result
 
-    def _stage(self, operation: OpOverload, out: Tensor, args: Any, kwargs: Any, in_torch: Callable[[], Tensor]) -> bool:
+    def _stage(
+        self, operation: OpOverload, out: Tensor, args: Any, kwargs: Any, reference: Callable[[], Tensor]
+    ) -> bool:
         """Compute ``out`` by the operation's stage, and return whether there is one that gives what torch does."""
         name = operation.overloadpacket.__name__
         arrays = map_tensors(lambda each: read_only(array_of(each)), list(args))
         target = array_of(out)
         if not (calls := calls_for(name, target, arrays, kwargs)):
             return calls is not None
-        expected = array_of(in_torch())
+        expected = array_of(reference())
         before = target.copy() if operation._schema.is_mutable else target
         with self.apart() as noted:
             self.run(calls)
         if agrees(target, expected, [before if each is out else array_of(each) for each in tensors_in(args)]):
             self.calls += noted
             return True
-        warnings.warn(f"The compiled {name} differs from torch's, so torch's is used. Please report this.", stacklevel=2)
+        warnings.warn(
+            f"The compiled {name} differs from torch's, so torch's is used. Please report this.", stacklevel=2
+        )
         target[...] = before
         return False
 

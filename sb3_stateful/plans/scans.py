@@ -104,7 +104,7 @@ class _Loop:
         return filter(None, (self._memory.block_at(array.ctypes.data) for array in arrays if array.size))
 
     def finish(self, calls: list[Call]) -> None:
-        """Make ``calls`` for every step. Those that would give the same each time, as packing a weight does, go first."""
+        """Make ``calls`` for every step. Those that always give the same, as packing a weight does, go first."""
         varying = self.varying(calls).keys()
         each_step = [call for call in calls if not varying.isdisjoint(self._blocks(call.arrays()))]
         once = [call for call in calls if varying.isdisjoint(self._blocks(call.arrays()))]
@@ -168,7 +168,7 @@ class _Scan(torch.autograd.Function):
             gradients = gradients_of([*outputs, *new_state], [*now, *state, *shared], d_step)
             d_now, d_before, d_shared = _split(gradients, (len(now), len(state)))
             d_inputs = [None if each is None else loop.stacked(array_of(each.contiguous())) for each in d_now]
-            totals = [None if each is None else total.add_(each) for total, each in zip(totals, d_shared, strict=True)]
+            sums = [None if each is None else total.add_(each) for total, each in zip(totals, d_shared, strict=True)]
             _pass_on(d_state, d_before)
         loop.finish(calls)
-        return None, None, None, None, *d_inputs, *d_state, *totals
+        return None, None, None, None, *d_inputs, *d_state, *sums

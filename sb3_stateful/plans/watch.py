@@ -3,7 +3,7 @@
 import dataclasses
 import gc
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ def class_dict(cls: type) -> dict[str, Any]:
     return gc.get_referents(vars(cls))[0]
 
 
-def is_plain_tensor(value: Any) -> bool:
+def is_plain_tensor(value: Any) -> TypeGuard[Tensor]:
     """Whether it is of a kind that a plan can read in place."""
     is_tensor = type(value) in (Tensor, nn.Parameter)
     return is_tensor and value.layout is torch.strided and not (value.is_meta or value.is_quantized)

@@ -9,7 +9,7 @@ from sb3_stateful.diagnostics import gradient_reach, speed_report, spike_report
 from tests.algorithms import tiny
 from tests.cores.test_spiking import unroll
 from tests.envs import Noise, Recall
-from tests.training import assert_close, weights
+from tests.training import assert_close, in_torch, weights
 
 
 def with_biases(*args, **kwargs):
@@ -80,13 +80,13 @@ def test_a_sequence_of_several_blocks_equals_the_loop():
 @pytest.mark.slow
 def test_a_window_longer_than_the_rollout_replays_and_compiled_training_equals_torchs(n_layers):
     options = {"core_kwargs": {"hidden_size": 8, "window": 12, "n_layers": n_layers, "clock": True}}
-    compiled, hooked = (tiny(StatefulPPO, core="attention", policy_kwargs=options, bptt_steps=4) for _ in range(2))
-    hooked.policy.action_net.register_forward_hook(lambda *_: None)
-    for model in (compiled, hooked):
+    compiled, plain = (tiny(StatefulPPO, core="attention", policy_kwargs=options, bptt_steps=4) for _ in range(2))
+    in_torch(plain)
+    for model in (compiled, plain):
         model.set_random_seed(0)
         assert model.learn(64).logger.name_to_value["train/replay_error"] < 1e-5
-    assert speed_report(compiled).compiled["update"] and not speed_report(hooked).compiled["update"]
-    assert_close(weights(compiled), weights(hooked))
+    assert speed_report(compiled).compiled["update"] and not speed_report(plain).compiled["update"]
+    assert_close(weights(compiled), weights(plain))
 
 
 def test_gradient_reach_ends_with_the_window():

@@ -64,7 +64,7 @@ PADDING = """
 import sys, torch, sb3_stateful
 assert "numba" not in sys.modules and "triton" not in sys.modules
 from sb3_stateful.kernels.cpu import matmul
-print(matmul.pack(torch.ones(1, 1))[0, 0, 1], len(matmul.fill_panels.stats.cache_hits))
+print(matmul.pack(torch.ones(1, 1))[0, 0, 1], len(matmul._fill_panels.stats.cache_hits))
 """
 
 

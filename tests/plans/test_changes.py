@@ -159,8 +159,10 @@ def test_plans_stop_being_made_for_ever_new_shapes():
 
 
 class Counting(FlattenExtractor):
+    n_calls = 0
+
     def forward(self, observations):
-        self.n_calls = getattr(self, "n_calls", 0) + 1
+        self.n_calls += 1
         return super().forward(observations)
 
 

@@ -204,7 +204,7 @@ def test_a_result_whose_shape_changes_gets_a_new_plan():
     class Sometimes(nn.Module):
         def forward(self, x):
             CALLS["sometimes"] += 1
-            return x[:, :1] if CALLS["narrow"] else x
+            return x[..., :1] if CALLS["narrow"] else x
 
     model = build(StatefulPPO, options={"core": "mlp"})
     model.policy.actor_core.net.append(Sometimes())
@@ -240,7 +240,7 @@ def test_a_users_step_is_called_once_for_each_plan_however_long_the_chunks(monke
             model.learn(256)
         return len(calls)
 
-    assert 0 < n_calls(4) == n_calls(64) < 20
+    assert 0 < n_calls(4) == n_calls(32) < 20
 
 
 HISTORY = []
@@ -313,7 +313,9 @@ def test_a_recorded_loop_has_the_outputs_and_gradients_of_the_loop_itself(seed):
 
     torch.manual_seed(seed)
     core = users.Spiking(3)
-    first, second = ((torch.randn(3 + 4 * seed, 4, 3), torch.randn(4, 5), torch.rand(3 + 4 * seed, 4) < 0.3) for _ in "12")
+    first, second = (
+        (torch.randn(3 + 4 * seed, 4, 3), torch.randn(4, 5), torch.rand(3 + 4 * seed, 4) < 0.3) for _ in "12"
+    )
     plan = plan_of(function, first)
     torch.testing.assert_close(plan.result, function(*first))
     torch.testing.assert_close(replayed(plan, *second), function(*second))

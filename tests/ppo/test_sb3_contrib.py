@@ -12,6 +12,7 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution, Sta
 
 from sb3_stateful import StatefulPPO
 from sb3_stateful._options import option_names
+from sb3_stateful.envs.local import patched
 from sb3_stateful.networks.distributions import Choices
 from tests.envs import Noise
 from tests.training import assert_close, collect, logged, small_model
@@ -41,7 +42,7 @@ def test_loss_and_gradients_equal_sb3_contribs(name, monkeypatch):
         script = iter(torch.as_tensor(their_buffer.actions))
         for distribution in (Choices, DiagGaussianDistribution, StateDependentNoiseDistribution):
             monkeypatch.setattr(distribution, "sample", lambda _, script=script: next(script))
-        with ours.policy.register_forward_hook(lambda *_: None):  # A plan would replay the first action.
+        with patched(ours.policy.planner, "is_on", False):  # A plan would replay the first action.
             our_buffer = collect(ours)
         monkeypatch.undo()
         for field in ("observations", "episode_starts", "rewards", "values", "log_probs", "advantages", "returns"):

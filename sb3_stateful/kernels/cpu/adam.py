@@ -147,7 +147,8 @@ def _clip_and_step(
 ) -> bool:
     """:param sources: The addresses of the gradients. They are written, clipped, to those in the table."""
     group = optimizer.param_groups[0]
-    has_stepped = _step(table, sources, *map(float, (loss, max_norm, group["lr"], *group["betas"], group["eps"])))
+    settings: list[Any] = [max_norm, group["lr"], *group["betas"], group["eps"]]
+    has_stepped = _step(table, sources, loss.item(), *map(float, settings))
     torch.autograd.graph.increment_version(parameters)
     return has_stepped
 

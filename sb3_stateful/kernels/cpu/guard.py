@@ -88,7 +88,7 @@ class Guard:
     def _watch_tensor(self, tensor: Tensor) -> None:
         """DLPack describes it in six words: data, device, rank and dtype, shape, strides and offset.
 
-        The shape and the strides are addresses within the tensor, so they are followed only once they have been checked.
+        The shape and the strides are addresses, which are followed only once they have been checked.
         """
         description = self._description.ctypes.data
         ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_int64)(_describer())(tensor, description)

@@ -117,7 +117,9 @@ def _interpreter() -> Any:
             is_last = place == end
             return is_last.where(first, place), rounds - is_last.to(WORD), status.where((place - first) >> 3, 0)
 
-        return repeat(lambda _, rounds, failed: (rounds > 0) & (failed == 0), make_call, first, n_rounds, end.like(0))[2]
+        return repeat(lambda _, rounds, failed: (rounds > 0) & (failed == 0), make_call, first, n_rounds, end.like(0))[
+            2
+        ]
 
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(compiled(write))  # It lets go of the interpreter's lock.
 
