@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
@@ -74,7 +73,7 @@ class StatefulDQN(OffPolicy):
         last = config.exploration_final_eps
         rate = last if gone >= span else first + (last - first) * gone / span
         held = self.policy._modules["head"]._buffers["exploration_rate"]  # This runs at every step, so it goes direct.
-        if not held.is_cpu or held.item() != np.float32(rate):
+        if not held.is_cpu or abs(held.item() - rate) > 1e-7:
             held.fill_(rate)
         self.logger.record("rollout/exploration_rate", rate)
 

@@ -39,6 +39,7 @@ class Exploration:
 
     def explore(self, turn: Turn) -> Turn:
         """The warm-up chooses uniformly among legal actions. The state still moves on."""
+        self._n_episodes_before = self.n_episodes
         team = self._model.game.team
         n_envs = len(turn.actions)
         if self._model.num_timesteps < self._learning_starts:
@@ -61,7 +62,7 @@ class Exploration:
             "actions": lambda moment: moment.env_actions,
             "buffer_actions": lambda moment: moment.turn.actions,
             "num_collected_steps": lambda moment: moment.n_steps + 1,
-            "num_collected_episodes": lambda _: self.n_episodes,
+            "num_collected_episodes": lambda _: self._n_episodes_before,
         }
 
     def store(self, turn: Turn, step: Step) -> None:

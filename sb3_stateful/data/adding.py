@@ -1,10 +1,10 @@
 """Writing steps to the replay buffer."""
 
-import operator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sb3_stateful.data.packing import as_bytes
 from sb3_stateful.envs.games import Observed
 from sb3_stateful.kernels.tape import Call
 
@@ -18,7 +18,7 @@ class StepWriter:
     def __init__(self, buffer: "ReplayBuffer") -> None:
         from sb3_stateful.kernels.cpu import programs, replay  # Importing the package must load no compiler.
 
-        self._memory = buffer.memory()
+        self.memory = buffer.memory()
         self._packing = buffer.packing
         self._before, self._after = (
             {key: _row_of(part) for key, part in buffer.observations.items()} for _ in range(2)
@@ -26,16 +26,13 @@ class StepWriter:
         flags = buffer.ended.copy(), buffer.ended.copy()
         columns = buffer.masks, buffer.masks, buffer.acting, buffer.acting, buffer.actions, buffer.rewards
         self._step = *flags, *map(_row_of, columns)
-        stored = tuple(_as_bytes(part, 2) for part in buffer.observations.values())
-        rows = (tuple(_as_bytes(part, 1) for part in each.values()) for each in (self._before, self._after))
+        stored = tuple(as_bytes(part, 2) for part in buffer.observations.values())
+        rows = (tuple(as_bytes(part, 1) for part in each.values()) for each in (self._before, self._after))
         call = Call(replay.add, (buffer.columns(), stored, buffer.written, buffer.ended, *rows, self._step))
         self._store = programs.program([call])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
-
-    def fits(self, buffer: "ReplayBuffer") -> bool:
-        return all(map(operator.is_, buffer.memory(), self._memory))
 
     def write(self, observed: Observed, after: Observed, starts: Any, dones: Any, *others: np.ndarray) -> None:
         """:param others: Who goes on, the actions and the rewards."""
@@ -51,7 +48,3 @@ class StepWriter:
 
 def _row_of(column: np.ndarray) -> np.ndarray:
     return np.zeros_like(column[:, 0], order="C")
-
-
-def _as_bytes(array: np.ndarray, n_axes: int) -> np.ndarray:
-    return array.reshape(*array.shape[:n_axes], -1).view(np.uint8)

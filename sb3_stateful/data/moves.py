@@ -126,22 +126,27 @@ class MoveBuffer(ChunkBuffer):
         if moves.action_masks is not None:
             self._mask_storage(moves.action_masks.shape[1])[rows, index] = moves.action_masks[index]
         self.actions[rows, index] = moves.actions.reshape(self.n_envs, -1)[index]
-        chunks, offsets = np.divmod(rows, self.bptt_steps)
-        if (begins := offsets == 0).any():
-            for stored, part in zip(self._states.parts, moves.state.parts, strict=True):
-                stored[chunks[begins], index[begins]] = part[index[begins]]
-        self._last_state = moves.state.holding(where(columns, moves.state.parts, self._last_state.parts))
+        if moves.state.parts:
+            self._keep_states(rows, index, columns, moves.state)
         self._lengths += columns
         self._is_open |= columns
         self._open_rewards[index] = 0
+
+    def _keep_states(self, rows: np.ndarray, index: np.ndarray, columns: np.ndarray, state: PolicyState) -> None:
+        chunks, offsets = np.divmod(rows, self.bptt_steps)
+        if (begins := offsets == 0).any():
+            for stored, part in zip(self._states.parts, state.parts, strict=True):
+                stored[chunks[begins], index[begins]] = part[index[begins]]
+        self._last_state = state.holding(where(columns, state.parts, self._last_state.parts))
 
     def _follow_on(self, columns: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The next row of each of ``columns``. An open move before a new episode was cut off, and never counts."""
         self.end(columns & ~starts)
         self._is_open &= ~columns
-        index = np.flatnonzero(columns)
-        self.episode_starts[self._lengths[index], index] = starts[index]
-        return self._lengths[index], index
+        index = columns.nonzero()[0]
+        rows = self._lengths[index]
+        self.episode_starts[rows, index] = starts[index]
+        return rows, index
 
     def pay(self, rewards: np.ndarray) -> None:
         """Add to the reward of each open move."""
@@ -149,9 +154,10 @@ class MoveBuffer(ChunkBuffer):
 
     def end(self, columns: np.ndarray) -> None:
         """Close the open moves of ``columns``."""
-        index = np.flatnonzero(columns & self._is_open)
-        self.rewards[self._lengths[index] - 1, index] = self._open_rewards[index]
-        self.played[self._lengths[index] - 1, index] = True
+        index = (columns & self._is_open).nonzero()[0]
+        last = self._lengths[index] - 1, index
+        self.rewards[last] = self._open_rewards[index]
+        self.played[last] = True
         self._is_open[index] = False
 
     def finish(self, columns: np.ndarray, starts: np.ndarray, values: np.ndarray) -> None:

@@ -54,3 +54,8 @@ class Packing:
         if statistics is None:
             return observations
         return statistics.applied_to(observations, None if self._game.is_solo else slice(team.n_features))
+
+
+def as_bytes(array: np.ndarray, n_axes: int) -> np.ndarray:
+    """The same memory, with the bytes of all that follows its first ``n_axes`` as one more axis."""
+    return array.reshape(*array.shape[:n_axes], -1).view(np.uint8)

@@ -1,5 +1,6 @@
 """The replay buffer: one ring of rows for each env, from which windows are drawn."""
 
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, Self
@@ -85,7 +86,7 @@ class ReplayBuffer:
         :param after: What the step led to, which is the final observation where ``dones`` is set.
         :param goes_on: bool ``[n_envs, N]``, set for agents that are still acting, or have just been truncated.
         """
-        if self._writer is None or not self._writer.fits(self):
+        if self._writer is None or not self.is_in(self._writer.memory):
             if not self.written[0]:
                 self.observations = able_to_hold(self.observations, self.packing.packed(observed.observations))
             self._writer = StepWriter(self)
@@ -94,6 +95,9 @@ class ReplayBuffer:
     def memory(self) -> tuple[np.ndarray, ...]:
         """Every array. A kernel that is bound to them serves until one is replaced."""
         return *self.columns(), self.written, self.ended, *self.observations.values()
+
+    def is_in(self, memory: tuple[np.ndarray, ...]) -> bool:
+        return all(map(operator.is_, self.memory(), memory))
 
     def columns(self) -> tuple[np.ndarray, ...]:
         return self.masks, self.actions, self.rewards, self.acting, self.truncated

@@ -91,9 +91,9 @@ class ActionMap:
 
     def nearest_member(self, values: np.ndarray) -> Any:
         """One action of the space, from ``[size]`` numbers in the env's units."""
+        if isinstance(self.space, spaces.Discrete):  # An array would not do, since mpe2 writes into it.
+            return round(min(max(values.item(), self.low.item()), self.high.item()))
         values = np.minimum(np.maximum(values if self.layout is None else np.rint(values), self.low), self.high)
-        if isinstance(self.space, spaces.Discrete):
-            return int(values[0])  # An array would not do, since mpe2 writes into it.
         return values.reshape(self.space.shape).astype(self.space.dtype)
 
     def encoded(self, actions: Any) -> Any:

@@ -60,8 +60,15 @@ def _step(vec_env: Any) -> Any:
         if has_ended:
             info["terminal_observation"] = observation
             observation, vec_env.reset_infos[index] = env.reset()
-        vec_env._save_obs(index, observation)
-        is_flat = type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values()))
-        infos.append(info.copy() if is_flat else copy.deepcopy(info))
+        for key, stored in vec_env.buf_obs.items():
+            stored[index] = observation if key is None else observation[key]
+        infos.append(_copied(info))
     observations = vec_env.buf_obs[None].copy() if None in vec_env.buf_obs else vec_env._obs_from_buf()
     return observations, vec_env.buf_rews.copy(), vec_env.buf_dones.copy(), infos
+
+
+def _copied(value: Any) -> Any:
+    """``deepcopy``, with short cuts for what infos mostly hold."""
+    if type(value) is dict:
+        return {key: part if type(part) in _IMMUTABLE else _copied(part) for key, part in value.items()}
+    return value.copy("K") if type(value) is np.ndarray and not value.dtype.hasobject else copy.deepcopy(value)

@@ -29,7 +29,8 @@ class Modes:
         self._with_own_train: list[nn.Module] = []
         waiting = [root]
         while waiting:
-            if type(module := waiting.pop()).train is nn.Module.train:
+            cls = type(module := waiting.pop())
+            if cls.train is nn.Module.train and cls.__setattr__ is nn.Module.__setattr__:
                 self._plain.append(vars(module))
                 waiting += module.children()
             else:

@@ -58,7 +58,7 @@ class Job:
         :param inputs: Arrays and tensors, which may be nested.
         :param write: Puts ``inputs`` into a plan that is already recorded.
         """
-        if self._is_running or torch.is_autocast_enabled("cpu") or torch.is_anomaly_enabled():
+        if self._is_running or torch._C._is_any_autocast_enabled() or torch.is_anomaly_enabled():
             self._planner.obstacles[self._name] = "autocast or anomaly detection is on, or a hook has called the policy"
             return None
         self._is_running = True

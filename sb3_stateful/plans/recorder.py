@@ -48,7 +48,8 @@ class Recorder(TorchDispatchMode):
         self._islands = islands
         self._detours = detours
         self._first_turn = memory.n_turns  # The tensors before this one are not the running code's to change.
-        self._is_attempt = False
+        self.is_attempt = False
+        """Whether what is being recorded may yet be dropped, and run in torch instead."""
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -100,7 +101,7 @@ class Recorder(TorchDispatchMode):
     # A user's code
 
     def island(self, name: str, reason: str, function: Callable[..., Any], args: Any, kwargs: Any = None) -> Any:
-        if self._is_attempt:
+        if self.is_attempt:
             raise UnrecordableError(f"{name} runs in torch, since {reason}")
         return self._islands.enter(self, name, reason, function, args, kwargs or {})
 
@@ -118,13 +119,13 @@ class Recorder(TorchDispatchMode):
         if tape.get() is not self:  # Another thread has called the module.
             return direct(*args, **kwargs)
         reason = detour.obstacle
-        if reason is None and self._is_attempt:
+        if reason is None and self.is_attempt:
             self.recorded.add(detour)
             return direct(*args, **kwargs)
         if reason is None:
             try:
                 return self._attempt(detour, lambda: direct(*args, **kwargs))
-            except UnrecordableError as error:
+            except (UnrecordableError, Exception) as error:  # If torch has this error too, it raises it again.
                 reason = str(error)
         return self.island(detour.name, reason, detour.call, args, kwargs)
 
@@ -133,7 +134,7 @@ class Recorder(TorchDispatchMode):
         before = self._first_turn, self.recorded
         self._first_turn = self.memory.n_turns
         self.recorded = {detour}
-        self._is_attempt = True
+        self.is_attempt = True
         try:
             with self.apart() as calls:
                 result = function()
@@ -142,7 +143,7 @@ class Recorder(TorchDispatchMode):
             return result
         finally:
             self._first_turn, self.recorded = before
-            self._is_attempt = False
+            self.is_attempt = False
 
     # torch's operations
 
@@ -160,8 +161,10 @@ class Recorder(TorchDispatchMode):
         has_fixed_shape = name == "index" and all(each.dtype is torch.int64 for each in tensors_in(args[1]))
         if READS_VALUES.intersection(operation.tags) and not has_fixed_shape:
             raise UnrecordableError(f"it reads a tensor's values, with {name}")
-        if self._is_attempt and draws(operation):
+        if self.is_attempt and draws(operation):
             raise UnrecordableError(f"it draws random numbers, with {name}")
+        if "batch_norm" in name:  # Its schema does not say that it changes its statistics.
+            raise UnrecordableError(f"it keeps statistics, with {name}")
         for tensor in changed:
             block = self.memory.block_at(tensor.data_ptr())
             is_own = block is not None and block.turn >= self._first_turn
@@ -170,6 +173,8 @@ class Recorder(TorchDispatchMode):
 
     def _anew(self, operation: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         expected = operation(*args, **kwargs)
+        if isinstance(expected, Tensor) and not expected.numel():  # It may be about to be resized, as an out.
+            return expected
         result = map_tensors(self.memory.like, expected)
         if not (isinstance(result, Tensor) and self._stage(operation, result, args, kwargs, lambda: expected)):
             for target, value in zip(tensors_in(result), tensors_in(expected), strict=True):

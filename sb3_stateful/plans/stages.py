@@ -168,6 +168,8 @@ def _placed(out: Array, gradient: Array, axis: int, where: int | slice) -> Calls
 
 def _product(out: Array, left: Array, right: Array, bias: Array | None = None) -> Calls:
     is_served = _are_floats(out) and 0 < left.size * right.shape[1] <= _MOST_WORK
+    if bias is not None and np.may_share_memory(out, bias):
+        return None
     return product_calls(out, left, right, bias) if is_served else None
 
 

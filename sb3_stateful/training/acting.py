@@ -87,8 +87,10 @@ class TeamActing(Acting):
         features = team.normalized(observed.observations)
         is_new = is_new_in(record)
         acting = observed.acting & self._learns
-        if self._snapshots is not None:
-            self._snapshots.deal(record.starts, team.team)
+        snapshots = self._snapshots
+        if snapshots is not None:
+            snapshots.deal(record.starts, team.team)
+            snapshots = snapshots if snapshots.weights else None
         actions = np.zeros((len(acting), team.team.n_axes), np.float32)
         states = list(record.state.groups)
         turns = {}
@@ -102,9 +104,9 @@ class TeamActing(Acting):
             decision = self._decide(policy, *inputs)
             chosen = decision.actions
             parts = decision.state.parts
-            learners = movers if self._snapshots is None else movers & ~group.columns(self._snapshots.plays)
-            if self._snapshots is not None and (is_rival := movers & ~learners).any():
-                rival = self._decide(self._snapshots.rival[index], *inputs)
+            learners = movers if snapshots is None else movers & ~group.columns(snapshots.plays)
+            if snapshots is not None and (is_rival := movers & ~learners).any():
+                rival = self._decide(snapshots.rival[index], *inputs)
                 chosen[is_rival] = rival.actions[is_rival]
                 parts = where(is_rival, rival.state.parts, parts)
             group.write(actions, chosen)

@@ -172,7 +172,7 @@ class Collector:
     def _checked(self, observations: Any) -> tuple[Any, Any]:
         """Copies, since an env may write its next observations into the same arrays. Then the raw ones, if any."""
         raw = None if self._normalize is None else map_parts(np.array, self._normalize.old_obs)
-        observations = map_parts(np.array, observations)
+        observations = observations.copy() if type(observations) is np.ndarray else map_parts(np.array, observations)
         # VecNormalize spreads one env's NaN to all of them, so it is the raw values that name the env.
         check_finite("observation", observations if raw is None else raw)
         return observations, raw

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
-from torch.utils._pytree import tree_map
 
 from sb3_stateful._finite import check_finite
 from sb3_stateful.data.windows import scaled
 from sb3_stateful.envs.games import Game, Observed, changes_rewards
 from sb3_stateful.envs.masks import MaskReader
 from sb3_stateful.envs.normalization import last_to_change
+from sb3_stateful.plans.trees import map_leaves
 from sb3_stateful.training.collector import Record, Step, map_parts
 
 
@@ -93,7 +93,7 @@ class Outcomes:
         after = self.observed(step.after, masks)
         if True not in step.dones.tolist():
             return after
-        after = tree_map(lambda part: None if part is None else part.copy(), after)
+        after = map_leaves(lambda part: None if part is None else part.copy(), after)
         for env in np.flatnonzero(step.dones).tolist():
             info = step.infos[env]
             final = self._final(info, reader, env)

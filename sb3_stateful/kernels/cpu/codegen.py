@@ -144,7 +144,7 @@ class Value:
 
 def _type(dtype: np.dtype, width: int | None) -> Any:
     if dtype.kind == "f":
-        element = ir.FloatType() if dtype == FLOAT else ir.DoubleType()
+        element = {4: ir.FloatType(), 8: ir.DoubleType()}[dtype.itemsize]
     else:
         element = ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
     return element if width is None else ir.VectorType(element, width)

@@ -40,6 +40,10 @@ def mapped(formula: Formula, out: np.ndarray, *operands: Any, dtype: np.dtype = 
 
 
 def copied(out: np.ndarray, source: Any) -> Call:
+    """``source`` is converted as it is copied, which only the common dtypes can be."""
+    if type(source) is not np.ndarray or source.dtype == out.dtype:
+        bits = np.dtype(f"i{out.itemsize}")
+        return mapped(same, out.view(bits), np.asarray(source, out.dtype).view(bits), dtype=bits)
     return mapped(same, out, source, dtype=out.dtype)
 
 

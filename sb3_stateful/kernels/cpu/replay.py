@@ -54,27 +54,29 @@ def add(columns: Any, stored: Any, written: Array, ended: Array, before: Any, af
 
 
 @kernel
-def draw(acting: Array, written: Array, uniform: Array, envs: Array, rows: Array, n_found: int) -> int:
-    """Go on filling ``envs`` and ``rows`` with those of transitions. Return how many there now are."""
+def draw(acting: Array, written: Array, uniform: Array, envs: Array, rows: Array, n_found: Array) -> None:
+    """Go on filling ``envs`` and ``rows`` with those of transitions, and count them in ``n_found``, ``[1]``."""
     n_filled = 0
     for count in written:
         n_filled = max(n_filled, min(count, acting.shape[1]))
     for number in uniform:
-        if n_found == len(envs) or not n_filled:
+        b = n_found[0]
+        if b == len(envs) or not n_filled:
             break
-        envs[n_found], rows[n_found] = divmod(int(number * len(acting) * n_filled), n_filled)
-        anyone_acts = False
+        envs[b], rows[b] = divmod(int(number * len(acting) * n_filled), n_filled)
         for agent in range(acting.shape[2]):
-            anyone_acts |= acting[envs[n_found], rows[n_found], agent]
-        n_found += anyone_acts
-    return n_found
+            if acting[envs[b], rows[b], agent]:
+                n_found[0] = b + 1
 
 
 @kernel
-def targets(columns: Any, envs: Array, rows: Array, settings: Any, scales: Array, out: Array, ahead: Array) -> None:
-    """The returns, discounts and weights, ``[3, N, L, B]``, and how far ``ahead`` of its row each window bootstraps."""
+def targets(columns: Any, envs: Array, rows: Array, n_steps: int, settings: Array, out: Array, ahead: Array) -> None:
+    """The returns, discounts and weights, ``[3, N, L, B]``, and how far ``ahead`` of its row each window bootstraps.
+
+    :param settings: The discount, the limit of a reward, and then what each agent's is divided by.
+    """
     _, _, rewards, acting, truncated = columns
-    n_steps, gamma, limit = settings
+    gamma, limit, scales = settings[0], settings[1], settings[2:]
     _, n_rows, n_agents = acting.shape
     returns, discounts, weights = out[0], out[1], out[2]
     length, n_windows = ahead.shape
@@ -108,18 +110,17 @@ def targets(columns: Any, envs: Array, rows: Array, settings: Any, scales: Array
 
 
 @kernel
-def steps(columns: Any, envs: Array, rows: Array, offsets: Array, encoding: Any, out: Any) -> bool:
+def steps(columns: Any, envs: Array, rows: Array, offsets: Array, encoding: Any, out: Any) -> None:
     """Read the rows that lie ``offsets``, ``[T, B]``, after ``rows``.
 
-    Return whether an agent was truncated in one of them while another acted.
-
     :param encoding: For each column of an encoded action: its axis, its choice or else -1, and its agent.
+    :param out: Its last, ``[1]``, is whether an agent was truncated in one of the rows while another acted.
     """
     masks, actions, _, acting, truncated = columns
     axes, choices, owners = encoding
-    places, legal, taken, encoded, present, starts = out
+    places, legal, taken, encoded, present, starts, has_lone_truncation = out
     _, n_rows, n_agents = acting.shape
-    has_lone_truncation = False
+    has_lone_truncation[0] = False
     for t in range(len(offsets)):
         for b in range(len(envs)):
             env = envs[b]
@@ -132,7 +133,7 @@ def steps(columns: Any, envs: Array, rows: Array, offsets: Array, encoding: Any,
                 starts[agent, t, b] = is_present and not (t > 0 and acting[env, (row - 1) % n_rows, agent])
                 anyone_acts |= acting[env, row, agent]
                 anyone_is_truncated |= truncated[env, row, agent]
-            has_lone_truncation |= anyone_acts and anyone_is_truncated
+            has_lone_truncation[0] |= anyone_acts and anyone_is_truncated
             is_blank = not (anyone_acts or anyone_is_truncated)  # A row that was never written would allow nothing.
             for i in range(masks.shape[2]):
                 legal[t, b, i] = masks[env, row, i] | is_blank
@@ -140,4 +141,12 @@ def steps(columns: Any, envs: Array, rows: Array, offsets: Array, encoding: Any,
             for i in range(len(axes)):
                 value = actions[env, row, axes[i]]
                 encoded[t, b, i] = (value if choices[i] < 0 else value == choices[i]) * acting[env, row, owners[i]]
-    return has_lone_truncation
+
+
+@kernel
+def take(stored: Array, places: Array, out: Array) -> None:
+    """The bytes of one part of the observations, ``[T, B, n_bytes]``."""
+    n_rows = stored.shape[1]
+    for t in range(len(places)):
+        for b in range(places.shape[1]):
+            _copy(out[t, b], stored[places[t, b] // n_rows, places[t, b] % n_rows])
