@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from sb3_stateful._options import as_declared, warn_of_no_effect
 from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.plans.memory import needs_usual_layout
 
 Observation = Tensor | dict[str, Tensor]
 
@@ -87,7 +88,7 @@ class Extraction(NamedTuple):
         try:
             return extractor(_map_parts(arrange, obs, self.space))
         except RuntimeError as error:  # The layout changes no value, but code that calls view may need the usual one.
-            if "view size is not compatible" not in str(error) or extractor in _NEED_USUAL_LAYOUT:
+            if not needs_usual_layout(error) or extractor in _NEED_USUAL_LAYOUT:
                 raise
         _NEED_USUAL_LAYOUT.add(extractor)
         return self.features(extractor, obs)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from stable_baselines3.common import policies, torch_layers
@@ -39,16 +39,18 @@ class Detour:
 
 
 def hooks_in(module: nn.Module) -> str | None:
-    return "it has hooks, which pruning also adds, or a forward of its own" if is_intercepted(module) else None
+    if "forward" in vars(module):
+        return "its forward is set on the instance, as torch.jit and torch.compile do"
+    return "it has hooks, which pruning also adds" if is_intercepted(module) else None
 
 
 class Detours:
     """
     :param modules: By their names, parents first.
-    :param unsteady: The names of those that are not worth recording, since what they read keeps changing.
+    :param unsteady: By their names, why some are not to be recorded, although they may be pure.
     """
 
-    def __init__(self, modules: dict[str, nn.Module], unsteady: Collection[str]) -> None:
+    def __init__(self, modules: dict[str, nn.Module], unsteady: Mapping[str, str]) -> None:
         self.obstacle: str | None = None
         """Why no plan can be made at all."""
         self.always_read = Watch()
@@ -77,16 +79,16 @@ class Detours:
             else:
                 self.obstacle = f"{detour.name} cannot run apart from the rest, and {detour.obstacle}"
         is_core = isinstance(module, Core)
-        if (obstacle := hooks_in(module) or _unknown_class(cls)) is not None:
+        if (obstacle := _unknown_class(cls) or hooks_in(module)) is not None:
             for method in ("unroll", "initial_state") if is_core else (_CALL,):
                 self._found[module, method] = Detour(module, method, name, obstacle)
         elif is_core and not set(module.modules()).isdisjoint(each.module for each in self):
             # If anything in a core must run in torch, all of it does, or each step would be an island.
-            self._found.setdefault((module, "unroll"), Detour(module, "unroll", name))
+            self._found.setdefault((module, "unroll"), Detour(module, "unroll", name, self._unsteady.get(name)))
 
     def _prove(self, detour: Detour, code: Any) -> None:
         if detour.name in self._unsteady:
-            detour.obstacle = "a value that it reads keeps changing"
+            detour.obstacle = self._unsteady[detour.name]
             return
         try:
             detour.watch = prove(code, detour.module)

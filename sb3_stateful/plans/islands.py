@@ -1,9 +1,11 @@
 """Code that runs in torch in the middle of a plan, forward and backward, exactly as often as it would without one.
 
 An island gets copies of its arguments, and its results are copied into the plan's memory. So whatever it keeps or
-changes is its own.
+changes is its own. It may keep a tensor for a later island, such as a term for ``extra_loss``. So each backward pass
+keeps its graph, and adds to the gradients of all earlier islands' arguments, whose turns are still to come.
 """
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Sequence
@@ -18,8 +20,9 @@ from torch import Tensor
 from sb3_stateful.kernels.cpu.programs import Bound
 from sb3_stateful.kernels.tape import Call
 from sb3_stateful.plans.gradients import Gradients, gradients_of
-from sb3_stateful.plans.memory import UnrecordableError, array_of
+from sb3_stateful.plans.memory import UnrecordableError, array_of, needs_usual_layout
 from sb3_stateful.plans.trees import map_leaves
+from sb3_stateful.plans.whole_graph import NoWholeGraph
 
 if TYPE_CHECKING:
     from sb3_stateful.plans.recorder import Recorder
@@ -43,7 +46,8 @@ class Islands:
         self.reasons: dict[str, str] = {}
         """Why each is one."""
         self.anchor = torch.zeros((), requires_grad=True)
-        """Every island depends on this, so asking for its gradient runs all their backward passes."""
+        """Each island depends on the last and the first on this, so its gradient runs their backward passes in turn."""
+        self._token = self.anchor
         self.seconds = seconds
         self._weights = list(weights)
         self._reaches_all = reaches_all
@@ -59,46 +63,52 @@ class Islands:
     ) -> Any:
         """Call ``function`` while a plan is recorded."""
         tensors: list[Tensor] = []
-        held: list[Held] = []
+        roots: set[_Island] = set()
 
         def placeholder(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
                 tensors.append(leaf)
                 return _Argument(recorder.memory.alias(leaf), leaf.requires_grad)
             if isinstance(leaf, Held):
-                held.append(leaf)
+                roots.add(leaf.kept.island.root)
                 return leaf.kept
             return leaf
 
         arguments = _map_arguments(placeholder, (args, kwargs))
-        if len(roots := {each.kept.island.root for each in held}) > 1:
-            raise UnrecordableError(f"{name} takes objects from several parts that run in torch")
-        island = _Island(self, name, function, arguments, next(iter(roots), None))
+        root = roots.pop() if function in (getattr, _call_method) and len(roots) == 1 else None
+        island = _Island(self, name, function, arguments, root)
         self._islands.append(island)
         self.reasons.setdefault(name, reason)
         began = perf_counter()
         with recorder.paused():
             result = island.call()
         self.seconds[name] += perf_counter() - began
-        token, *outputs = _Crossing.apply(recorder, island, held[0].token if held else self.anchor, *tensors)
+        token, *outputs = _Crossing.apply(recorder, island, self._token, *tensors)
+        self._token = token if token.requires_grad else self._token
         remaining = iter(outputs)
         places = iter(range(len(island.objects)))
 
         def crossed(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
                 return next(remaining)
-            return leaf if isinstance(leaf, _PLAIN) else Held(recorder, _Kept(island, next(places)), token)
+            return leaf if isinstance(leaf, _PLAIN) else Held(recorder, _Kept(island, next(places)))
 
         return map_leaves(crossed, result)
 
-    def propagate(self, results: list[Tensor], d_results: list[Tensor], leaves: list[Tensor]) -> None:
+    def leaves_up_to(self, last: "_Island") -> list[Tensor]:
+        """The arguments that get gradients, of that island and of those before it."""
+        islands = self._islands[: self._islands.index(last) + 1]
+        return [leaf for island in islands for leaf in island.leaves if leaf.requires_grad]
+
+    def propagate(self, island: "_Island", results: Sequence[Tensor], d_results: Sequence[Tensor]) -> None:
         """An island's backward pass. What it gives the plan's weights is kept apart from their ``grad``."""
         weights = self._weights
         before = [weight.grad for weight in weights]
         try:
             for weight in weights:
                 weight.grad = None
-            torch.autograd.backward(results, d_results, inputs=None if self._reaches_all else [*leaves, *weights])
+            inputs = None if self._reaches_all else [*self.leaves_up_to(island), *weights]
+            torch.autograd.backward(results, d_results, retain_graph=True, inputs=inputs)
             pairs = zip(self._found, (weight.grad for weight in weights), strict=True)
             self._found = [new if old is None else old if new is None else old + new for old, new in pairs]
         finally:
@@ -146,10 +156,9 @@ class _Kept:
 class Held:
     """Stands for an object that an island gave, such as a distribution. Whatever is asked of it is an island too."""
 
-    def __init__(self, recorder: "Recorder", kept: _Kept, token: Tensor) -> None:
+    def __init__(self, recorder: "Recorder", kept: _Kept) -> None:
         self._recorder = recorder
         self.kept = kept
-        self.token = token
 
     def __getattr__(self, name: str) -> Any:
         island = self.kept.island
@@ -177,7 +186,7 @@ def _map_arguments(function: Callable[[Any], Any], arguments: Any) -> Any:
 
 
 class _Island:
-    """:param root: If it takes an object that an island gave, the first of those. The two share a graph."""
+    """:param root: If it asks something of an object that an island gave, the first of those. They share a graph."""
 
     def __init__(
         self, owner: Islands, name: str, function: Callable[..., Any], arguments: Any, root: "_Island | None"
@@ -195,6 +204,7 @@ class _Island:
 
     def clear(self) -> None:
         self.leaves: list[Tensor] = []
+        self._copies: list[Tensor] = []
         self.results: list[Tensor] = []
         self.objects: list[Any] = []
         self._pending: list[tuple[Tensor, Tensor]] = []
@@ -202,7 +212,9 @@ class _Island:
     def call(self) -> Any:
         with torch.set_grad_enabled(self._has_graph):
             args, kwargs = _map_arguments(self._given, self._arguments)
-            result = self._function(*args, **kwargs)
+            leaves = self.owner.leaves_up_to(self) if self._has_graph else []
+            with NoWholeGraph(self.name, leaves, self._copies) if leaves else contextlib.nullcontext():
+                result = self._function(*args, **kwargs)
         form = map_leaves(self._taken, result)
         if self._form is None:  # A scalar is a term of a loss, which may be a constant at first.
             self._form = [form]
@@ -216,7 +228,8 @@ class _Island:
     def _given(self, leaf: Any) -> Any:
         if type(leaf) is _Argument:
             self.leaves.append(own := leaf.memory.detach().requires_grad_() if leaf.needs_gradient else leaf.memory)
-            return own.clone()
+            self._copies.append(own.clone())
+            return self._copies[-1]
         return leaf.current() if type(leaf) is _Kept else leaf
 
     def _taken(self, leaf: Any) -> Any:
@@ -230,7 +243,12 @@ class _Island:
 
     def forward(self, outputs: list[Tensor]) -> None:
         began = perf_counter()
-        self.call()
+        try:
+            self.call()
+        except RuntimeError as error:
+            if needs_usual_layout(error):  # The recorded code answers this error by trying again.
+                raise ChangedResultError from error
+            raise
         self.write(outputs)
         self.owner.seconds[self.name] += perf_counter() - began
 
@@ -248,8 +266,7 @@ class _Island:
             gradients = gradients_of(self.results, self.leaves, d_outputs)
         else:
             if self._pending:
-                results, d_results = map(list, zip(*self._pending, strict=True))
-                self.owner.propagate(results, d_results, [leaf for leaf in self.leaves if leaf.requires_grad])
+                self.owner.propagate(self, *zip(*self._pending, strict=True))
             gradients = [leaf.grad for leaf in self.leaves]
         for target, gradient in zip(d_inputs, gradients, strict=True):
             if target is not None:
@@ -283,7 +300,10 @@ class _Crossing(torch.autograd.Function):
         with recorder.paused():
             d_inputs = [memory.like(leaf, is_contiguous=True) if leaf.requires_grad else None for leaf in island.leaves]
             given, wanted = ([x if x is None else memory.alias(x) for x in each] for each in (d_outputs, d_inputs))
-            island.backward(given, wanted)
+            try:
+                island.backward(given, wanted)
+            except RuntimeError as error:  # A reentrant checkpoint, for one, refuses to run inside autograd.grad.
+                raise UnrecordableError(f"the backward pass of {island.name} cannot run apart: {error}") from None
         _note(recorder, island, functools.partial(island.backward, given, wanted), wanted)
         return None, None, None, *d_inputs
 

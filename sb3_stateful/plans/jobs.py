@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,30 @@ if TYPE_CHECKING:
 
 _MOST_WASTED = 8  # Recording takes as long as some dozens of calls, so a policy that keeps changing stays in torch.
 _RECORDING = threading.RLock()  # While a plan is recorded, the modules that hold a user's code have detours.
+
+
+class _Version(NamedTuple):
+    """A plan, or else why there is none, for as long as the guard finds no change."""
+
+    guard: Guard
+    plan: Plan | None
+    obstacle: str | None
+    proofs: list[tuple[str, Guard, list[tuple[Any, str, Any]]]]
+    """For each part of a user's that was recorded: its name, its own guard, and the entries that it read."""
+
+    @classmethod
+    def of(cls, plan: Plan | None, obstacle: str | None, modules: dict[str, nn.Module], detours: Detours) -> Self:
+        recorded = set() if plan is None else plan.recorded
+        watch = Watch.of(modules.values(), detours.unopened(recorded))
+        watch.include(detours.always_read)
+        proofs = []
+        for detour in recorded:
+            watch.include(detour.watch)
+            entries = [(table, key, table.get(key)) for table, key in detour.watch.entries]
+            proofs.append((detour.name, detour.watch.guard(), entries))
+        if plan is not None:
+            watch.tensors = plan.read_among(watch.tensors)
+        return cls(watch.guard(), plan, obstacle, proofs)
 
 
 class Job:
@@ -43,11 +67,9 @@ class Job:
         self._modules = modules
         self._weights = weights
         self._reaches_all = reaches_all
-        self._guard: Guard | None = None
-        self._proofs: list[tuple[str, Guard]] = []
+        self._current: _Version | None = None
+        self._previous: _Version | None = None  # A hook that comes and goes needs no new recording each time.
         self._changed: set[str] = set()
-        self._plan: Plan | None = None
-        self._obstacle: str | None = None
         self._n_wasted = 0
         self._is_running = False
 
@@ -63,54 +85,69 @@ class Job:
             return None
         self._is_running = True
         try:
-            if self._guard is None or self._guard.has_changed() or not self._replayed(inputs, write):
+            if (version := self._replayed(inputs, write)) is None:
                 with _RECORDING:
-                    self._record(function, inputs)
+                    version = self._record(function, inputs)
         finally:
             self._is_running = False
-        self._planner.obstacles[self._name] = self._obstacle
-        return self._plan
+        self._planner.obstacles[self._name] = version.obstacle
+        return version.plan
 
     def is_stale(self) -> bool:
-        """Whether its plan only holds on to weights that have been replaced."""
-        return self._guard is not None and bool(self._guard.has_changed())
+        """Whether its plan may only be holding on to weights that have been replaced."""
+        return self._current is not None and bool(self._current.guard.has_changed())
 
-    def _replayed(self, inputs: Any, write: Callable[[Plan, Any], None]) -> bool:
-        if (plan := self._plan) is not None:
+    def _replayed(self, inputs: Any, write: Callable[[Plan, Any], None]) -> _Version | None:
+        if (version := self._current) is None or version.guard.has_changed():
+            if (version := self._previous) is None or version.guard.has_changed():
+                return None
+            self._current, self._previous = version, self._current
+        if (plan := version.plan) is not None:
             write(plan, inputs)
             if plan.islands:
                 plan.islands.clear()
             try:
                 plan.replay()
             except ChangedResultError:
-                return False
+                self._current = None
+                self._n_wasted += 1
+                return None
+            except UnrecordableError as error:
+                version = self._current = version._replace(plan=None, obstacle=str(error))
             self._n_wasted = 0
-        return True
+        return version
 
-    def _record(self, function: Callable[..., Any], inputs: Any) -> None:
-        planner = self._planner
-        changed = {name for name, guard in self._proofs if guard.has_changed()}
-        planner.unsteady |= changed & self._changed
-        self._changed |= changed
-        self._n_wasted += self._plan is not None
-        self._guard = self._plan = None
-        self._proofs = []
+    def _record(self, function: Callable[..., Any], inputs: Any) -> _Version:
+        if (last := self._current) is not None:
+            self._n_wasted += last.plan is not None
+            self._note_changes(last)
+        self._current, self._previous = None, last
         modules = self._modules()
-        self._obstacle = self._general_obstacle(modules["policy"])
+        detours = Detours(modules, self._planner.unsteady)
+        plan, obstacle = self._plan(function, inputs, modules["policy"], detours)
+        self._current = _Version.of(plan, obstacle, modules, detours)
         if self._n_wasted >= _MOST_WASTED:
-            self._guard = Guard()
-            return
-        detours = Detours(modules, planner.unsteady)
-        self._obstacle = self._obstacle or detours.obstacle
-        islands = Islands(self._weights, self._reaches_all, planner.seconds)
+            self._current = self._current._replace(guard=Guard())
+        return self._current
+
+    def _note_changes(self, version: _Version) -> None:
+        changed = {name: values for name, guard, values in version.proofs if guard.has_changed()}
+        for name in changed.keys() & self._changed:
+            culprits = [key for table, key, value in changed[name] if table.get(key) is not value]
+            self._planner.unsteady[name] = f"{culprits[0] if culprits else 'a list or a closure'} keeps changing"
+        self._changed |= changed.keys()
+
+    def _plan(self, function: Any, inputs: Any, policy: nn.Module, detours: Detours) -> tuple[Plan | None, str | None]:
+        """A plan, or else why there is none."""
+        if (obstacle := self._general_obstacle(policy) or detours.obstacle) is not None:
+            return None, obstacle
+        islands = Islands(self._weights, self._reaches_all, self._planner.seconds)
         try:
-            if self._obstacle is None:
-                self._plan = Plan(lambda *args: function(islands, *args), inputs, detours, islands)
+            return Plan(lambda *args: function(islands, *args), inputs, detours, islands), None
         except UnrecordableError as error:
-            self._obstacle = str(error)
+            return None, str(error)
         finally:
-            planner.reasons |= islands.reasons
-        self._watch(modules, detours)
+            self._planner.reasons |= islands.reasons
 
     def _general_obstacle(self, policy: nn.Module) -> str | None:
         if self._n_wasted >= _MOST_WASTED:
@@ -118,15 +155,3 @@ class Job:
         if backend_for(next(policy.parameters())) != "cpu":
             return "plans need float32 weights on the CPU, and numba's compiler"
         return None
-
-    def _watch(self, modules: dict[str, nn.Module], detours: Detours) -> None:
-        plan = self._plan
-        recorded = set() if plan is None else plan.recorded
-        watch = Watch.of(modules.values(), detours.unopened(recorded))
-        watch.include(detours.always_read)
-        for detour in recorded:
-            watch.include(detour.watch)
-            self._proofs.append((detour.name, detour.watch.guard()))
-        if plan is not None:
-            watch.tensors = plan.read_among(watch.tensors)
-        self._guard = watch.guard()

@@ -22,6 +22,11 @@ class UnrecordableError(BaseException):
     """The code does something that a list of calls cannot repeat. No ``except Exception`` of a user's may hide this."""
 
 
+def needs_usual_layout(error: Exception) -> bool:
+    """Whether it is that of a ``view``, which works only on some orders of memory."""
+    return "view size is not compatible" in str(error)
+
+
 def array_of(tensor: Tensor) -> np.ndarray:
     try:
         return tensor.detach().numpy()

@@ -48,8 +48,8 @@ class Planner:
         """The time of each part that has run in torch within a plan."""
         self.reasons: dict[str, str] = {}
         """Why each of those did."""
-        self.unsteady: set[str] = set()
-        """The parts of a user's that are no longer recorded, since what they read keeps changing."""
+        self.unsteady: dict[str, str] = {}
+        """The parts of a user's that may be pure but are no longer recorded, each with the reason."""
         self._jobs: dict[Any, Job] = {}
         self._graphs: dict[Any, tuple[Any, Graph]] = {}
 

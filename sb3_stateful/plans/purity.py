@@ -1,11 +1,13 @@
 """Proving that a user's method depends on nothing but its tensors, and on values that a guard can watch.
 
 Its bytecode is read, and that of every function that it can reach. It may call torch's operations, a few of Python's
-builtins and its own submodules, and it may read numbers, tensors and plain containers. Anything else fails the proof.
-What only shows when it runs, such as a branch on a tensor's value, the recorder catches.
+builtins and its own submodules, and it may read numbers, tensors, containers and settings. Anything else fails the
+proof. What only shows when it runs, such as a branch on a tensor's value, the recorder catches.
 """
 
+import argparse
 import builtins
+import dataclasses
 import dis
 import enum
 import functools
@@ -50,6 +52,10 @@ _EFFECTS = {
     **dict.fromkeys(("IMPORT_NAME", "LOAD_BUILD_CLASS", "MATCH_CLASS"), "imports, defines or matches a class"),
 }
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_OF_DATACLASSES = {
+    f"__{name}__" for name in ("init", "post_init", "repr", "eq", "hash", "setattr", "delattr", "replace")
+}
+_MISSING = object()
 
 
 class ImpureError(Exception):
@@ -92,7 +98,7 @@ def _instructions(code: types.CodeType) -> list[dis.Instruction]:
 
 
 class _Proof:
-    """Any attribute name in the code may be asked of any module that it can reach, so each such pair is looked at."""
+    """Any attribute name in the code may be asked of any module or settings in its reach, so each pair is tried."""
 
     def __init__(self, owner: nn.Module) -> None:
         self.watch = Watch()
@@ -101,7 +107,7 @@ class _Proof:
         self.stores_items = False
         self._owner = owner
         self._inside = {*owner.modules(), *owner.parameters()}
-        self._modules: list[nn.Module] = []
+        self._holders: list[Any] = []
         self._seen: dict[int, Any] = {}
         self.admit(owner, "self")
 
@@ -113,6 +119,9 @@ class _Proof:
             self.watch.tensors.append(value)
         elif isinstance(value, nn.Module) and value in self._inside:
             self._admit_module(value)
+        elif _is_settings(value):
+            self.watch.typed.append(value)
+            self._holders.append(value)
         elif type(value) in (tuple, list, dict, torch.Size):
             self._admit_container(value, name)
         elif isinstance(value, property | staticmethod):
@@ -125,7 +134,7 @@ class _Proof:
     def _admit_module(self, module: nn.Module) -> None:
         if any(map(is_foreign, (type(module).__getattr__, type(module).__getattribute__))):
             raise ImpureError(f"{type(module).__name__} makes up its attributes")
-        self._modules.append(module)
+        self._holders.append(module)
         if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict):
             for name, child in module.named_children():
                 self.admit(child, name)
@@ -159,9 +168,13 @@ class _Proof:
             self.stores_items |= is_augmented or kind in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
 
     def _admit_chain(self, value: Any, name: str, following: Iterator[dis.Instruction]) -> None:
-        """A name, with any attributes that lead through Python's modules, as in ``torch.nn.functional.relu``."""
-        while isinstance(value, types.ModuleType) and (attribute := next(following)).opname in _ATTRIBUTES:
-            value = self._looked_up(vars(value), attribute.argval, object())
+        """A name, with any attributes that lead through modules and classes, as in ``torch.nn.functional.relu``."""
+        while isinstance(value, types.ModuleType) or (isinstance(value, type) and is_foreign(value)):
+            if (attribute := next(following)).opname not in _ATTRIBUTES:
+                break
+            tables = map(class_dict, value.__mro__[:-1]) if isinstance(value, type) else [vars(value)]
+            found = (self._looked_up(table, attribute.argval, _MISSING) for table in tables)
+            value = next((each for each in found if each is not _MISSING), _MISSING)
             name += f".{attribute.argval}"
         self.admit(value, name)
 
@@ -170,25 +183,33 @@ class _Proof:
         return table.get(name, default)
 
     def follow_attributes(self) -> None:
-        done: set[tuple[nn.Module, str]] = set()
-        while pairs := [
-            (each, name) for each in self._modules for name in sorted(self.names) if (each, name) not in done
-        ]:
-            done.update(pairs)
-            for module, name in pairs:
-                self._follow(module, name)
+        done: set[tuple[int, str]] = set()
+        while pairs := [(x, name) for x in self._holders for name in sorted(self.names) if (id(x), name) not in done]:
+            for holder, name in pairs:
+                done.add((id(holder), name))
+                self._follow(holder, name)
 
-    def _follow(self, module: nn.Module, name: str) -> None:
-        for table in (vars(module), module._parameters, module._buffers, module._modules):
+    def _follow(self, holder: Any, name: str) -> None:
+        own = vars(holder)
+        self._looked_up(own, name)  # It may yet come to hide a class's.
+        for table in (own, *(own.get(each, ()) for each in ("_parameters", "_buffers", "_modules"))):
             if name in table:
                 self.admit(self._looked_up(table, name), name)
-        for cls in type(module).__mro__:
+        for cls in type(holder).__mro__:
             if name in vars(cls):
                 self._looked_up(class_dict(cls), name)
                 value = getattr(cls, name)
                 is_known = name in _METHODS or isinstance(value, property)
                 if is_foreign(value) or not is_known:
                     self.admit(value, name)
+
+
+def _is_settings(value: Any) -> bool:
+    """Whether it is a namespace or a dataclass, and runs no code but through its attributes."""
+    if not dataclasses.is_dataclass(type(value)):
+        return type(value) in (types.SimpleNamespace, argparse.Namespace)
+    special = {name for cls in type(value).__mro__[:-1] for name, each in vars(cls).items() if callable(each)}
+    return hasattr(value, "__dict__") and all(name in _OF_DATACLASSES for name in special if name.startswith("__"))
 
 
 def _is_pure_library_code(value: Any) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from sb3_stateful.kernels.cpu.programs import program
@@ -26,6 +26,10 @@ from sb3_stateful.plans.torch_calls import changed_by, draws, torch_call
 from sb3_stateful.plans.trees import map_tensors, tensors_in
 
 _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+
+
+class _NeedsIslandError(UnrecordableError):
+    """Code that is being attempted has called a part that must run in torch. It holds that part's name, and why."""
 
 
 class Recorder(TorchDispatchMode):
@@ -102,15 +106,17 @@ class Recorder(TorchDispatchMode):
 
     def island(self, name: str, reason: str, function: Callable[..., Any], args: Any, kwargs: Any = None) -> Any:
         if self.is_attempt:
-            raise UnrecordableError(f"{name} runs in torch, since {reason}")
+            raise _NeedsIslandError(name, reason)
         return self._islands.enter(self, name, reason, function, args, kwargs or {})
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Inside ``with``, code runs as it will in a replay."""
         token = tape.set(None)
+        is_refusing = isinstance(_get_current_function_mode(), _NoReading)  # In a backward pass, it is already off.
+        reading = _pop_mode_temporarily() if is_refusing else contextlib.nullcontext()
         try:
-            with self._detours.lifted(), _disable_current_modes(), torch._C.DisableTorchFunction():
+            with self._detours.lifted(), _disable_current_modes(), reading:
                 yield
         finally:
             tape.reset(token)
@@ -125,8 +131,13 @@ class Recorder(TorchDispatchMode):
         if reason is None:
             try:
                 return self._attempt(detour, lambda: direct(*args, **kwargs))
-            except (UnrecordableError, Exception) as error:  # If torch has this error too, it raises it again.
+            except _NeedsIslandError as error:
+                name, reason = error.args
+                reason = reason if name == detour.name else f"of {name}: {reason}"
+            except UnrecordableError as error:
                 reason = str(error)
+            except Exception as error:  # If that is a real error, the island raises it again.
+                reason = f"recording it raised a {type(error).__name__}"
         return self.island(detour.name, reason, detour.call, args, kwargs)
 
     def _attempt(self, detour: Detour, function: Callable[[], Any]) -> Any:
@@ -160,9 +171,12 @@ class Recorder(TorchDispatchMode):
     def _require_repeatable(self, operation: OpOverload, name: str, args: Any, changed: list[Tensor]) -> None:
         has_fixed_shape = name == "index" and all(each.dtype is torch.int64 for each in tensors_in(args[1]))
         if READS_VALUES.intersection(operation.tags) and not has_fixed_shape:
-            raise UnrecordableError(f"it reads a tensor's values, with {name}")
+            how = "as an if, item() or a distribution's validate_args does" if "scalar" in name else f"with {name}"
+            raise UnrecordableError(f"it reads a tensor's values, {how}")
         if self.is_attempt and draws(operation):
             raise UnrecordableError(f"it draws random numbers, with {name}")
+        if self.is_attempt and any(each.is_complex() for each in tensors_in(args)):
+            raise UnrecordableError("it has complex numbers, whose gradients NumPy cannot view")
         if "batch_norm" in name:  # Its schema does not say that it changes its statistics.
             raise UnrecordableError(f"it keeps statistics, with {name}")
         for tensor in changed:

@@ -37,7 +37,7 @@ class Watch:
     entries: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
     sized: list[Any] = dataclasses.field(default_factory=list)
     containers: list[Any] = dataclasses.field(default_factory=list)
-    typed: list[nn.Module] = dataclasses.field(default_factory=list)
+    typed: list[Any] = dataclasses.field(default_factory=list)
     tensors: list[Tensor] = dataclasses.field(default_factory=list)
 
     def guard(self) -> "Guard":

@@ -8,7 +8,7 @@ from sb3_stateful.plans.plan import Plan
 
 
 def plan_of(function, inputs):
-    return Plan(function, inputs, Detours({}, ()), Islands((), False, collections.defaultdict(float)))
+    return Plan(function, inputs, Detours({}, {}), Islands((), False, collections.defaultdict(float)))
 
 
 def replayed(plan, *inputs):

@@ -3,6 +3,7 @@
 import io
 import random
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -10,10 +11,13 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from torch import nn
+from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 from sb3_stateful import MADDPG, MAPPO, StatefulDQN, StatefulPPO, StatefulSAC
 from sb3_stateful.cores import Core
 from sb3_stateful.diagnostics import speed_report
+from sb3_stateful.plans import jobs
 from sb3_stateful.plans.purity import ImpureError, prove
 from tests.algorithms import ALGORITHMS, SHORT_WINDOW, each_algorithm, noise_for
 from tests.grids import in_turns
@@ -36,6 +40,7 @@ CASES = {
     "core": ("RecurrentPolicy", {"core": users.Leaky}, None),
     "spiking core": ("RecurrentPolicy", {"core": users.Spiking}, None),
     "counting core": ("RecurrentPolicy", {"core": users.CountingCore}, "core"),
+    "complex core": ("RecurrentPolicy", {"core": users.Turning}, "core"),
     "core after an island": ("RecurrentPolicy", {"core": users.Leaky, EXTRACTOR: users.Counting}, "extractor"),
     "empty subclasses": (users.Empty, {"core": users.EmptyGRU, "activation_fn": type("Act", (nn.Tanh,), {})}, None),
     "unroll": (users.Halved, {"core": users.Leaky}, None),
@@ -143,6 +148,98 @@ def test_hooks_see_what_they_would_in_torch_and_may_keep_it():
     assert_close(seen(lambda model: model), seen(in_torch))
 
 
+def kept_from(layer):
+    return lambda model, kept: layer(model.policy).register_forward_hook(lambda _, __, output: kept.update(x=output))
+
+
+def first_layer(policy):
+    return policy.mlp_extractor.policy_net[0]
+
+
+def add_a_skip(model, kept):
+    kept_from(first_layer)(model, kept)
+    model.policy.action_net.register_forward_pre_hook(lambda _, inputs: inputs[0] + kept["x"])
+
+
+def keep_and_cut(model, kept):
+    first_layer(model.policy).register_forward_hook(lambda _, __, output: kept.update(x=output) or output.detach())
+
+
+def prune_a_layer(model, kept):
+    prune.l1_unstructured(first_layer(model.policy), "weight", 0.3)
+
+
+def gradient_norm(model, output, _):
+    trained = model.policy.optimizer.param_groups[0]["params"]
+    gradients = torch.autograd.grad(output.features.square().sum(), trained, retain_graph=True, allow_unused=True)
+    return output.features.mean() * sum(each.norm() for each in gradients if each is not None)
+
+
+def penalty(model, output, kept):
+    return kept["x"].square().mean()
+
+
+# What is done to the model, its extra loss, and whether the update stays compiled
+ENTANGLED = {
+    "a layer's output": (kept_from(first_layer), penalty, True),
+    "an activation": (kept_from(lambda policy: policy.mlp_extractor.policy_net[1]), penalty, True),
+    "an output that is cut off": (keep_and_cut, penalty, True),
+    "a skip": (add_a_skip, lambda *_: None, True),
+    "a pruned weight": (prune_a_layer, lambda model, *_: first_layer(model.policy).weight.abs().sum(), True),
+    "a gradient's norm": (lambda *_: None, gradient_norm, False),
+    "a hook on features": (
+        lambda *_: None,
+        lambda _, output, __: output.features.register_hook(torch.neg) and None,
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "case"), [(each, case) for case in ENTANGLED for each in (StatefulPPO, StatefulSAC)]
+)
+def test_tensors_that_pass_between_a_users_parts_carry_their_gradients(algorithm, case, monkeypatch):
+    change, extra_loss, stays_compiled = ENTANGLED[case]
+
+    class Entangled(algorithm):
+        def extra_loss(self, batch, output):
+            return extra_loss(self, output, self.kept)
+
+    def trained(route):
+        model = route(build(Entangled, env=make_vec_env(noise_for(algorithm), 2)))
+        model.kept = {}
+        change(model, model.kept)
+        return model.learn(48)
+
+    monkeypatch.setitem(ALGORITHMS, Entangled, ALGORITHMS[algorithm])
+    ours = trained(lambda model: model)
+    assert_close(weights(ours), weights(trained(in_torch)), 2e-5)
+    assert speed_report(ours).compiled["update"] == stays_compiled
+
+
+def test_a_reentrant_checkpoint_trains_as_in_torch():
+    class Checkpointed(users.Plain):
+        def forward(self, observations):
+            return checkpoint(self.other, super().forward(observations), use_reentrant=True)
+
+    def trained(route):
+        with warnings.catch_warnings(action="ignore"):
+            return weights(route(build(StatefulPPO, options={EXTRACTOR: Checkpointed})).learn(32))
+
+    assert_close(trained(lambda model: model), trained(in_torch), 2e-5)
+
+
+def test_a_hook_that_comes_and_goes_is_recorded_once(monkeypatch):
+    recordings = []
+    monkeypatch.setattr(jobs, "Plan", lambda *args, real=jobs.Plan: recordings.append(1) or real(*args))
+    model = build(StatefulPPO)
+    for _ in range(4):
+        with model.policy.action_net.register_forward_hook(lambda *_: CALLS.update(["hook"])):
+            model.predict(np.ones(3))
+        model.predict(np.ones(3))
+    assert len(recordings) == 2
+
+
 def test_a_hook_may_call_predict():
     def hook(*_):
         if not CALLS["inside"]:
@@ -159,11 +256,18 @@ def test_a_hook_may_call_predict():
         np.testing.assert_allclose([model.predict(np.ones(3), None, [True])[1][0], inner.pop()], expected, atol=1e-6)
 
 
+def resize(sizes):
+    sizes[0] = sizes[0] % 5 + 1
+    sizes[1] = 6 - sizes[0]
+
+
 CHANGES = {
     "a global": lambda model, value: vars(users).update(SCALE=value),
     "a function": lambda model, value: vars(users).update(_scaled=lambda x: x * value),
     "an attribute": lambda model, value: setattr(model.policy.features_extractor, "gain", value),
-    "a list": lambda model, value: model.policy.features_extractor.sizes.reverse(),
+    "a setting": lambda model, value: setattr(model.policy.features_extractor.settings, "offset", value),
+    "a class's constant": lambda model, value: setattr(users.Settings, "FACTOR", value),
+    "a list": lambda model, value: resize(model.policy.features_extractor.sizes),
 }
 
 
@@ -174,6 +278,7 @@ def test_a_recorded_module_follows_what_a_callback_changes_and_leaves_the_plan_i
 ):
     def make():
         monkeypatch.setattr(users, "SCALE", 1.0)
+        monkeypatch.setattr(users.Settings, "FACTOR", 1.0)
         monkeypatch.setattr(users, "_scaled", original)
         return build(StatefulPPO, options={EXTRACTOR: users.Plain})
 

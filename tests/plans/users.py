@@ -1,6 +1,7 @@
 """Modules such as users write. Those that keep count in `CALLS`, or in another way, cannot be recorded."""
 
 import collections
+import dataclasses
 import math
 
 import torch
@@ -16,6 +17,12 @@ CALLS = collections.Counter()
 SCALE = 1.0
 
 
+@dataclasses.dataclass
+class Settings:
+    offset: float = 0.0
+    FACTOR = 1.0
+
+
 class Plain(BaseFeaturesExtractor):
     def __init__(self, space):
         super().__init__(space, 6)
@@ -23,10 +30,12 @@ class Plain(BaseFeaturesExtractor):
         self.other = nn.Linear(6, 6)
         self.sizes = [2, 4]
         self.gain = 1.0
+        self.settings = Settings()
 
     def forward(self, observations):
         first, second = self.net(observations.flatten(1)).split(self.sizes, 1)
-        return _scaled(torch.cat([second, nn.functional.gelu(first)], 1)) * self.gain
+        features = _scaled(torch.cat([second, nn.functional.gelu(first)], 1))
+        return features * self.gain * Settings.FACTOR + self.settings.offset
 
 
 def _scaled(x):
@@ -95,6 +104,12 @@ class Spiking(Leaky):
         output, state = super().step(x, state)
         soft = output.sigmoid()
         return self.spikes((output > 1).float() + (soft - soft.detach())), state
+
+
+class Turning(Leaky):
+    def step(self, x, state):
+        output, state = super().step(x, state)
+        return (torch.polar(output.exp(), output) * torch.complex(self.rate, self.first)).real, state
 
 
 class CountingCore(Leaky):

@@ -52,3 +52,16 @@ def test_a_shared_cnn_sees_a_batch_once_in_each_loss(algorithm, n_passes):
         policy.features_extractor.register_forward_hook(lambda *_, index=index: passes.append(index))
     model.train(1)
     assert (passes.count(0), passes.count(1)) == (n_passes, 1)
+
+
+def test_a_view_that_is_first_reached_late_in_training_gets_the_usual_layout():
+    class Late(Small):
+        n_calls = 0
+
+        def forward(self, images):
+            self.n_calls += 1
+            return Viewing.forward(self, images) if self.n_calls > 12 else super().forward(images)
+
+    env = noise_for(StatefulPPO, spaces.Box(0, 255, (3, 8, 7), np.uint8))
+    model = tiny(StatefulPPO, env, policy_kwargs={"features_extractor_class": Late}).learn(48)
+    assert model.policy.features_extractor.n_calls > 30 and model.logger.name_to_value["train/replay_error"] < 1e-5
