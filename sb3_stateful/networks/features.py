@@ -165,7 +165,10 @@ def preprocess(obs: Any, space: spaces.Space, normalize_images: bool) -> Any:
     if isinstance(space, spaces.MultiDiscrete):
         axes = zip(obs.unbind(1), space.start.tolist(), space.nvec.tolist(), strict=True)
         return torch.cat([_one_hot(*axis) for axis in axes], 1)
-    return obs.to(torch.float32, copy=True).div_(255) if normalize_images and is_image_space(space) else obs
+    if not (normalize_images and is_image_space(space)):
+        return obs
+    is_one_pass = obs.dtype is torch.uint8 and not torch.compiler.is_compiling()
+    return (obs if is_one_pass else obs.float()) / 255
 
 
 def _one_hot(choices: Tensor, start: int, size: int) -> Tensor:

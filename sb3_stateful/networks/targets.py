@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from sb3_stateful.kernels.backend import backend_for
+
 
 class Target(nn.Module):
     """A frozen copy of a whole policy, so that whatever its class overrides holds for targets too.
@@ -19,6 +21,7 @@ class Target(nn.Module):
     def __init__(self, policy: nn.Module, shared: Iterable[object]) -> None:
         super().__init__()
         self.policy = copy.deepcopy(policy, {id(part): part for part in shared})
+        self._kernel: Any = None
         self._sources = list(policy.modules())
         pairs = [pair for pair in zip(self._sources, self.policy.modules(), strict=True) if pair[0] is not pair[1]]
         self._weights = [(*pair, name) for pair in pairs for name, _ in pair[1].named_parameters(recurse=False)]
@@ -39,13 +42,33 @@ class Target(nn.Module):
         """It stays in evaluation mode."""
         return self
 
-    @torch.no_grad()
     def move(self, tau: float) -> None:
         """As in SB3, batch norm's running statistics are copied rather than averaged."""
-        targets = [_weight(target, name) for _, target, name in self._weights]
-        torch._foreach_lerp_(targets, [_weight(source, name) for source, _, name in self._weights], tau)
+        if self._kernel is None or self._kernel.guard.has_changed():
+            self._kernel = self._bound_kernel()
+        if self._kernel is not None:
+            self._kernel(tau)
+        else:
+            with torch.no_grad():
+                torch._foreach_lerp_(*self._targets_and_sources(), tau)
         for source, target, name in self._statistics:
             getattr(target, name).copy_(getattr(source, name))
+
+    def _targets_and_sources(self) -> tuple[list[Any], list[Any]]:
+        targets = [_weight(target, name) for _, target, name in self._weights]
+        return targets, [_weight(source, name) for source, _, name in self._weights]
+
+    def _bound_kernel(self) -> Any:
+        """``None`` unless every weight is a parameter that the CPU's kernels take, and has its target's shape."""
+        entries = [(module._parameters, name) for *pair, name in self._weights for module in pair]
+        if not all(name in table and backend_for(table[name]) == "cpu" for table, name in entries):
+            return None
+        targets, sources = self._targets_and_sources()
+        if [each.shape for each in targets] != [each.shape for each in sources]:
+            return None
+        from sb3_stateful.kernels.cpu.polyak import Polyak  # Importing the package must load no compiler.
+
+        return Polyak(targets, sources, entries)
 
 
 def _weight(module: nn.Module, name: str) -> Any:

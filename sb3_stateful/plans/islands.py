@@ -140,6 +140,21 @@ class _Argument:
     def __init__(self, memory: Tensor, needs_gradient: bool) -> None:
         self.memory = memory
         self.needs_gradient = needs_gradient
+        self._large: Tensor | None = None
+
+    def copy_of(self, leaf: Tensor) -> Tensor:
+        """New memory for a batch of images costs twice as much as filling it, so that serves until someone keeps it."""
+        if self.needs_gradient or leaf.nbytes < 2**20:
+            return leaf.clone()
+        if self._large is None or _n_users(self._large) > self._n_own_users:
+            with torch.inference_mode(False):
+                self._large = torch.empty_like(leaf)
+            self._n_own_users = _n_users(self._large)
+        return self._large.copy_(leaf).detach()
+
+
+def _n_users(tensor: Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
 class _Kept:
@@ -228,7 +243,7 @@ class _Island:
     def _given(self, leaf: Any) -> Any:
         if type(leaf) is _Argument:
             self.leaves.append(own := leaf.memory.detach().requires_grad_() if leaf.needs_gradient else leaf.memory)
-            self._copies.append(own.clone())
+            self._copies.append(leaf.copy_of(own))
             return self._copies[-1]
         return leaf.current() if type(leaf) is _Kept else leaf
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from sb3_stateful.kernels.cpu import indexing
 from sb3_stateful.kernels.cpu.codegen import BOOL, FLOAT, Value
-from sb3_stateful.kernels.cpu.formulas import exp, log, maximum, minimum, sigmoid, tanh
+from sb3_stateful.kernels.cpu.formulas import exp, lerp, log, maximum, minimum, sigmoid, tanh
 from sb3_stateful.kernels.cpu.jit import empty
 from sb3_stateful.kernels.cpu.linear import MOST_WORK, TILES_BEAT_BLAS
 from sb3_stateful.kernels.cpu.loops import MAX, SUM, Formula, copied, folded, mapped, same
@@ -105,7 +105,7 @@ _FORMULAS: dict[str, Formula] = {
     "log": log,
     "where": Value.where,
     "masked_fill": lambda x, mask, value: mask.where(value, x),
-    "lerp": lambda a, b, share: (share.apply("fabs") < 0.5).where(a + share * (b - a), b - (b - a) * (1 - share)),
+    "lerp": lerp,
     "relu": lambda x: (x < 0).where(0, x),
     "threshold_backward": lambda d_y, x, threshold: (x <= threshold).where(0, d_y),
     "leaky_relu": lambda x, slope=0.01: (x > 0).where(x, x * slope),

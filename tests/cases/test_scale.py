@@ -5,6 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from sb3_stateful import MAPPO, StatefulDQN, StatefulPPO
+from sb3_stateful.diagnostics import speed_report
 from tests.cases.tasks import crowd, small
 from tests.envs import Noise
 
@@ -53,3 +54,16 @@ def test_a_rollout_that_its_agents_make_too_large_is_refused():
     small(MAPPO, crowd([0] * 2), n_steps=10_000)
     with pytest.raises(ValueError, match=r"a rollout would need .* Lower n_steps"):
         small(MAPPO, crowd([0] * 20), n_steps=10_000)
+
+
+def test_ten_thousand_masked_actions_stay_compiled_in_the_memory_of_a_few_results():
+    class Shelves(Noise):
+        def action_masks(self):
+            return np.arange(10_000) % 3 == self.t % 3
+
+    env = Shelves(action_space=spaces.Discrete(10_000))
+    model = StatefulPPO("MlpPolicy", env, n_steps=512, batch_size=512, n_epochs=2, ent_coef=0.01).learn(512)
+    assert speed_report(model).compiled == {"acting": True, "update": True}
+    assert model.logger.name_to_value["train/replay_error"] < 1e-5
+    sizes = [job._current.plan.memory.n_bytes for job in model.policy.planner._jobs.values()]
+    assert max(sizes) < 9 * 4 * 512 * 10_000

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
+from torch.nn.utils import prune
 
 from sb3_stateful import MADDPG, StatefulDQN
 from tests.envs import Noise
@@ -22,3 +24,20 @@ def test_attention_sees_as_far_as_replay_trains_it_or_warns():
     assert model.agent_actor("agent").initial_state(1)[0].shape == (1, 8)
     with pytest.warns(UserWarning, match="never trained"):
         MADDPG("RecurrentPolicy", Noise(), policy_kwargs={"core": "attention"})
+
+
+def test_a_target_follows_its_source_through_replacement_and_pruning():
+    policy = StatefulDQN("MlpPolicy", Noise()).policy
+    source = policy.action_net
+    target = policy.target.policy.action_net
+    changes = [
+        lambda: source.weight.data.normal_(),
+        lambda: setattr(source.weight, "data", torch.randn_like(source.weight)),
+        lambda: setattr(source, "weight", torch.nn.Parameter(torch.randn(64, 3).T)),
+        lambda: prune.l1_unstructured(source, "weight", 0.5),
+    ]
+    for change, tau in zip(changes, (1.0, 0.25, 0.75, 0.5), strict=True):
+        change()
+        expected = (1 - tau) * target.weight + tau * source.weight.detach()
+        policy.target.move(tau)
+        torch.testing.assert_close(target.weight, expected)

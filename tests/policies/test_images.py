@@ -54,6 +54,18 @@ def test_a_shared_cnn_sees_a_batch_once_in_each_loss(algorithm, n_passes):
     assert (passes.count(0), passes.count(1)) == (n_passes, 1)
 
 
+def test_large_batches_that_a_hook_keeps_stay_as_they_were():
+    env = noise_for(StatefulPPO, spaces.Box(0, 255, (3, 8, 7), np.uint8))
+    policy = tiny(StatefulPPO, env, policy_kwargs={"features_extractor_class": Small}).policy
+    batches = np.random.randint(256, size=(5, 2000, 3, 8, 7), dtype=np.uint8)
+    kept = []
+    policy.features_extractor.register_forward_pre_hook(lambda _, inputs: kept.append(inputs[0].numpy()))
+    for index, batch in enumerate(batches):
+        policy.predict(batch, None, np.ones(len(batch)))
+        kept[index] = None if index in (0, 2) else kept[index]
+    np.testing.assert_allclose([kept[1], kept[3], kept[4]], batches[[1, 3, 4]] / 255, atol=1e-7)
+
+
 def test_a_view_that_is_first_reached_late_in_training_gets_the_usual_layout():
     class Late(Small):
         n_calls = 0

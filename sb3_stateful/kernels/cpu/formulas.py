@@ -26,6 +26,11 @@ def minimum(a: Value, b: Value) -> Value:
     return ((a < b) | (a != a)).where(a, b)
 
 
+def lerp(start: Value, end: Value, share: Value) -> Value:
+    """From the nearer end, as in torch, so that a share of 1 gives ``end`` exactly."""
+    return (share.apply("fabs") < 0.5).where(start + share * (end - start), end - (end - start) * (1 - share))
+
+
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """:param coefficients: From that of the highest power to the constant."""
     return functools.reduce(lambda total, each: total * x + each, coefficients[1:], x.like(coefficients[0]))
