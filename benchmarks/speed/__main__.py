@@ -12,6 +12,7 @@ import platform
 import tempfile
 
 import torch
+from llvmlite import binding
 
 from benchmarks.speed import cores, scaling, training, users
 from benchmarks.speed.timing import Bench
@@ -40,6 +41,10 @@ SECTIONS = {
 }
 
 
+def _processor() -> str:
+    return f"{platform.machine()} ({binding.get_host_cpu_name()})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", help=f"any of {list(SECTIONS)}; by default, all")
@@ -53,7 +58,7 @@ def main() -> None:
         torch.set_num_threads(args.threads)
 
     bench = Bench(torch.device(args.device), args.rounds)
-    hardware = torch.cuda.get_device_name(bench.device) if bench.device.type == "cuda" else platform.machine()
+    hardware = torch.cuda.get_device_name(bench.device) if bench.device.type == "cuda" else _processor()
     print(f"{hardware}, {torch.get_num_threads()} thread(s), torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as os.environ["NUMBA_CACHE_DIR"]:  # empty, so that compiling is seen
         training.compile_time(bench)

@@ -84,7 +84,7 @@ class WorkerVecEnv(VecEnv):
 
     def _send(self, command: str, arguments: Sequence[Sequence[Any]]) -> None:
         if not self._stop.alive:
-            raise WorkerError("The workers have ended, after close() or an error. Give the model new envs.")
+            raise WorkerError("The workers have ended, by close(), an error or Ctrl-C. Give the model new envs.")
         self._receive()  # Ctrl-C may have left some answers unread.
         self._has_masks = False
         with self._all_or_nothing():

@@ -60,7 +60,7 @@ class Target(nn.Module):
 
     def _bound_kernel(self) -> Any:
         """``None`` unless every weight is a parameter that the CPU's kernels take, and has its target's shape."""
-        entries = [(module._parameters, name) for *pair, name in self._weights for module in pair]
+        entries: list[Any] = [(module._parameters, name) for *pair, name in self._weights for module in pair]
         if not all(name in table and backend_for(table[name]) == "cpu" for table, name in entries):
             return None
         targets, sources = self._targets_and_sources()

@@ -141,6 +141,7 @@ class _Argument:
         self.memory = memory
         self.needs_gradient = needs_gradient
         self._large: Tensor | None = None
+        self._n_own_users = 0
 
     def copy_of(self, leaf: Tensor) -> Tensor:
         """New memory for a batch of images costs twice as much as filling it, so that serves until someone keeps it."""

@@ -33,7 +33,7 @@ def test_a_target_follows_its_source_through_replacement_and_pruning():
     changes = [
         lambda: source.weight.data.normal_(),
         lambda: setattr(source.weight, "data", torch.randn_like(source.weight)),
-        lambda: setattr(source, "weight", torch.nn.Parameter(torch.randn(64, 3).T)),
+        lambda: setattr(source, "weight", torch.nn.Parameter(torch.randn(3, 64))),
         lambda: prune.l1_unstructured(source, "weight", 0.5),
     ]
     for change, tau in zip(changes, (1.0, 0.25, 0.75, 0.5), strict=True):
