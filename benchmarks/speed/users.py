@@ -49,20 +49,22 @@ def own_core(bench: Bench) -> None:
 
 
 def callbacks(bench: Bench) -> None:
-    """The runs are short and many, since the difference is smaller than a machine's drift. A first rollout, which
-    records the plans and would hide the callback's share, is left off the clock.
+    """The runs are short, many and next to each other, since the difference is smaller than a machine's drift.
+
+    A first rollout, which records the plans and would hide the callback's share, is left off the clock.
     """
-
-    def seconds(algorithm: Any, has_callback: bool, seed: int) -> float:
-        model = algorithm("MlpPolicy", "CartPole-v1", seed=seed, device=bench.device).learn(1)
-        with tempfile.TemporaryDirectory() as folder:
-            callback = CheckpointCallback(10**9, folder) if has_callback else None
-            return bench.seconds(partial(model.learn, STEPS // 2, callback))
-
-    print_header("MlpPolicy on CartPole, 4,096 steps", "Ours, idle CheckpointCallback", "Ours, none", "PPO, the same")
-    candidates = [(StatefulPPO, True), (StatefulPPO, False), (PPO, True)]
-    rounds = [[seconds(*each, seed) for each in candidates] for seed in range(3 * bench.rounds + 1)]
-    print_ratios("One env", rounds[1:], "s")
+    ours, theirs = (
+        each("MlpPolicy", "CartPole-v1", seed=0, device=bench.device).learn(1) for each in (StatefulPPO, PPO)
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        idle = CheckpointCallback(10**9, folder)
+        print_header("MlpPolicy on CartPole, 2,048 steps", "Ours, idle CheckpointCallback", "The other")
+        for label, other, n_rounds in [
+            ("Ours with none", partial(ours.learn, 2048), 15 * bench.rounds),
+            ("PPO with the same", partial(theirs.learn, 2048, idle), bench.rounds),
+        ]:
+            jobs = partial(ours.learn, 2048, idle), other
+            print_ratios(label, [list(map(bench.seconds, jobs)) for _ in range(n_rounds)], "s")
 
 
 def images(bench: Bench) -> None:

@@ -1,9 +1,10 @@
 """The loop of rollouts and updates, and the one that steps the envs: for every algorithm and every kind of env."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from operator import attrgetter
 from time import perf_counter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
@@ -16,7 +17,8 @@ from sb3_stateful.training.collector import Step
 from sb3_stateful.training.on_device import Shown
 
 
-class Moment(NamedTuple):
+@dataclass(slots=True)
+class Moment:
     """The step that a callback is told of."""
 
     n_steps: int

@@ -1,10 +1,10 @@
 """What a callback finds in its ``locals``."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-Getters = Mapping[str, Callable[..., Any]]
+Getters = dict[str, Callable[..., Any]]
 
 
 class Locals(dict[str, Any]):
@@ -15,7 +15,7 @@ class Locals(dict[str, Any]):
 
     def show(self, getters: Getters, *sources: Any) -> None:
         """From now on, each name of ``getters`` has the value that its getter gives for ``sources``."""
-        self._getters = dict(getters)
+        self._getters = getters.copy()
         self._sources = sources
 
     def _compute(self, *names: str) -> None:
