@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import callbacks, evaluation
@@ -41,7 +42,7 @@ def evaluate_policy(
 ) -> tuple[float, float] | tuple[list[float], list[int]]:
     """SB3's ``evaluate_policy``, with its arguments and results, which also passes on the env's action masks.
 
-    :param env: A Gymnasium env or vector env, a VecEnv or a PettingZoo game. Unless it has statistics of its own,
+    :param env: A Gymnasium env, its id, a vector env or a PettingZoo game. Unless it has statistics of its own,
         those that the model was trained under are applied. None move. A model that learns from it resets it next.
     :param use_masking: Whether to find and apply masks, as ``learn`` does.
     """
@@ -55,9 +56,17 @@ def evaluate_policy(
         if callback is not None and ONLY_RESET not in locals_["info"]:
             callback(locals_ | {"model": model}, globals_)
 
-    with as_in_training(model, as_vec_env(env)) as played:
+    with _opened(env, options["render"]) as opened, as_in_training(model, opened) as played:
         player = _Player(model, played, flag("use_masking", use_masking))
         return evaluation.evaluate_policy(player, played, callback=after_step, **options)
+
+
+def _opened(env: Any, render: bool) -> contextlib.AbstractContextManager[VecEnv]:
+    """An env that is made from its id is closed again, since no one else could."""
+    if not isinstance(env, str):
+        return contextlib.nullcontext(as_vec_env(env))
+    made = gym.make(env, render_mode="human") if render else env
+    return contextlib.closing(as_vec_env(made, monitor=True))
 
 
 def evaluate_agents(

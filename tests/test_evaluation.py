@@ -1,6 +1,7 @@
 from functools import partial
 
 import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import PPO
 from stable_baselines3.common import callbacks, evaluation
@@ -16,6 +17,18 @@ from tests.training import small_model
 def test_signatures_extend_sb3s():
     assert option_names(evaluate_policy) == [*option_names(evaluation.evaluate_policy), "use_masking"]
     assert EvalCallback(Noise(), None, None, 7).n_eval_episodes == 7
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("render", "mode"), [(False, "rgb_array"), (True, "human")])
+def test_an_env_is_made_from_its_id_and_closed_again(render, mode, monkeypatch):
+    closed = []
+    monkeypatch.setattr(CartPoleEnv, "render", lambda self: None)
+    monkeypatch.setattr(CartPoleEnv, "close", lambda self: closed.append(self.render_mode))
+    model = small_model(make_vec_env("CartPole-v1"))
+    returns, lengths = evaluate_policy(model, "CartPole-v1", 3, render=render, return_episode_rewards=True)
+    assert len(returns) == 3 and returns == lengths
+    assert closed == [mode]
 
 
 def test_without_masks_it_gives_sb3s_results():

@@ -16,7 +16,7 @@ import torch
 from gymnasium import spaces
 
 from sb3_stateful import StatefulDQN, StatefulPPO
-from sb3_stateful.envs.batched import copies_of
+from sb3_stateful.envs.copies import copies_of
 from sb3_stateful.envs.workers import WorkerError
 from tests.cases.tasks import LastStepPays
 from tests.envs import Noise, Recall

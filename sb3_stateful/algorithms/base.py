@@ -23,7 +23,8 @@ from sb3_stateful._values import Steps, Whole, flag, rule
 from sb3_stateful.algorithms import files, loop, playing
 from sb3_stateful.algorithms.config import Option
 from sb3_stateful.algorithms.policy_classes import ALIASES, class_named, our_class, our_options, refuse_overrides
-from sb3_stateful.envs.batched import as_vec_env, copies_of
+from sb3_stateful.envs.batched import as_vec_env
+from sb3_stateful.envs.copies import copies_of
 from sb3_stateful.envs.games import Game
 from sb3_stateful.envs.normalization import UNKNOWN, KeptFinite, Statistics
 from sb3_stateful.envs.team import Agent

@@ -16,7 +16,8 @@ from sb3_stateful.algorithms.on_policy import OnPolicy, OnPolicyConfig
 from sb3_stateful.algorithms.policy_classes import class_named
 from sb3_stateful.algorithms.recommended import N_ENVS, recommended_settings
 from sb3_stateful.cores import Core
-from sb3_stateful.envs.batched import as_vec_env, copies_of, not_for_games, with_channels_first
+from sb3_stateful.envs.batched import as_vec_env, not_for_games, with_channels_first
+from sb3_stateful.envs.copies import copies_of
 from sb3_stateful.envs.games import Game
 from sb3_stateful.policies.adding_memory import carry_over, options_with_memory
 from sb3_stateful.policies.recurrent import RecurrentPolicy
@@ -62,22 +63,36 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
 
     @classmethod
     def recommended(
-        cls, policy: str | type[BasePolicy], env: Any, n_envs: int | None = None, n_workers: int = 0, **overrides: Any
+        cls,
+        policy: str | type[BasePolicy],
+        env: Any,
+        n_envs: int | None = None,
+        n_workers: int = 0,
+        *,
+        env_kwargs: dict[str, Any] | None = None,
+        wrapper_class: Any = None,
+        vec_env_cls: Any = None,
+        **overrides: Any,
     ) -> Self:
         """A model with settings that learn most small tasks. With ``verbose=1``, it prints them.
 
         They follow from the policy, its core, the spaces and the number of envs. The learning rate falls to 0 over
-        each call of ``learn``.
+        each call of ``learn``. A number that you give for it stays constant.
 
         :param policy: As in the constructor.
         :param env: An env's id or a function that makes one, or a vector env.
         :param n_envs: How many are made, which by default is 16.
         :param n_workers: The number of processes that step them, several each. With 0, this process does.
+        :param env_kwargs: For ``gym.make``, or for the function.
+        :param wrapper_class: A class or a function that wraps each env. As in ``make_vec_env``, it goes outside the
+            ``Monitor``, so the log shows the env's own rewards and episodes.
+        :param vec_env_cls: A class such as ``SubprocVecEnv``, in place of ``n_workers``.
         :param overrides: The constructor's arguments. Each replaces only what it names, and so does each entry of
-            ``policy_kwargs``, at any depth.
+            ``policy_kwargs``, at any depth. ``batch_size`` and ``bptt_steps`` follow ``n_steps`` unless they are given.
         """
-        reject_unknown("recommended", overrides, {"n_envs", "n_workers", *option_names(cls), *PPOConfig.model_fields})
-        env = copies_of(env, n_envs, N_ENVS, n_workers)
+        known = {*option_names(cls.recommended), *option_names(cls), *PPOConfig.model_fields}
+        reject_unknown("recommended", overrides, known)
+        env = copies_of(env, n_envs, N_ENVS, n_workers, env_kwargs, wrapper_class, vec_env_cls)
         named = class_named(policy, cls.policy_aliases)
         settings = recommended_settings(named, env.action_space, env.num_envs, overrides)
         model = cls(policy, env, **settings)

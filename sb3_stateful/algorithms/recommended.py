@@ -16,6 +16,7 @@ from sb3_stateful.policies.spiking import SpikingPolicy
 
 N_ENVS = 16
 _LEAST_STEPS = 32
+_LEAST_BATCH = 32
 _FEW_ACTIONS = 8
 
 Settings = dict[str, Any]
@@ -30,10 +31,12 @@ def recommended_settings(policy: type, action_space: spaces.Space, n_envs: int, 
     rollout, n_minibatches = (4096, 16) if is_box else (1024, 4)
     bptt_steps = rule(Count, optional=True)("bptt_steps", overrides.get("bptt_steps"))
     n_steps = max(rollout // n_envs, _LEAST_STEPS, bptt_steps or 0)
+    n_steps = positive_int("n_steps", overrides.get("n_steps", n_steps))
+    n_rows = n_steps * n_envs
     settings: Settings = {
         "learning_rate": _falling(2e-3),
         "n_steps": n_steps,
-        "batch_size": n_steps * n_envs // n_minibatches,
+        "batch_size": max(n_rows // n_minibatches, min(n_rows, _LEAST_BATCH)),
         "n_epochs": 6,
         "gamma": 0.98,
         "gae_lambda": 0.9,

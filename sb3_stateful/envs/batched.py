@@ -1,19 +1,16 @@
 """Turning what a user hands in as an env into a VecEnv, or saying why that cannot be done."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
-import gymnasium as gym
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
-from stable_baselines3.common.env_util import is_wrapped, make_vec_env
+from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
-from sb3_stateful._values import Natural, is_none, positive_int, rule
 from sb3_stateful.envs.gymnasium_vector import GymnasiumVecEnv
 from sb3_stateful.envs.multi_agent import MultiAgentEnv, is_game
 from sb3_stateful.envs.nested import VecUnnested, unnested_env
@@ -26,8 +23,9 @@ from sb3_stateful.envs.workers import WorkerVecEnv
 def as_vec_env(env: Any, monitor: bool = False) -> VecEnv:
     """A VecEnv of a Gymnasium env, its id, a vector env or a PettingZoo game. Nested observations become flat Dicts.
 
-    :param monitor: Whether a Gymnasium env gets a ``Monitor``. A game always does.
+    :param monitor: Whether a Gymnasium env gets a ``Monitor``. A game always does, and so does an env made from its id.
     """
+    monitor = monitor or isinstance(env, str)
     env = maybe_make_env(env, 0)
     if isinstance(env, VectorEnv):
         env = GymnasiumVecEnv.of(env)
@@ -47,33 +45,6 @@ def as_vec_env(env: Any, monitor: bool = False) -> VecEnv:
 def with_channels_first(env: VecEnv) -> VecEnv:
     """As SB3 wraps an env whose images have their channels last."""
     return BaseAlgorithm._wrap_env(env)
-
-
-def copies_of(env: Any, n_envs: Any, by_default: int, n_workers: Any = 0) -> VecEnv:
-    """Several copies of an env that is given as an id or as a function. One that is already made stays as many."""
-    n_envs = None if is_none(n_envs) else positive_int("n_envs", n_envs)
-    n_workers = rule(Natural, optional=True)("n_workers", n_workers)
-    if isinstance(env, str) or callable(env):
-        n_envs = n_envs or by_default
-        if (n_workers or 0) > n_envs:
-            raise ValueError(f"n_workers is {n_workers}, but there are only {n_envs} envs. Lower it, or raise n_envs.")
-        recipe = env if isinstance(env, str) else partial(_made_by, env)
-        kind: Any = partial(WorkerVecEnv, n_workers=n_workers) if n_workers else DummyVecEnv
-        return make_vec_env(recipe, n_envs, wrapper_class=unnested_env, vec_env_cls=kind)
-    if n_workers:
-        raise ValueError("The n_workers make their own envs, but env is already made. Give its id or a function.")
-    if (env := as_vec_env(env, monitor=True)).num_envs != (n_envs or env.num_envs):
-        raise ValueError(f"n_envs is {n_envs}, but env is {env.num_envs} already made. Give its id or a function.")
-    return env
-
-
-def _made_by(make: Callable[[], Any]) -> gym.Env:
-    if is_game(env := make()):
-        raise not_for_games(type(env).__name__)
-    if not isinstance(env, gym.Env):
-        raise TypeError(f"env must make one Gymnasium env, but it gave {env!r}.")
-    check_observation_space(unnested(env.observation_space))
-    return env
 
 
 def not_for_games(name: str) -> ValueError:

@@ -22,18 +22,30 @@ def n_choices(space: Any) -> Any:
     return space.n if isinstance(space, spaces.Discrete) else space.nvec
 
 
+def _is_fixed_mission(space: Any) -> bool:
+    """Whether it is a MiniGrid mission that has one wording. BabyAI's subclass claims that of missions which vary."""
+    return type(space).__name__ == "MissionSpace" and all(len(words) == 1 for words in space.ordered_placeholders or ())
+
+
 def is_nested(space: spaces.Space) -> bool:
-    return any(isinstance(part, spaces.Tuple | spaces.Dict) for part in parts_of(space).values())
+    """Whether :func:`unnested` changes it."""
+    return any(
+        isinstance(part, spaces.Tuple | spaces.Dict) or (key is not None and _is_fixed_mission(part))
+        for key, part in parts_of(space).items()
+    )
 
 
 def unnested(space: spaces.Space) -> spaces.Space:
-    """A Tuple or a nested Dict as a Dict whose keys are paths, such as ``"observation/0"``."""
+    """A Tuple or a nested Dict as a Dict whose keys are paths, such as ``"observation/0"``.
+
+    A mission that never changes tells the agent nothing, and is left out.
+    """
 
     def leaves(part: spaces.Space, path: tuple[Any, ...]) -> Iterator[tuple[str, spaces.Space]]:
         if isinstance(part, spaces.Tuple | spaces.Dict):
             for key, child in part.items() if isinstance(part, spaces.Dict) else enumerate(part):
                 yield from leaves(child, (*path, key))
-        else:
+        elif not _is_fixed_mission(part):
             yield "/".join(map(str, path)), part
 
     return spaces.Dict(list(leaves(space, ()))) if is_nested(space) else space
@@ -85,8 +97,8 @@ def check_observation_space(space: spaces.Space) -> None:
         remedy = "wrap the env in gymnasium.wrappers.FlattenObservation"
         if key is not None and not isinstance(part, spaces.Tuple | spaces.Dict | spaces.MultiDiscrete):
             remedy = (
-                f"drop the key {key!r} with gymnasium.wrappers.FilterObservation. For MiniGrid, use "
-                "minigrid.wrappers.ImgObsWrapper or FlatObsWrapper"
+                f"drop the key {key!r} with gymnasium.wrappers.FilterObservation. For a MiniGrid mission that varies, "
+                "minigrid.wrappers.DictObservationSpaceWrapper turns its words into numbers, and ImgObsWrapper drops it"
             )
         raise ValueError(
             f"The observation space {part} is not supported. Use Box, Discrete, one-dimensional MultiDiscrete, "

@@ -4,8 +4,9 @@ import pytest
 import torch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_stateful import RecurrentPolicy, SpikingPolicy, StatefulPPO, evaluate_policy
+from sb3_stateful import PreviousActionReward, RecurrentPolicy, SpikingPolicy, StatefulPPO, evaluate_policy
 from sb3_stateful.cores import AttentionCore, GRUCore
 from tests.envs import Noise, Recall
 from tests.mappo.games import HiddenCue
@@ -18,7 +19,10 @@ from tests.training import assert_close, weights
         ("CartPole-v1", {}, (16, 64, 256)),
         (Recall, {"n_envs": "4"}, (4, 256, 256)),
         (Recall, {"n_envs": np.int64(128)}, (128, 32, 1024)),
-        (Recall, {"n_envs": "None", "n_steps": 32}, (16, 32, 256)),
+        (Recall, {"n_envs": "None", "n_steps": 32}, (16, 32, 128)),
+        (Recall, {"n_steps": "512"}, (16, 512, 2048)),
+        (Recall, {"n_steps": 512, "batch_size": 128}, (16, 512, 128)),
+        (Recall, {"n_envs": 2, "n_steps": 4}, (2, 4, 8)),
         (Recall(), {}, (1, 1024, 256)),
         (make_vec_env(Recall, 2), {"n_envs": 2}, (2, 512, 256)),
         (gym.make_vec("CartPole-v1", 8), {}, (8, 128, 256)),
@@ -34,6 +38,15 @@ def test_the_sizes_follow_the_number_of_envs(env, overrides, sizes):
     ("env", "overrides", "message"),
     [
         (Recall(), {"n_envs": 4}, "already made"),
+        (Recall(), {"env_kwargs": {"delay": 2}}, "env_kwargs .* already made"),
+        (Recall(), {"wrapper_class": PreviousActionReward}, "wrapper_class .* already made"),
+        (Recall(), {"vec_env_cls": DummyVecEnv}, "vec_env_cls .* already made"),
+        (Recall, {"vec_env_cls": DummyVecEnv, "n_workers": 2}, "only one of them"),
+        (Recall, {"wrapper_class": [PreviousActionReward]}, "wrapper_class must be a class"),
+        (Recall, {"wrapper_class": lambda env: None}, "wrapper_class must make one"),
+        (Recall, {"env_kwargs": 3}, "env_kwargs"),
+        (Recall, {"env_kwarg": {}}, "mean 'env_kwargs'"),
+        (Recall, {"n_steps": 0}, "n_steps"),
         (Recall, {"n_envs": 0}, "n_envs"),
         (HiddenCue, {}, "Use MAPPO"),
         (lambda: make_vec_env(Recall, 2), {}, "must make one Gymnasium env"),
@@ -93,6 +106,23 @@ def test_the_printed_call_trains_the_same_model(policy, env_id, capsys):
     model.learn(64)
     names = {each.__name__: each for each in (StatefulPPO, SpikingPolicy, LinearSchedule)}
     assert_close(weights(eval(call, names | {"env": make_vec_env(env_id, 2)}).learn(64)), weights(model))
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", lambda g: gym.make("Pendulum-v1", g=g)])
+def test_envs_are_made_with_the_given_arguments_wrapper_and_class(env):
+    class Mine(DummyVecEnv):
+        pass
+
+    making = {"env_kwargs": {"g": 3.0}, "wrapper_class": PreviousActionReward, "vec_env_cls": Mine}
+    made = StatefulPPO.recommended("MlpPolicy", env, n_envs=2, n_steps=4, **making).learn(8).get_env()
+    assert type(made) is Mine
+    assert made.get_attr("g") == [3.0, 3.0]
+    assert made.env_is_wrapped(PreviousActionReward) == [True, True]
+
+
+def test_a_number_for_the_learning_rate_stays_constant():
+    model = StatefulPPO.recommended("MlpPolicy", Recall, n_envs=2, n_steps=4, learning_rate=1e-4).learn(32)
+    assert model.logger.name_to_value["train/learning_rate"] == 1e-4
 
 
 def test_a_longer_bptt_steps_gets_a_rollout_that_holds_it():
