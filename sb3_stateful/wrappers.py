@@ -114,6 +114,6 @@ def _with_parts(wrapper: gym.Wrapper, obs: Any, added: dict[str, Any]) -> dict[s
     parts = {**(obs if isinstance(obs, Mapping) else {"observation": obs}), **added}
     return (
         parts
-        if parts.keys() >= parts_of(wrapper.observation_space).keys()
+        if parts.keys() == parts_of(wrapper.observation_space).keys()
         else by_path(parts, wrapper.observation_space)
     )

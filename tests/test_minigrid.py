@@ -47,6 +47,7 @@ def test_a_mission_that_varies_is_refused_with_the_name_of_a_wrapper_that_keeps_
     assert "mission" in model.learn(16).observation_space.spaces
 
 
+@pytest.mark.filterwarnings("ignore:.*out of date")
 def test_no_mission_that_is_left_out_varies():
     envs = [gym.make(name) for name in gym.registry if name.startswith("MiniGrid-") and "WFC" not in name]
     without = [env for env in envs if "mission" not in unnested(env.observation_space).spaces]

@@ -1,5 +1,7 @@
 """Envs in worker processes give what they give in this one, and no failure leaves a process behind."""
 
+import dataclasses
+import importlib
 import multiprocessing
 import os
 import signal
@@ -17,7 +19,7 @@ from gymnasium import spaces
 
 from sb3_stateful import StatefulDQN, StatefulPPO
 from sb3_stateful.envs.copies import copies_of
-from sb3_stateful.envs.workers import WorkerError
+from sb3_stateful.envs.workers import WorkerError, WorkerVecEnv
 from tests.cases.tasks import LastStepPays
 from tests.envs import Noise, Recall
 from tests.training import weights
@@ -95,6 +97,23 @@ def test_training_equals_that_in_one_process_and_an_env_that_raises_ends_every_w
     assert "in step" in str(caught.value.__cause__) and not any(each.is_alive() for each in workers_of(ours))
     with pytest.raises(WorkerError, match="have ended"):
         ours.learn(40)
+
+
+class Limit(Noise):
+    def __init__(self, other):
+        super().__init__()
+        self.steps = other.spec.max_episode_steps
+
+
+def test_an_id_means_in_a_worker_what_it_does_here_and_is_registered_quietly(monkeypatch, capfd):
+    name = "MiniGrid-DoorKey-5x5-v0"
+    importlib.import_module("minigrid")
+    for each in (name, "CartPole-v1"):
+        monkeypatch.setitem(gym.registry, each, dataclasses.replace(gym.spec(each), max_episode_steps=3))
+    env = WorkerVecEnv([lambda each=each: Limit(gym.make(each)) for each in (name, name, "CartPole-v1")], 1)
+    assert env.get_attr("steps") == [3, 3, 3]
+    env.close()
+    assert "Overriding" not in capfd.readouterr().err
 
 
 def test_a_time_limit_brings_its_final_mask_and_a_worker_that_is_killed_is_named():

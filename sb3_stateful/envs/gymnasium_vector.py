@@ -63,7 +63,7 @@ class GymnasiumVecEnv(VecEnv):
         self._episodes.restart()
         self.resets_next[:] = False
         self.reset_infos = self._by_env(info)
-        self._last = tree_map(np.array, observations), list(self.reset_infos)
+        self._last = _as_arrays(observations), list(self.reset_infos)
         return self._last[0]
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -72,7 +72,7 @@ class GymnasiumVecEnv(VecEnv):
     def step_wait(self) -> Any:
         actions = self._actions if self.device is None else torch.tensor(self._actions, device=self.device)
         observations, rewards, terminated, truncated, info = self._on_host(self.vector_env.step(actions))
-        observations = tree_map(np.array, observations)
+        observations = _as_arrays(observations)
         infos = self._by_env(info)
         rewards = np.array(rewards, np.float32)
         ended = np.logical_or(terminated, truncated)
@@ -133,7 +133,7 @@ class GymnasiumVecEnv(VecEnv):
     def _reset_some(self, ended: np.ndarray, observations: Any) -> Any:
         mask = ended.copy() if self.device is None else torch.tensor(ended, device=self.device)
         fresh, info = self._on_host(self.vector_env.reset(options={"reset_mask": mask}))
-        _copy_rows(fresh, observations, ended)
+        _copy_rows(_as_arrays(fresh), observations, ended)
         for env, each in enumerate(self._by_env(info)):
             if ended[env]:
                 self.reset_infos[env] = each
@@ -214,6 +214,11 @@ def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
             stacklevel=2,
         )
     return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+
+
+def _as_arrays(batch: Any) -> Any:
+    """A copy. Gymnasium batches a text as a tuple, with one for each env."""
+    return tree_map(np.array, batch, is_leaf=lambda part: isinstance(part, tuple) and isinstance(part[0], str))
 
 
 def _row(batch: Any, env: int) -> Any:

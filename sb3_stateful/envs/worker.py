@@ -5,6 +5,9 @@ import math
 import pickle
 import signal
 import traceback
+import warnings
+from collections.abc import Callable
+from functools import partial
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any, NamedTuple
 
@@ -87,10 +90,18 @@ class _Worker:
         self._closing = closing
 
     def make(self, recipe: bytes, registry: dict[str, bytes]) -> tuple[Any, Any]:
-        env_fns = pickle.loads(recipe)  # This imports their modules, which may register envs themselves.
-        for name in registry.keys() - gym.registry.keys():
+        """Making an env imports its module, which may register ids again. The program's own meaning of each holds."""
+        warnings.filterwarnings("ignore", ".*Overriding environment")
+        specs = {}
+        for name, pickled in registry.items():
             with contextlib.suppress(Exception):
-                gym.registry.setdefault(name, pickle.loads(registry[name]))
+                specs[name] = pickle.loads(pickled)
+
+        def made_by(env_fn: Callable[[], gym.Env]) -> gym.Env:
+            gym.registry.update(specs)
+            return env_fn()
+
+        env_fns: list[Any] = [partial(made_by, env_fn) for env_fn in pickle.loads(recipe)]
         self._envs = envs = self._closing.enter_context(contextlib.closing(DummyVecEnv(env_fns)))
         self._closing.enter_context(quickened(envs))
         return envs.observation_space, envs.action_space
