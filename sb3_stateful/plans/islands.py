@@ -2,7 +2,7 @@
 
 An island gets copies of its arguments, and its results are copied into the plan's memory. So whatever it keeps or
 changes is its own. It may keep a tensor for a later island, such as a term for ``extra_loss``. So each backward pass
-keeps its graph, and adds to the gradients of all earlier islands' arguments, whose turns are still to come.
+but the last keeps its graph, and adds to the gradients of earlier islands' arguments, whose turns are to come.
 """
 
 import contextlib
@@ -108,7 +108,9 @@ class Islands:
             for weight in weights:
                 weight.grad = None
             inputs = None if self._reaches_all else [*self.leaves_up_to(island), *weights]
-            torch.autograd.backward(results, d_results, retain_graph=True, inputs=inputs)
+            earlier = self._islands[: self._islands.index(island)]
+            may_be_shared = any(each._has_graph for each in earlier)
+            torch.autograd.backward(results, d_results, retain_graph=may_be_shared, inputs=inputs)
             pairs = zip(self._found, (weight.grad for weight in weights), strict=True)
             self._found = [new if old is None else old if new is None else old + new for old, new in pairs]
         finally:

@@ -10,6 +10,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
@@ -215,6 +216,24 @@ def test_tensors_that_pass_between_a_users_parts_carry_their_gradients(algorithm
     ours = trained(lambda model: model)
     assert_close(weights(ours), weights(trained(in_torch)), 2e-5)
     assert speed_report(ours).compiled["update"] == stays_compiled
+
+
+def test_a_graph_that_an_extractor_keeps_is_freed_by_its_update_as_in_torch():
+    kept = []
+
+    class Keeping(FlattenExtractor):
+        def __init__(self, space):
+            super().__init__(space)
+            self.gain = torch.nn.Parameter(torch.ones(()))
+
+        def forward(self, observations):
+            kept.append(features := (observations * self.gain).tanh())
+            return features
+
+    options = {"features_extractor_class": Keeping}
+    StatefulPPO("MlpPolicy", "CartPole-v1", n_steps=16, batch_size=8, n_epochs=2, policy_kwargs=options).learn(16)
+    with pytest.raises(RuntimeError, match="a second time"):
+        [each for each in kept if each.requires_grad][-1].sum().backward()
 
 
 def test_a_reentrant_checkpoint_trains_as_in_torch():

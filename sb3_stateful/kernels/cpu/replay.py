@@ -76,9 +76,13 @@ def targets(columns: Any, envs: Array, rows: Array, n_steps: int, settings: Arra
     :param settings: The discount, the limit of a reward, and then what each agent's is divided by.
     """
     _, _, rewards, acting, truncated = columns
-    gamma, limit, scales = settings[0], settings[1], settings[2:]
+    gamma = settings[0]
+    limit = settings[1]
+    scales = settings[2:]
     _, n_rows, n_agents = acting.shape
-    returns, discounts, weights = out[0], out[1], out[2]
+    returns = out[0]
+    discounts = out[1]
+    weights = out[2]
     length, n_windows = ahead.shape
     for agent in range(n_agents):
         n_acted = 0
