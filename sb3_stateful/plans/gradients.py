@@ -1,7 +1,8 @@
 """Taking gradients in parts, in such a way that the weights end up as after one backward pass."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,15 +10,28 @@ from torch import Tensor
 Gradients = list[Tensor | None]
 
 
-def gradients_of(results: Sequence[Tensor], sources: Sequence[Tensor], d_results: Sequence[Tensor | None]) -> Gradients:
-    """``torch.autograd.grad``, where any of the three may have no gradient. The graph is kept."""
+def gradients_of(
+    results: Sequence[Tensor], sources: Sequence[Tensor], d_results: Sequence[Tensor | None], keeps_graph: bool = False
+) -> Gradients:
+    """``torch.autograd.grad``, where any of the three may have no gradient."""
     pairs = [pair for pair in zip(results, d_results, strict=True) if pair[0].requires_grad and pair[1] is not None]
     wanted = [source for source in sources if source.requires_grad]
     if not (pairs and wanted):
         return [None] * len(sources)
     outputs, d_outputs = zip(*pairs, strict=True)
-    found = iter(torch.autograd.grad(outputs, wanted, d_outputs, retain_graph=True, allow_unused=True))
+    found = iter(torch.autograd.grad(outputs, wanted, d_outputs, retain_graph=keeps_graph, allow_unused=True))
     return [next(found) if source.requires_grad else None for source in sources]
+
+
+def nodes_behind(results: Iterable[Tensor]) -> set[Any]:
+    """The operations of their graph. A leaf's node is left out, since a backward pass frees nothing there."""
+    found = set()
+    ahead = [result.grad_fn for result in results]
+    while ahead:
+        if (node := ahead.pop()) is not None and node not in found and node.next_functions:
+            found.add(node)
+            ahead += [earlier for earlier, _ in node.next_functions]
+    return found
 
 
 def laid_out_apart(gradients: Sequence[Tensor | None], weights: Sequence[Tensor]) -> Gradients:

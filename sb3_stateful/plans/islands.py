@@ -1,8 +1,8 @@
 """Code that runs in torch in the middle of a plan, forward and backward, exactly as often as it would without one.
 
 An island gets copies of its arguments, and its results are copied into the plan's memory. So whatever it keeps or
-changes is its own. It may keep a tensor for a later island, such as a term for ``extra_loss``. So each backward pass
-but the last keeps its graph, and adds to the gradients of earlier islands' arguments, whose turns are to come.
+changes is its own. It may keep a tensor for a later island, such as a term for ``extra_loss``. Its backward pass
+then adds to the gradients of that earlier island's arguments, and leaves the graph that they share for it to free.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from sb3_stateful.kernels.cpu.programs import Bound
 from sb3_stateful.kernels.tape import Call
-from sb3_stateful.plans.gradients import Gradients, gradients_of
+from sb3_stateful.plans.gradients import Gradients, gradients_of, nodes_behind
 from sb3_stateful.plans.memory import UnrecordableError, array_of, needs_usual_layout
 from sb3_stateful.plans.trees import map_leaves
 from sb3_stateful.plans.whole_graph import NoWholeGraph
@@ -108,14 +108,18 @@ class Islands:
             for weight in weights:
                 weight.grad = None
             inputs = None if self._reaches_all else [*self.leaves_up_to(island), *weights]
-            earlier = self._islands[: self._islands.index(island)]
-            may_be_shared = any(each._has_graph for each in earlier)
-            torch.autograd.backward(results, d_results, retain_graph=may_be_shared, inputs=inputs)
+            torch.autograd.backward(results, d_results, retain_graph=self._is_shared(island, results), inputs=inputs)
             pairs = zip(self._found, (weight.grad for weight in weights), strict=True)
             self._found = [new if old is None else old if new is None else old + new for old, new in pairs]
         finally:
             for weight, grad in zip(weights, before, strict=True):
                 weight.grad = grad
+
+    def _is_shared(self, island: "_Island", results: Sequence[Tensor]) -> bool:
+        """Whether an earlier island, whose turn is to come, has a part of this graph too."""
+        earlier = self._islands[: self._islands.index(island)]
+        to_come = nodes_behind(result for each in earlier for result in each.awaited())
+        return bool(to_come) and not to_come.isdisjoint(nodes_behind(results))
 
     def added_to(self, compiled: Gradients) -> Gradients:
         """The weights' whole gradients, each in the same tensor at every replay."""
@@ -227,6 +231,10 @@ class _Island:
         self.objects: list[Any] = []
         self._pending: list[tuple[Tensor, Tensor]] = []
 
+    def awaited(self) -> list[Tensor]:
+        """The results that its backward pass may start from."""
+        return [*self.results, *(result for result, _ in self._pending)]
+
     def call(self) -> Any:
         with torch.set_grad_enabled(self._has_graph):
             args, kwargs = _map_arguments(self._given, self._arguments)
@@ -281,7 +289,7 @@ class _Island:
             if d_output is not None and result.requires_grad:
                 self.root._pending.append((result, d_output.clone()))
         if self.root is not self:
-            gradients = gradients_of(self.results, self.leaves, d_outputs)
+            gradients = gradients_of(self.results, self.leaves, d_outputs, keeps_graph=True)
         else:
             if self._pending:
                 self.owner.propagate(self, *zip(*self._pending, strict=True))

@@ -230,10 +230,13 @@ def test_a_graph_that_an_extractor_keeps_is_freed_by_its_update_as_in_torch():
             kept.append(features := (observations * self.gain).tanh())
             return features
 
-    options = {"features_extractor_class": Keeping}
+    options = {"features_extractor_class": Keeping, "share_features_extractor": False}
     StatefulPPO("MlpPolicy", "CartPole-v1", n_steps=16, batch_size=8, n_epochs=2, policy_kwargs=options).learn(16)
-    with pytest.raises(RuntimeError, match="a second time"):
-        [each for each in kept if each.requires_grad][-1].sum().backward()
+    with_graphs = [each for each in kept if each.requires_grad]
+    assert len(with_graphs) == 8  # The actor's and the critic's, in four minibatches
+    for features in with_graphs:
+        with pytest.raises(RuntimeError, match="a second time"):
+            features.sum().backward()
 
 
 def test_a_reentrant_checkpoint_trains_as_in_torch():
