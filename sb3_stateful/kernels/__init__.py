@@ -3,7 +3,7 @@
 Each scan is one layer's recurrence. :mod:`.reference` defines what it computes.
 """
 
-from sb3_stateful.kernels.backend import Linear, affine, gru, linear, lstm, spiking
+from sb3_stateful.kernels.backend import Linear, affine, gru, linear, lstm, matrix, spiking
 from sb3_stateful.kernels.neuron import Neuron, NeuronState, NeuronWeights
 
-__all__ = ["Linear", "Neuron", "NeuronState", "NeuronWeights", "affine", "gru", "linear", "lstm", "spiking"]
+__all__ = ["Linear", "Neuron", "NeuronState", "NeuronWeights", "affine", "gru", "linear", "lstm", "matrix", "spiking"]

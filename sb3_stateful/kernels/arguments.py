@@ -46,6 +46,15 @@ def affine(drive: Tensor, starts: Tensor, h: Tensor, decay: Tensor, turn: Tensor
     _require("the turn", turn, (width,), drive)
 
 
+def matrix(values: Tensor, starts: Tensor, memory: Tensor, keys: Tensor, queries: Tensor, decay: Tensor) -> None:
+    n_steps, batch_size, n_values = _sequence(values, starts)
+    n_keys = keys.shape[-1]
+    _require("the memory", memory, (batch_size, n_values * n_keys), values)
+    _require("the keys", keys, (n_steps, batch_size, n_keys), values)
+    _require("the queries", queries, (n_steps, batch_size, n_keys), values)
+    _require("the decay", decay, (n_keys,), values)
+
+
 def check_parts(state: NeuronState, neuron: Neuron, alpha: object, recurrent: object, adaptation: object) -> None:
     """Raise unless ``state`` has the parts that these neurons use, and no others."""
     lacks = state.current is None, state.spikes is None, state.adaptation is None, neuron.adaptation is None

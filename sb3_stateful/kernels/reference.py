@@ -84,3 +84,21 @@ def affine(drive: Tensor, starts: Tensor, h: Tensor, decay: Tensor, turn: Tensor
             h = h + turn * before.roll(before.shape[-1] // 2, -1)
         outputs.append(h)
     return torch.stack(outputs)
+
+
+def matrix(
+    values: Tensor, starts: Tensor, memory: Tensor, keys: Tensor, queries: Tensor, decay: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Scan ``memory = decay * memory + outer(value, key)``. Return every ``memory @ query``, then the last memory.
+
+    :param values: ``[T, B, V]``
+    :param memory: ``[B, V * K]``, a matrix for each env
+    :param keys: ``[T, B, K]``, and so are ``queries``
+    :param decay: ``[K]``
+    """
+    outputs = []
+    memory = memory.unflatten(1, (-1, keys.shape[2]))
+    for value, key, query, reset in zip(values, keys, queries, _resets(starts, values), strict=True):
+        memory = decay * memory.masked_fill(reset.unsqueeze(-1), 0) + value.unsqueeze(-1) * key.unsqueeze(1)
+        outputs.append((memory * query.unsqueeze(1)).sum(-1))
+    return torch.stack(outputs), memory.flatten(1)

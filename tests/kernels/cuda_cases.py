@@ -57,6 +57,11 @@ def affine_inputs(fixed_decay=True, turn=True, steps=6, n_envs=2, width=38):
     return [drive, torch.randn(n_envs, width), decay, torch.randn(width) / 2 if turn else None]
 
 
+def matrix_inputs(steps=6, n_envs=2, width=21):
+    keys, queries = torch.randn(2, n_envs, steps, width).transpose(1, 2)
+    return [torch.randn(steps, n_envs, 5), torch.randn(n_envs, 5 * width), keys, queries, torch.rand(width)]
+
+
 def some_starts(x):
     """Env 0 goes on from its state and is reset twice in a row; the last env starts afresh."""
     starts = torch.zeros(x.shape[:2], dtype=torch.bool)

@@ -8,8 +8,10 @@ import torch
 from sb3_stateful import kernels
 from sb3_stateful.cores import GRUCore, LSTMCore, SpikingCore, check_core
 from sb3_stateful.kernels.cpu import jit, matmul
+from sb3_stateful.kernels.cuda.self_check import results_and_gradients
 from sb3_stateful.kernels.neuron import RESET_MECHANISMS, SURROGATES
 from tests.grids import covering, in_turns
+from tests.kernels import cuda_cases as cases
 from tests.training import assert_close
 
 
@@ -45,6 +47,21 @@ def test_linear_over_a_sequence_equals_torch(n_in, n_out, has_bias, use_tiles, m
     results = ((output, *torch.autograd.grad(output, sources, upstream)) for output in (ours, theirs))
     for actual, expected in zip(*results, strict=True):
         assert_close(actual, expected, 1e-5)
+
+
+@pytest.mark.parametrize("sizes", [{"steps": 1, "n_envs": 1, "width": 1}, {"width": 16}, {"n_envs": 3, "width": 37}])
+def test_the_matrix_scan_equals_the_reference_loop(sizes):
+    inputs = cases.matrix_inputs(**sizes)
+    actual = results_and_gradients(kernels.matrix, inputs, cases.some_starts(inputs[0]), cases.CPU)
+    cases.assert_equals_reference("matrix", inputs, actual)
+
+
+def test_the_matrix_scan_is_attention_without_a_softmax():
+    values, memory, keys, queries, decay = cases.matrix_inputs(n_envs=1)
+    lags = torch.arange(6)[:, None] - torch.arange(6)
+    scores = (queries * keys[:, 0] * decay ** lags[..., None]).sum(-1).tril()
+    reads, _ = kernels.matrix(values, lags[:, :1] == 0, memory, keys, queries, decay)
+    assert_close(reads[:, 0], scores @ values[:, 0], 1e-5)
 
 
 @pytest.mark.parametrize(("reset", "surrogate"), in_turns(RESET_MECHANISMS, SURROGATES))

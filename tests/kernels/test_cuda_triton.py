@@ -22,7 +22,7 @@ NEURONS = [
     (Neuron(reset, delay, detach, surrogate, 0.7, adaptation), synaptic, recurrent)
     for (reset, adaptation, delay, detach, synaptic, recurrent), surrogate in in_turns(EQUATIONS, SURROGATES)
 ]
-INPUTS = {"spiking": cases.spiking_inputs, "affine": cases.affine_inputs}
+INPUTS = {"spiking": cases.spiking_inputs, "affine": cases.affine_inputs, "matrix": cases.matrix_inputs}
 INPUTS |= {name: partial(cases.gated_inputs, name) for name in ("lstm", "gru")}
 SIZES = [{"steps": 1, "n_envs": 1, "width": 2}, {"steps": 4, "n_envs": 3, "width": 130}]
 
@@ -83,6 +83,12 @@ def test_the_affine_kernels_take_an_odd_width(run, width):
     cases.assert_equals_reference("affine", inputs, run("affine", inputs))
 
 
+@pytest.mark.parametrize("sizes", SIZES)
+def test_the_matrix_kernels_equal_the_reference_loop(run, sizes):
+    inputs = cases.matrix_inputs(**sizes)
+    cases.assert_equals_reference("matrix", inputs, run("matrix", inputs))
+
+
 @pytest.mark.parametrize("sizes", [{"bias": False}, {"width": 1}, {"width": 64}, {"steps": 3, "width": 200}])
 @pytest.mark.parametrize("name", ["lstm", "gru"])
 def test_the_gated_kernels_equal_the_reference_loop(run, name, sizes):
@@ -114,6 +120,8 @@ def test_the_kernels_pass_their_self_check(interpreter, name):
         ("spiking", {"neuron": replace(cases.NEURON, adaptation="current")}, 80),
         ("affine", {"turn": False, "fixed_decay": False, "width": 1}, 80),
         ("affine", {"turn": True, "width": 256}, 90),
+        ("matrix", {"width": 1}, 80),
+        ("matrix", {"width": 64}, 90),
         ("lstm", {"width": 256}, 90),
         ("gru", {"width": 1, "bias": False}, 80),
     ],

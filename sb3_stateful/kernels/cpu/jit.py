@@ -105,7 +105,7 @@ def zeros(*shape: int) -> Array:
 _P1, _P2, _P3, _P4 = map(float32, (1.342835684e-01, 3.552087552e-03, 2.155534962e-05, 1.471149132e-08))
 _Q1, _Q2, _Q3, _Q4 = map(float32, (4.676168449e-01, 2.609113928e-02, 3.378669784e-04, 8.321315116e-07))
 TANH_LIMIT = float32(8.3)
-_TINY = float32(1e-30)
+TINY = float32(1e-30)
 
 
 @inlined
@@ -132,7 +132,7 @@ def sigmoid(x: Any) -> Any:
 @inlined
 def flushed(x: Any) -> Any:
     """Round a vanishing value to zero before it turns subnormal, which slows many processors badly."""
-    return ZERO if abs(x) < _TINY else x
+    return ZERO if abs(x) < TINY else x
 
 
 @inlined

@@ -16,7 +16,7 @@ from sb3_stateful.kernels.tape import Call, read_only
 Formula = Callable[..., Value]
 Axis = tuple[int, list[int]]  # Its length, and each array's stride along it
 
-_WIDTH = 16
+WIDTH = 16
 
 
 class Fold(NamedTuple):
@@ -30,6 +30,13 @@ MAX = Fold(maximum, -math.inf)
 
 def same(x: Value) -> Value:
     return x
+
+
+def across_lanes(fold: Fold, lanes: Value) -> Value:
+    """The result is a vector of one lane."""
+    while half := (lanes.width or 0) // 2:
+        lanes = fold.combine(lanes.shuffled(range(half)), lanes.shuffled(range(half, 2 * half)))
+    return lanes
 
 
 def mapped(formula: Formula, out: np.ndarray, *operands: Any, dtype: np.dtype = FLOAT, fold: Any = None) -> Call:
@@ -75,7 +82,7 @@ def _axes(layouts: Sequence[Any]) -> list[Axis]:
             length *= axes.pop()[0]
         axes.append((length, strides))
     axes = [(1, [dtype.itemsize for *_, dtype in layouts])] * (2 - len(axes)) + axes
-    if axes[-1][0] < _WIDTH // 2 and axes[-2][0] >= _WIDTH:  # Gathering a vector's lanes beats having no vector.
+    if axes[-1][0] < WIDTH // 2 and axes[-2][0] >= WIDTH:  # Gathering a vector's lanes beats having no vector.
         axes[-2:] = axes[-1], axes[-2]
     return axes
 
@@ -126,14 +133,12 @@ def _routine(formula: Formula, dtype: np.dtype, fold: Fold | None, n_axes: int, 
 
 def _write_row(out: _Row, length: Value, fold: Any, compute: Callable[[Value, int], Value]) -> None:
     """Whole vectors come first, and then the rest one by one."""
-    whole = length & -_WIDTH
+    whole = length & -WIDTH
     if fold is not None and out.spacing == "same":
         total = out.load(length.like(0), 1)
-        lanes = total.shuffled([0] * _WIDTH).like(fold.identity)
-        (lanes,) = loop(0, whole, _WIDTH, lambda index, lanes: [fold.combine(lanes, compute(index, _WIDTH))], lanes)
-        while half := (lanes.width or 0) // 2:
-            lanes = fold.combine(lanes.shuffled(range(half)), lanes.shuffled(range(half, 2 * half)))
-        total = fold.combine(total, lanes)
+        lanes = total.shuffled([0] * WIDTH).like(fold.identity)
+        (lanes,) = loop(0, whole, WIDTH, lambda index, lanes: [fold.combine(lanes, compute(index, WIDTH))], lanes)
+        total = fold.combine(total, across_lanes(fold, lanes))
         (total,) = loop(whole, length, 1, lambda index, total: [fold.combine(total, compute(index, 1))], total)
         return out.address.store(total)
 
@@ -141,5 +146,5 @@ def _write_row(out: _Row, length: Value, fold: Any, compute: Callable[[Value, in
         value = compute(index, width).to(out.dtype)
         out.store(index, value if fold is None else fold.combine(out.load(index, width), value))
 
-    loop(0, whole, _WIDTH, functools.partial(store, _WIDTH))
+    loop(0, whole, WIDTH, functools.partial(store, WIDTH))
     loop(whole, length, 1, functools.partial(store, 1))
