@@ -10,6 +10,7 @@ from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 
 from sb3_stateful import PreviousActionReward
+from sb3_stateful.envs.nested import unnested_env
 
 
 def _with_zeros_at(env: gym.Env, hidden: list[int]) -> gym.Env:
@@ -35,8 +36,9 @@ def inverted_pendulum_no_vel(with_actions: bool = False) -> gym.Env:
     return PreviousActionReward(env) if with_actions else env
 
 
-def acrobot_no_vel() -> gym.Env:
-    return _with_zeros_at(gym.make("Acrobot-v1"), [4, 5])
+def mujoco_no_vel(name: str) -> gym.Env:
+    env = gym.make(name)
+    return _with_zeros_at(env, list(range(env.unwrapped.observation_structure["qpos"], env.observation_space.shape[0])))
 
 
 def masked_taxi() -> gym.Env:
@@ -61,6 +63,10 @@ def popgym(name: str) -> gym.Env:
 
     env = getattr(envs, name)()
     return FlattenObservation(env) if isinstance(env.observation_space, gym.spaces.Tuple) else env
+
+
+def popgym_with_actions(name: str) -> gym.Env:
+    return PreviousActionReward(popgym(name))
 
 
 class MaskedMineSweeper(gym.Wrapper):
@@ -95,23 +101,9 @@ class MaskedMineSweeper(gym.Wrapper):
         return np.concatenate([self.untried, shown.ravel()], dtype=np.float32)
 
 
-def minigrid_memory() -> gym.Env:
-    """MiniGrid-MemoryS7 with all seven actions. Its 7 x 7 view is given as three planes: walls, keys and balls."""
-    from minigrid.core.constants import OBJECT_TO_IDX
-
-    env = gym.make("MiniGrid-MemoryS7-v0", disable_env_checker=True).unwrapped
-    draw, views = env.gen_obs, {}
-    kinds = [OBJECT_TO_IDX[name] for name in ("wall", "key", "ball")]
-
-    def view() -> np.ndarray:
-        # Drawing takes nine tenths of a step, and nothing but the agent moves, so each view is drawn once.
-        situation = (*env.agent_pos, env.agent_dir, env.grid.get(1, 2).type, env.success_pos)
-        if situation not in views:
-            views[situation] = (draw()["image"][..., :1] == kinds).ravel().astype(np.float32)
-        return views[situation]
-
-    env.gen_obs, env.observation_space = view, gym.spaces.Box(0, 1, (7 * 7 * len(kinds),))
-    return env
+def minigrid(name: str) -> gym.Env:
+    """Without its fixed mission, as ``recommended`` makes it from its id. SB3's VecEnvs take no text."""
+    return unnested_env(gym.make(f"minigrid:{name}"))
 
 
 class Catch(gym.Env):

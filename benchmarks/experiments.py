@@ -14,6 +14,8 @@ one changes:
     callback     "module:Class", if training needs one
     evaluation   the arguments of `evaluate` below, or of the "module:function" under its key `function`
     title        the task's name on the results page
+
+The suite's tasks also have ``seeds``, ``is_tuned_on`` and a published ``reference`` score.
 """
 
 import pkgutil
@@ -57,7 +59,8 @@ def load_settings(task: str, variant: str) -> Settings:
 
 
 def same_experiment(first: Settings, second: Settings) -> bool:
-    return first | {"title": None} == second | {"title": None}
+    labels = dict.fromkeys(("title", "seeds", "is_tuned_on", "reference"))
+    return first | labels == second | labels
 
 
 def _resolved(value: Any) -> Any:

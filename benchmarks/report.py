@@ -5,7 +5,7 @@ The picture of ``docs/energy.md`` is drawn too.
 
 What lies between ``<!-- results NAME: PATTERN -->`` and ``<!-- end -->`` is replaced. PATTERN is a regular
 expression, matched against the start of ``settings file/task/variant``. A result goes to the first block that it fits.
-``<!-- grid NAME: PATTERN -->`` gives medians alone, with a column for each variant.
+``<!-- suite NAME: PATTERN -->`` gives the suite's columns, and ``<!-- mean NAME: PATTERN -->`` adds their mean.
 """
 
 import json
@@ -25,7 +25,7 @@ from benchmarks.train import RESULTS
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 
 _BLOCK = re.compile(
-    r"(<!-- (?P<kind>results|grid) (?P<name>[\w-]+): (?P<pattern>\S+) -->\n).*?(<!-- end -->)", re.DOTALL
+    r"(<!-- (?P<kind>results|suite|mean) (?P<name>[\w-]+): (?P<pattern>\S+) -->\n).*?(<!-- end -->)", re.DOTALL
 )
 _COLUMNS = ["Task", "Variant", "Median", "By seed", "In training", "Steps", "CPU s", "`python -m benchmarks.train`"]
 _NOT_MEASURES = {"score", "success", "seed", "cpu_seconds", "curve", "settings"}
@@ -92,18 +92,26 @@ def table(tasks: list[list[Runs]]) -> str:
     return _markdown(_COLUMNS, rows)
 
 
-def grid(tasks: list[list[Runs]]) -> str:
-    def cell(runs: Runs) -> str:
-        scores = sorted(result["score"] for result in runs.results)
-        spread = f"<br><sub>{len(scores)} seeds: {_number(scores[0])} to {_number(scores[-1])}</sub>"
-        return _number(runs.median("score")) + (spread if len(scores) > 1 else "")
+def suite_table(tasks: list[list[Runs]]) -> str:
+    def row(runs: Runs) -> list[str]:
+        variant, median, by_seed, _, steps, seconds, _ = _row(runs)
+        reference = _number(runs.settings["reference"]) if "reference" in runs.settings else ""
+        name = f"{runs.title}<br>`{runs.task}`", "yes" if runs.settings.get("is_tuned_on") else "no"
+        return [*name, variant, median, by_seed, reference, steps, seconds]
 
-    variants, rows = list(dict.fromkeys(runs.variant for task in sorted(tasks, key=len)[::-1] for runs in task)), []
-    for task in tasks:
-        cells, first = {runs.variant: cell(runs) for runs in task}, task[0]
-        steps = f"{first.settings['steps'] / 1000:,g}k"
-        rows.append([f"{first.title}<br>`{first.task}`", steps, *(cells.get(variant, "") for variant in variants)])
-    return _markdown(["Task", "Steps", *variants], rows)
+    header = ["Task", "Tuned on", "Variant", "Median", "By seed", "Reference", "Steps", "CPU s"]
+    return _markdown(header, [row(runs) for task in tasks for runs in task])
+
+
+def table_with_mean(tasks: list[list[Runs]]) -> str:
+    scores, references = np.mean([(runs.median("score"), runs.settings["reference"]) for (runs,) in tasks], 0)
+    return (
+        f"{suite_table(tasks)}| Mean of the {len(tasks)} | | | **{_number(scores)}** | | {_number(references)} | | |\n"
+    )
+
+
+def by_task(found: list[Runs]) -> list[list[Runs]]:
+    return [list(group) for _, group in groupby(found, lambda runs: runs.task)]
 
 
 def _markdown(header: list[str], rows: list[list[str]]) -> str:
@@ -137,7 +145,7 @@ def draw(tasks: list[list[Runs]], path: Path) -> None:
 def draw_energy(found: list[Runs], path: Path) -> None:
     """One panel per task that has both kinds of actor: each variant's median, with its seeds faintly around it."""
     measured = [runs for runs in found if "energy_pj" in runs.results[0]]
-    tasks = [list(group) for _, group in groupby(measured, lambda runs: runs.task)]
+    tasks = by_task(measured)
     if not (tasks := [task for task in tasks if len({"firing_rate" in runs.results[0] for runs in task}) == 2]):
         return
     figure = Figure((4 * len(tasks), 3.4), layout="constrained")
@@ -176,10 +184,10 @@ def main(page: Path = PAGE, folder: Path = RESULTS) -> None:
         if not chosen:
             return block[1] + block[5]
         left[:] = [runs for runs in left if runs not in chosen]
-        tasks = [list(group) for _, group in groupby(sorted(chosen, key=lambda runs: runs.title), lambda r: r.task)]
+        tasks = by_task(sorted(chosen, key=lambda runs: runs.title))
         picture = f"images/{block['name']}.png"
         draw(tasks, page.parent / picture)
-        figures = grid(tasks) if block["kind"] == "grid" else table(tasks)
+        figures = {"results": table, "suite": suite_table, "mean": table_with_mean}[block["kind"]](tasks)
         return f"{block[1]}\n{figures}\n![Learning curves]({picture})\n\n{block[5]}"
 
     text = _BLOCK.sub(rewritten, page.read_text(encoding="utf-8"))

@@ -49,6 +49,19 @@ def run(settings: Settings, seed: int) -> dict[str, Any]:
     return scores | {"seed": seed, "cpu_seconds": cpu_seconds, "curve": curve.points, "settings": settings}
 
 
+def train_once(task: str, variant: str, settings: Settings, seed: int, out: Path) -> None:
+    """Train and write the result, unless ``out`` already holds one from the same settings."""
+    torch.set_num_threads(1)
+    path = out / task / f"{variant}-{seed}.json"
+    result = json.loads(path.read_text()) if path.exists() else {}
+    if not same_experiment(result.get("settings", {}), settings):
+        result = run(settings, seed)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".tmp").write_text(json.dumps(result) + "\n")
+        path.with_suffix(".tmp").replace(path)
+    print(f"{task} {variant} seed {seed}: {result['score']:.3f} in {result['cpu_seconds']} s", flush=True)
+
+
 def main(argv: list[str] | None = None) -> None:
     tasks = all_tasks()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -68,18 +81,9 @@ def main(argv: list[str] | None = None) -> None:
     except tomllib.TOMLDecodeError as error:
         parser.error(f"--set takes TOML, such as model.gamma=0.9 or 'policy=\"SpikingPolicy\"': {error}")
 
-    torch.set_num_threads(1)
     for variant in args.variants or known:
-        settings = merged(load_settings(args.task, variant), changes)
         for seed in args.seeds:
-            path = args.out / args.task / f"{variant}-{seed}.json"
-            result = json.loads(path.read_text()) if path.exists() else {}
-            if not same_experiment(result.get("settings", {}), settings):
-                result = run(settings, seed)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.with_suffix(".tmp").write_text(json.dumps(result) + "\n")
-                path.with_suffix(".tmp").replace(path)
-            print(f"{args.task} {variant} seed {seed}: {result['score']:.3f} in {result['cpu_seconds']} s", flush=True)
+            train_once(args.task, variant, merged(load_settings(args.task, variant), changes), seed, args.out)
 
 
 if __name__ == "__main__":

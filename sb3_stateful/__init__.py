@@ -9,6 +9,7 @@ from sb3_stateful.algorithms.td3 import StatefulTD3
 from sb3_stateful.envs.multi_agent import MultiAgentEnv
 from sb3_stateful.evaluation import EvalCallback, evaluate_agents, evaluate_policy
 from sb3_stateful.masking.categorical import MaskedCategorical
+from sb3_stateful.networks.symbols import SymbolExtractor
 from sb3_stateful.policies.feed_forward import FeedForwardPolicy
 from sb3_stateful.policies.popsan import PopSANPolicy, PopSANSACPolicy, PopSANTD3Policy, SpikingDQNPolicy
 from sb3_stateful.policies.recurrent import RecurrentPolicy
@@ -37,6 +38,7 @@ __all__ = [
     "StatefulPPO",
     "StatefulSAC",
     "StatefulTD3",
+    "SymbolExtractor",
     "evaluate_agents",
     "evaluate_policy",
 ]

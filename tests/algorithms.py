@@ -34,6 +34,10 @@ CORES = {
         core: ("RecurrentPolicy", {"core": core, "core_kwargs": {"hidden_size": 8}})
         for core in ("lstm", "gru", "mingru", "lru", "mlp")
     },
+    "matrix": (
+        "RecurrentPolicy",
+        {"core": "matrix", "core_kwargs": {"hidden_size": 8, "key_size": 4, "value_size": 2, "changes": True}},
+    ),
     "attention": (
         "RecurrentPolicy",
         {"core": "attention", "core_kwargs": {"hidden_size": 8, "window": 5, "clock": True}},

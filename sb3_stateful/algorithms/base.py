@@ -280,7 +280,7 @@ class StatefulAlgorithm(BaseAlgorithm):
         if self._policy_defaults is None:  # A file keeps the defaults that it was built with.
             self._policy_defaults = defaults = self._default_networks(cls)
             # A small image is often a grid of symbols, which dividing by 255 would make all alike.
-            is_normalized = (defaults | self.policy_kwargs).get("normalize_observations") is True
+            is_normalized = (defaults | self.policy_kwargs).get("normalize_observations") in (True, "continuous")
             defaults |= {"normalize_images": False} if is_normalized and has_only_small_images(observed) else {}
         role = self._role()._replace(defaults=self._policy_defaults)
         options = self.policy_kwargs | ({"use_sde": self.use_sde} if role.critic == "v" else {})

@@ -12,6 +12,8 @@ from sb3_stateful.algorithms.config import GradientLimit
 from sb3_stateful.algorithms.off_policy import OffPolicy
 from sb3_stateful.algorithms.off_policy_config import Frequency, OffPolicyConfig, Tau
 from sb3_stateful.algorithms.q_losses import actor_terms, bootstrapped, mean
+from sb3_stateful.algorithms.recommended.building import recommended
+from sb3_stateful.algorithms.recommended.off_policy import dqn_settings
 from sb3_stateful.data.windows import Batch
 from sb3_stateful.networks.options import Role
 from sb3_stateful.training.descent import Descent, Losses
@@ -45,6 +47,8 @@ class StatefulDQN(OffPolicy):
 
     algorithm_name = "StatefulDQN"
     Config = DQNConfig
+    recommended = classmethod(recommended)
+    _recommended_settings = staticmethod(dqn_settings)
     _solo_actions = spaces.Discrete
     _sb3_layers = [64, 64], []
     _n_calls = 0

@@ -5,7 +5,7 @@ from typing import Any
 
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_stateful._values import Count, Flag, Maybe, Number, Share
+from sb3_stateful._values import Count, Flag, Maybe, Number, Scheduled, Share
 from sb3_stateful.algorithms.config import GameOptions, LearningRate, Option
 from sb3_stateful.algorithms.on_policy import OnPolicy, OnPolicyConfig
 from sb3_stateful.algorithms.policy_classes import small_core_for
@@ -22,14 +22,14 @@ class MAPPOConfig(GameOptions, OnPolicyConfig):
     n_epochs: Count = 5
     gamma: Share = 0.95
     gae_lambda: Share = 0.9
-    ent_coef: Maybe[Number] = None  # type: ignore[assignment]
+    ent_coef: Maybe[Scheduled[Number]] = None  # type: ignore[assignment]
     centralized_critic: Flag = True
     snapshot_share: Share = 0.0
     snapshot_interval: Count = 20_000
     n_snapshots: Count = 20
 
 
-def _ent_coef(model: "MAPPO", given: float | None) -> float:
+def _ent_coef(model: "MAPPO", given: Any) -> Any:
     return (0.15 if model.game.team.takes_turns else 0.01) if given is None else given
 
 
@@ -95,7 +95,8 @@ class MAPPO(OnPolicy):
             snapshots.choose_rival(self.policy.groups)
 
     def _saved_parts(self, include: set[str]) -> dict[str, Any]:
-        return {"snapshots": self._snapshots.saved()}
+        return super()._saved_parts(include) | {"snapshots": self._snapshots.saved()}
 
     def _restore_parts(self, data: Mapping[str, Any]) -> None:
+        super()._restore_parts(data)
         self._snapshots.restore(data["snapshots"])

@@ -75,6 +75,7 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
     """For a counterpart of one of SB3's algorithms, its kind of action space."""
     _sb3_layers: ClassVar[tuple[list[int], list[int]]]
     """That algorithm's ``net_arch``: for vectors, and after a CNN."""
+    _recommended_envs = 1
     _noise: ActionNoise | None = None
     _reader: BatchReader | None = None
     _last_batch: Batch | None = None

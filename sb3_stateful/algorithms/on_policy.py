@@ -1,9 +1,9 @@
 """PPO, for one agent or for each group of a game, on one rank or several."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from operator import attrgetter
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -23,6 +23,7 @@ from sb3_stateful.algorithms.loop import Moment, begin_rollout, end_rollout, pla
 from sb3_stateful.algorithms.ppo_update import PPOUpdate
 from sb3_stateful.algorithms.shown import Getters
 from sb3_stateful.compat.buffers import MirroredBuffer
+from sb3_stateful.data.advantages import RunningSpread
 from sb3_stateful.data.rollout import ChunkBuffer
 from sb3_stateful.envs.normalization import running_statistics
 from sb3_stateful.plans.transfer import to_device
@@ -49,8 +50,8 @@ class OnPolicyConfig(Config):
     gae_lambda: Share = 0.95
     clip_range: Scheduled[Limit] = 0.2
     clip_range_vf: Maybe[Scheduled[Annotated[Limit, Field(gt=0)]]] = None
-    normalize_advantage: Flag = True
-    ent_coef: Number = 0.0
+    normalize_advantage: Flag | Literal["running"] = True
+    ent_coef: Scheduled[Number] = 0.0
     vf_coef: Weight = 0.5
     max_grad_norm: GradientLimit = 0.5
     use_sde: Flag = False
@@ -111,6 +112,7 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):  # type: ignore[misc]
         if self.verbose and self._has_core:
             print(f"Gradients travel back at most bptt_steps={self.bptt_steps} steps")
         self.rollout_buffer = self._make_buffer()
+        self._spreads = [RunningSpread() for _ in self.policy.groups]
 
     def _make_buffer(self) -> Any:
         if not self.game.is_solo:
@@ -222,9 +224,8 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):  # type: ignore[misc]
         measured: dict[str, dict[Any, float]] = {}
         for index, (policy, rollout) in enumerate(zip(self.policy.groups, self.last_rollouts(), strict=True)):
             if self.game.is_solo or rollout.played.any():
-                update = updates[index] = PPOUpdate(
-                    self, policy, rollout, None if weights is None else weights[index, None]
-                )
+                weight = None if weights is None else weights[index, None]
+                update = updates[index] = PPOUpdate(self, policy, rollout, self._spreads[index], weight)
                 agents = self._learners_in(index)
                 for name, value in update.run().items():
                     measured.setdefault(name, {}).update(dict.fromkeys(agents, value))
@@ -246,7 +247,14 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):  # type: ignore[misc]
         return [agent for agent in map(self.agents.__getitem__, indices) if agent not in self._fixed]
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_mirror"]
+        return [*super()._excluded_save_params(), "_mirror", "_spreads"]
+
+    def _saved_parts(self, include: set[str]) -> dict[str, Any]:
+        return {"spreads": [vars(spread) for spread in self._spreads]}
+
+    def _restore_parts(self, data: Mapping[str, Any]) -> None:
+        for spread, saved in zip(self._spreads, data.get("spreads", ()), strict=False):
+            vars(spread).update(saved)
 
     def _saved_run(self) -> Any:
         """A whole rollout that is still to be learned from, or else a game's open moves."""

@@ -5,19 +5,17 @@ from typing import Any, ClassVar, Self
 
 import torch
 from sb3_contrib import RecurrentPPO
-from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_stateful._options import Kwargs, option_names, reject_unknown
+from sb3_stateful._options import Kwargs
 from sb3_stateful._values import Maybe
 from sb3_stateful.algorithms import files
 from sb3_stateful.algorithms.on_policy import OnPolicy, OnPolicyConfig
-from sb3_stateful.algorithms.policy_classes import class_named
-from sb3_stateful.algorithms.recommended import N_ENVS, recommended_settings
+from sb3_stateful.algorithms.recommended.building import recommended
+from sb3_stateful.algorithms.recommended.ppo import ppo_settings
 from sb3_stateful.cores import Core
 from sb3_stateful.envs.batched import as_vec_env, not_for_games, with_channels_first
-from sb3_stateful.envs.copies import copies_of
 from sb3_stateful.envs.games import Game
 from sb3_stateful.policies.adding_memory import carry_over, options_with_memory
 from sb3_stateful.policies.recurrent import RecurrentPolicy
@@ -44,6 +42,9 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         sb3-contrib's three LSTM policies. ``"MlpPolicy"``, ``"CnnPolicy"`` and ``"MultiInputPolicy"`` have no memory,
         and take stock PPO's defaults of ``n_steps=2048`` and ``batch_size=64``.
     :param env: The env to learn from. Its action masks are found and used.
+    :param normalize_advantage: With ``"running"``, advantages are divided by their spread over the last 32 rollouts or
+        so, and not over the minibatch. A rollout that met no reward then teaches little, where it would teach noise.
+    :param ent_coef: It may be a schedule, as ``learning_rate`` may.
     :param bptt_steps: How many steps a gradient can travel back. Memory itself lasts the whole episode.
         It defaults to ``min(n_steps, batch_size)``, and ``model.bptt_steps`` is the value in use.
         ``batch_size`` is rounded to whole chunks of this length.
@@ -60,47 +61,9 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
     algorithm_name = "StatefulPPO"
     Config = PPOConfig
     _flattens_images = True
-
-    @classmethod
-    def recommended(
-        cls,
-        policy: str | type[BasePolicy],
-        env: Any,
-        n_envs: int | None = None,
-        n_workers: int = 0,
-        *,
-        env_kwargs: dict[str, Any] | None = None,
-        wrapper_class: Any = None,
-        vec_env_cls: Any = None,
-        **overrides: Any,
-    ) -> Self:
-        """A model with settings that learn most small tasks. With ``verbose=1``, it prints them.
-
-        They follow from the policy, its core, the spaces and the number of envs. The learning rate falls to 0 over
-        each call of ``learn``. A number that you give for it stays constant.
-
-        :param policy: As in the constructor.
-        :param env: An env's id or a function that makes one, or a vector env.
-        :param n_envs: How many are made, which by default is 16.
-        :param n_workers: The number of processes that step them, several each. With 0, this process does.
-        :param env_kwargs: For ``gym.make``, or for the function.
-        :param wrapper_class: A class or a function that wraps each env. As in ``make_vec_env``, it goes outside the
-            ``Monitor``, so the log shows the env's own rewards and episodes.
-        :param vec_env_cls: A class such as ``SubprocVecEnv``, in place of ``n_workers``.
-        :param overrides: The constructor's arguments. Each replaces only what it names, and so does each entry of
-            ``policy_kwargs``, at any depth. ``batch_size`` and ``bptt_steps`` follow ``n_steps`` unless they are given.
-        """
-        known = {*option_names(cls.recommended), *option_names(cls), *PPOConfig.model_fields}
-        reject_unknown("recommended", overrides, known)
-        env = copies_of(env, n_envs, N_ENVS, n_workers, env_kwargs, wrapper_class, vec_env_cls)
-        named = class_named(policy, cls.policy_aliases)
-        settings = recommended_settings(named, env.action_space, env.num_envs, overrides)
-        model = cls(policy, env, **settings)
-        if model.verbose:
-            arguments = "".join(f"    {name}={value!r},\n" for name, value in settings.items())
-            name = repr(policy) if isinstance(policy, str) else policy.__name__
-            print(f"{cls.__name__}(\n    {name},\n    env,  # n_envs={env.num_envs}\n{arguments})")
-        return model
+    recommended = classmethod(recommended)
+    _recommended_settings = staticmethod(ppo_settings)
+    _recommended_envs = 16
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from stable_baselines3.common.utils import explained_variance
+from stable_baselines3.common.utils import FloatSchedule, explained_variance
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -13,6 +13,7 @@ from sb3_stateful.algorithms.extra_loss import extra_term
 from sb3_stateful.algorithms.ppo_log import UpdateLog
 from sb3_stateful.algorithms.ppo_loss import TERMS, LossSettings, ppo_loss
 from sb3_stateful.cores.spikes import spikes_in
+from sb3_stateful.data.advantages import RunningSpread
 from sb3_stateful.data.chunks import Chunks, Minibatch
 from sb3_stateful.data.rollout import ChunkBuffer
 from sb3_stateful.networks.inference import look_ahead
@@ -31,12 +32,21 @@ class PPOUpdate:
     :param firing_weight: ``[1]``, the weight of the actor's firing rate, or ``None`` if that is not penalised.
     """
 
-    def __init__(self, model: Any, policy: RecurrentPolicy, rollout: ChunkBuffer, firing_weight: Tensor | None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        policy: RecurrentPolicy,
+        rollout: ChunkBuffer,
+        spread: RunningSpread,
+        firing_weight: Tensor | None,
+    ) -> None:
         self._model = model
         self._policy = policy
         self._rollout = rollout
+        self._spread = spread
         self._firing_weight = firing_weight
         self._extra_loss = model._own_extra_loss()
+        self._ent_coef = FloatSchedule(model.ent_coef)(model._current_progress_remaining)
         self.log = UpdateLog(model.ranks)
         self.n_epochs = 0
 
@@ -85,7 +95,11 @@ class PPOUpdate:
     def _minibatches(self) -> Iterator[tuple[int, Minibatch]]:
         """Those of every epoch, each with its epoch's number."""
         model = self._model
-        chunks = Chunks(self._rollout, model.batch_size, model.normalize_advantage, model.ranks.total)
+        rollout = self._rollout
+        total = model.ranks.total
+        is_running = model.normalize_advantage == "running"
+        advantages = self._spread.normalized(rollout.advantages, rollout.played, total) if is_running else None
+        chunks = Chunks(rollout, model.batch_size, model.normalize_advantage is True, total, advantages)
         for epoch in range(model.n_epochs):
             if epoch and model.refresh_states:
                 chunks.refresh_states(
@@ -101,13 +115,13 @@ class PPOUpdate:
         size = 1.0 if value_scale is None else float(value_scale.size) or 1.0
         clip_range = model.clip_range(progress)
         clip_range_vf = math.inf if model.clip_range_vf is None else model.clip_range_vf(progress) * size
-        return LossSettings(clip_range, clip_range_vf, model.ent_coef, model.vf_coef / size**2)
+        return LossSettings(clip_range, clip_range_vf, self._ent_coef, model.vf_coef / size**2)
 
     def _loss_function(self, example: Minibatch, steps: GuardedSteps) -> Callable[..., Any]:
         """From a minibatch to what :meth:`_loss` gives, and the gradients too if a plan can compute them."""
         obstacle = steps.graph_obstacle if self._extra_loss is None else "extra_loss runs in torch"
         scheduled = torch.tensor(self._settings(), dtype=torch.float64), self._firing_weight  # A plan's inputs
-        key = self._model.ent_coef == 0, self._extra_loss, torch.get_num_threads()
+        key = self._ent_coef == 0, self._extra_loss, torch.get_num_threads()
         job = self._policy.planner.differentiation(
             self._policy,
             self._loss,
@@ -126,7 +140,7 @@ class PPOUpdate:
         output = self._policy.unroll(batch.observations, batch.state, batch.starts, batch.masks)
         distribution, values, _, actor = output
         log_prob = distribution.log_prob(batch.actions)
-        with torch.set_grad_enabled(self._model.ent_coef != 0):
+        with torch.set_grad_enabled(self._ent_coef != 0):
             entropy = distribution.entropy()
         loss, terms = ppo_loss(log_prob, entropy, values, batch, settings)
         spikes = spikes_in(actor.stats)

@@ -13,6 +13,8 @@ from sb3_stateful._values import Count, Number, Weight, rule
 from sb3_stateful.algorithms.off_policy import OffPolicy
 from sb3_stateful.algorithms.off_policy_config import NOISY_POSITIONAL, SB3_SAC_DEFAULTS, OffPolicyConfig
 from sb3_stateful.algorithms.q_losses import actor_terms, bootstrapped, mean, squared_errors
+from sb3_stateful.algorithms.recommended.building import recommended
+from sb3_stateful.algorithms.recommended.off_policy import sac_settings
 from sb3_stateful.data.windows import Batch
 from sb3_stateful.networks.options import Role
 from sb3_stateful.networks.q_critic import lowest_value
@@ -47,6 +49,8 @@ class StatefulSAC(OffPolicy):
 
     algorithm_name = "StatefulSAC"
     Config = SACConfig
+    recommended = classmethod(recommended)
+    _recommended_settings = staticmethod(sac_settings)
     _solo_actions = spaces.Box
     _sb3_layers = [256, 256], [256, 256]
 

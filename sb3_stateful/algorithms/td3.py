@@ -8,6 +8,8 @@ from sb3_stateful._values import Maybe, Weight
 from sb3_stateful.algorithms.ddpg_update import SmoothingOptions, ddpg_update
 from sb3_stateful.algorithms.off_policy import OffPolicy
 from sb3_stateful.algorithms.off_policy_config import NOISY_POSITIONAL, SB3_SAC_DEFAULTS, OffPolicyConfig
+from sb3_stateful.algorithms.recommended.building import recommended
+from sb3_stateful.algorithms.recommended.off_policy import td3_settings
 from sb3_stateful.data.windows import Batch
 from sb3_stateful.networks.options import Role
 from sb3_stateful.training.descent import Descent
@@ -37,6 +39,8 @@ class StatefulTD3(OffPolicy):
 
     algorithm_name = "StatefulTD3"
     Config = TD3Config
+    recommended = classmethod(recommended)
+    _recommended_settings = staticmethod(td3_settings)
     _solo_actions = spaces.Box
     _sb3_layers = [400, 300], [256, 256]
 

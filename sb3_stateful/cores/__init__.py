@@ -7,6 +7,7 @@ from sb3_stateful.cores.decoders import Decoder
 from sb3_stateful.cores.encoders import Encoder
 from sb3_stateful.cores.gated import GRUCore, LSTMCore
 from sb3_stateful.cores.linear import LRUCore, MinGRUCore
+from sb3_stateful.cores.matrix import MatrixCore
 from sb3_stateful.cores.mlp import MLPCore
 from sb3_stateful.cores.snntorch_core import SnnTorchCore
 from sb3_stateful.cores.spiking import SpikingCore
@@ -20,6 +21,7 @@ __all__ = [
     "LRUCore",
     "LSTMCore",
     "MLPCore",
+    "MatrixCore",
     "MinGRUCore",
     "SnnTorchCore",
     "SpikingCore",

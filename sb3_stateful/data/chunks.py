@@ -44,6 +44,7 @@ class Chunks:
     :param batch_size: Transitions per minibatch, which is rounded to whole chunks. ``None`` is all of them.
     :param normalize_advantage: Whether each minibatch's advantages get mean 0 and deviation 1.
     :param total: Sums a tensor over all processes, so that their minibatches count as one.
+    :param advantages: In place of the buffer's.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Chunks:
         batch_size: int | None = None,
         normalize_advantage: bool = False,
         total: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+        advantages: Any = None,
     ) -> None:
         self._normalize_advantage = normalize_advantage
         self._total = total
@@ -69,7 +71,8 @@ class Chunks:
         self._observations_at = buffer.observations_at()
         self._actions = to_device(buffer.actions)
         self._masks = None if buffer.action_masks is None else to_device(buffer.action_masks)
-        scalars = (buffer.values, buffer.log_probs, buffer.returns, buffer.advantages)
+        advantages = buffer.advantages if advantages is None else advantages
+        scalars = (buffer.values, buffer.log_probs, buffer.returns, advantages)
         self._scalars = to_device(torch.stack(list(map(torch.as_tensor, scalars)), -1))
         self._starts = buffer.episode_starts.astype(bool).ravel()
         self._played = buffer.played.ravel()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sb3_stateful.cores import AttentionCore, GRUCore, LRUCore, LSTMCore, MinGRUCore
+from sb3_stateful.cores import AttentionCore, GRUCore, LRUCore, LSTMCore, MatrixCore, MinGRUCore
 from sb3_stateful.cores.decoders import PopulationDecoder
 from sb3_stateful.cores.encoders import PopulationEncoder, RangedEncoder
 from sb3_stateful.cores.spiking_actor import SpikingActor
@@ -166,6 +166,8 @@ def elementwise_products(core: nn.Module, ticks: int) -> int:
     for part in core.modules():
         if isinstance(part, SpikingLayer):
             total += ticks * part.linear.out_features * _PRODUCTS_OF_ADAPTATION[part.neuron.adaptation]
+        if isinstance(part, MatrixCore):  # An entry decays, is written and is read. A hand turns, and joins the query.
+            total += part.key.out_features * (3 * part.value.out_features + 4)
         for cls, per_unit in _PRODUCTS_PER_UNIT.items():
             if issubclass(type(part), cls):
                 total += per_unit * len(part.layers) * part.output_size

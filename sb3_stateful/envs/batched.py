@@ -1,6 +1,7 @@
 """Turning what a user hands in as an env into a VecEnv, or saying why that cannot be done."""
 
 from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
 from gymnasium import spaces
@@ -75,6 +76,13 @@ def envs_have(env: VecEnv, name: str) -> bool:
         return env.get_attr(name)[0] is not None
     except (AttributeError, NotImplementedError, IndexError, TypeError):  # These are what stubs of get_attr do.
         return False
+
+
+def time_limit(env: VecEnv) -> int | None:
+    """That of Gymnasium's ``TimeLimit``, or of one of its vector envs. A spec would not always survive a pickle."""
+    names = [name for name in ("_max_episode_steps", "max_episode_steps") if envs_have(env, name)]
+    limit = env.get_attr(names[0], [0])[0] if names else None
+    return int(limit) if isinstance(limit, Integral) and int(limit) > 0 else None
 
 
 def inner_envs(env: VecEnv) -> list[Any]:

@@ -35,7 +35,7 @@ def copies_of(
     if not isinstance(env, str) and not callable(env):
         options = {"n_workers": n_workers, "env_kwargs": env_kwargs, "wrapper_class": wrapper_class}
         return _as_it_is(env, n_envs, options | {"vec_env_cls": vec_env_cls})
-    n_envs = n_envs or by_default
+    n_envs = n_envs or max(by_default, n_workers or 0)
     return make_vec_env(
         env if isinstance(env, str) else partial(_made_by, env),
         n_envs,

@@ -131,7 +131,7 @@ def actor_of(model: Model, agent: Any = None, vec_normalize: Normalization = Fal
     policy.of(agent).masking.copy_(policy.masked[team.index(agent)])
     if policy.normalizer is not None:
         (running,) = policy.normalizer.parts
-        scalings.append((None, Scaling(running.mean.numpy(), 1 / running.scale.numpy(), np.inf)))
+        scalings.append((None, Scaling(running.center.numpy(), 1 / running.scale.numpy(), np.inf)))
     columns = team.member(agent).features
     return Actor(policy.of(agent), [(key, scaling.of(columns)) for key, scaling in scalings], columns)
 

@@ -18,7 +18,7 @@ from sb3_stateful.envs.rows import columns_of, row_space
 from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.networks.features import Extraction, Pixels
 from sb3_stateful.networks.network import hidden_layers, init_orthogonally, scale_weights
-from sb3_stateful.networks.normalizer import ObservationNormalizer, ValueScale
+from sb3_stateful.networks.normalizer import ValueScale
 from sb3_stateful.networks.q_critic import QCritic
 from sb3_stateful.networks.row_features import RowExtractor
 
@@ -84,7 +84,7 @@ def _build_inputs(policy: Any, for_actor: Extraction, for_critic: Extraction) ->
     if policy.role.critic == "v":
         policy.vf_features_extractor = _critic_extractor(policy, for_critic)
     policy.is_normalized = bool(tracked)
-    policy.normalizer = ObservationNormalizer(tracked) if tracked and policy.role.has_normalizer else None
+    policy.normalizer = policy.spec.normalizer(tracked) if tracked and policy.role.has_normalizer else None
 
 
 def _shape_as_read(space: Any) -> tuple[int, ...]:

@@ -4,13 +4,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from sb3_stateful._options import choose, construct, option_names
-from sb3_stateful.cores import AttentionCore, Core, GRUCore, LRUCore, LSTMCore, MinGRUCore, MLPCore, SpikingCore
+from sb3_stateful.cores import (
+    AttentionCore,
+    Core,
+    GRUCore,
+    LRUCore,
+    LSTMCore,
+    MatrixCore,
+    MinGRUCore,
+    MLPCore,
+    SpikingCore,
+)
 
 CORES: dict[str, type[Core]] = {
     "lstm": LSTMCore,
     "gru": GRUCore,
     "mingru": MinGRUCore,
     "lru": LRUCore,
+    "matrix": MatrixCore,
     "attention": AttentionCore,
     "mlp": MLPCore,
     "spiking": SpikingCore,

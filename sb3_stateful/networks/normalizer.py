@@ -20,12 +20,13 @@ class ObservationNormalizer(nn.Module):
     """Gives mean 0 and deviation 1 to parts of preprocessed observations. Only :meth:`update` changes it.
 
     :param tracked: For each key, which is ``None`` outside a Dict, a bool array that is set for the entries to scale.
+    :param spares_flags: Whether an entry stays as it is for as long as it has only been 0 or 1.
     """
 
-    def __init__(self, tracked: Mapping[Any, np.ndarray]) -> None:
+    def __init__(self, tracked: Mapping[Any, np.ndarray], spares_flags: bool = False) -> None:
         super().__init__()
         self.keys = list(tracked)
-        self.parts: Any = nn.ModuleList(map(RunningScale, tracked.values()))
+        self.parts: Any = nn.ModuleList(map(FlagSparingScale if spares_flags else RunningScale, tracked.values()))
 
     def forward(self, obs: Any) -> Any:
         """``obs`` may lack some keys."""
@@ -47,10 +48,15 @@ class RunningScale(nn.Module):
         self.scale = nn.Buffer(torch.ones(tracked.shape))
         self.tracked = nn.Buffer(torch.tensor(tracked), persistent=False)
 
+    @property
+    def center(self) -> Tensor:
+        """What is subtracted before the scale applies."""
+        return self.mean
+
     def forward(self, x: Tensor) -> Tensor:
         """A flat ``x`` may lack the last columns."""
         columns = slice(x.shape[1]) if self.mean.ndim == 1 else ...
-        mean = self.mean[columns]
+        mean = self.center[columns]
         offsets = (x - mean).float() if x.element_size() == 8 else x.float() - mean.float()
         return offsets * self.scale[columns]
 
@@ -68,6 +74,27 @@ class RunningScale(nn.Module):
         deviation = self.variance.sqrt()
         scale = torch.where(deviation > rounding + _LEAST_DEVIATION, deviation, size.clamp(min=1)).reciprocal()
         self.scale.copy_(torch.where(self.tracked, scale, self.scale))
+
+
+class FlagSparingScale(RunningScale):
+    """A flag that is rarely set would be scaled to many times the size of the other inputs, and drown them."""
+
+    def __init__(self, tracked: np.ndarray) -> None:
+        super().__init__(tracked)
+        self.is_scaled = nn.Buffer(torch.zeros(tracked.shape))
+        self.shift = nn.Buffer(torch.zeros(tracked.shape, dtype=torch.float64))
+
+    @property
+    def center(self) -> Tensor:
+        return self.shift
+
+    def update(self, rows: Tensor, total: Total) -> None:
+        super().update(rows, total)
+        rows = rows.reshape(-1, *self.mean.shape)
+        n_others = total(((rows != 0) & (rows != 1)).sum(0, dtype=torch.float64))
+        self.is_scaled.masked_fill_(n_others > 0, 1)
+        self.shift.copy_(self.mean * self.is_scaled)
+        self.scale.masked_fill_(self.is_scaled == 0, 1)
 
 
 class ValueScale(nn.Module):

@@ -32,7 +32,7 @@ class PolicyOptions(Options):
     features_extractor_kwargs: Kwargs = {}
     share_features_extractor: Flag = True
     normalize_images: Flag = True
-    normalize_observations: Flag | list[Any] = False
+    normalize_observations: Flag | Literal["continuous"] | list[Any] = False
     optimizer_class: OptimizerClass = torch.optim.Adam
     optimizer_kwargs: Maybe[dict[str, Any]] = None
     # The Gaussian

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
@@ -16,6 +17,7 @@ from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.masking.layout import MASK_KEY
 from sb3_stateful.networks.features import Extraction, Pixels, channels_first
 from sb3_stateful.networks.named_cores import build_core, default_core_kwargs
+from sb3_stateful.networks.normalizer import ObservationNormalizer
 from sb3_stateful.networks.options import PolicyOptions, Role
 from sb3_stateful.networks.spiking import SpikingRecipe
 
@@ -99,7 +101,10 @@ class NetworkSpec:
         if isinstance(chosen := self.options.normalize_observations, list):
             return key in chosen
         is_scaled = self.options.normalize_images and is_image_space(space)
-        return chosen and isinstance(space, spaces.Box) and key != MASK_KEY and not is_scaled
+        return bool(chosen) and isinstance(space, spaces.Box) and key != MASK_KEY and not is_scaled
+
+    def normalizer(self, tracked: Mapping[Any, np.ndarray]) -> ObservationNormalizer:
+        return ObservationNormalizer(tracked, spares_flags=self.options.normalize_observations == "continuous")
 
     def core(self, input_size: int) -> Core:
         """A critic's core, or that of an actor that does not spike."""

@@ -52,8 +52,8 @@ class RecurrentPolicy(Picklable):
     no options it is sb3-contrib's LSTM policy, with an extractor chosen from the observation space.
 
     :param role: The heads that the algorithm needs, and its defaults. A subclass passes it on.
-    :param core: ``"lstm"``, ``"gru"``, ``"mingru"``, ``"lru"``, ``"attention"``, ``"mlp"``, or a :class:`Core`
-        subclass.
+    :param core: ``"lstm"``, ``"gru"``, ``"mingru"``, ``"lru"``, ``"matrix"``, ``"attention"``, ``"mlp"``, or a
+        :class:`Core` subclass.
     :param core_kwargs: The core's arguments after ``input_size``, such as ``hidden_size``.
     :param lstm_hidden_size: sb3-contrib's name for ``core_kwargs["hidden_size"]``.
     :param n_lstm_layers: sb3-contrib's name for ``core_kwargs["n_layers"]``.
@@ -63,7 +63,8 @@ class RecurrentPolicy(Picklable):
     :param critic_only_keys: Keys of a Dict observation that only the critic sees. Acting does not need them.
     :param critic_extractor_class: A features extractor for the critics, if it is not to be of the actor's class.
     :param normalize_observations: Whether to keep running statistics of the Box observations, and scale them to mean 0
-        and deviation 1. A list names the keys to treat so, whatever their spaces.
+        and deviation 1. ``"continuous"`` spares each entry for as long as it has only been 0 or 1. A list names the
+        keys to treat so, whatever their spaces.
     :param normalize_values: On policy, whether the critic learns returns that are divided by their running size, so
         that the unit of the rewards does not matter. Its values are still in the env's units.
     :param skip_connection: Whether the layers after a core also read its input, so that the present need not pass

@@ -23,7 +23,6 @@ from sb3_stateful.envs.team import Agent, given_mask
 from sb3_stateful.networks.critic_inputs import CriticInputs
 from sb3_stateful.networks.inference import act
 from sb3_stateful.networks.modes import Modes
-from sb3_stateful.networks.normalizer import ObservationNormalizer
 from sb3_stateful.networks.options import Role, Seat
 from sb3_stateful.networks.picklable import Picklable
 from sb3_stateful.networks.predict import DroppedStateWatch, refuse_reset_pair, start_flags
@@ -79,7 +78,7 @@ class TeamPolicy(Picklable):
         spec.check_keys([member.observation_space for member in team.members])
         # Every Q critic reads all the features, so they are normalised once, here.
         tracked = team.columns_of(spec.normalizes)
-        self.normalizer = ObservationNormalizer({None: tracked}) if role.critic == "q" and tracked.any() else None
+        self.normalizer = spec.normalizer({None: tracked}) if role.critic == "q" and tracked.any() else None
         self.actions = ActionMap.joined([self.of(agent).head.actions for agent in team.agents])
         self.has_memory = any(self.actor_state(1, torch.device("cpu")))
         self.fixed: frozenset[Agent] = frozenset()

@@ -64,6 +64,8 @@ def _arguments(scan: str, width: int, n_envs: int, device: torch.device) -> tupl
         return x, NeuronState(h, h, h, h), weights, Neuron("subtract", True, False, "atan", 1.0, "current")
     if scan == "affine":
         return x, h, new(width), new(width)
+    if scan == "matrix":
+        return new(_STEPS, n_envs, 16), new(n_envs, 16 * width), x, x, new(width)
     rows = width * (4 if scan == "lstm" else 3)
     gates = reference.GateWeights(new(rows, width), new(rows, width), new(rows), new(rows))
     return (x, h, h, gates) if scan == "lstm" else (x, h, gates)
@@ -76,7 +78,7 @@ def _scans(device: torch.device) -> Checks:
             self_check(resolve_name(f"sb3_stateful.kernels.{module}:{scan}"), getattr(reference, scan), x, rest)
         return "results and gradients equal the reference loop's"
 
-    for scan in ("lstm", "gru", "spiking", "affine"):
+    for scan in ("lstm", "gru", "spiking", "affine", "matrix"):
         for route, module in _routes(scan, device).items():
             yield f"{scan}, {route}", partial(check, module, scan)
 

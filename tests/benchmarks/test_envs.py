@@ -1,25 +1,18 @@
-import gymnasium as gym
 import numpy as np
 import pytest
 from mpe2 import simple_spread_v4
 
-from benchmarks.envs import MaskedMineSweeper, minigrid_memory, popgym
+from benchmarks.envs import MaskedMineSweeper, mujoco_no_vel, popgym
 from benchmarks.spread import Spread
 
 
-@pytest.mark.slow
-def test_remembered_minigrid_views_equal_those_drawn_afresh():
-    pytest.importorskip("minigrid")
-    ours, stock, rng = minigrid_memory(), gym.make("MiniGrid-MemoryS7-v0"), np.random.default_rng(0)
-    wall, key, ball = 2, 5, 6
-    for seed in range(30):
-        steps = [(ours.reset(seed=seed), stock.reset(seed=seed))]
-        while len(steps) == 1 or not (any(steps[-1][0][2:4]) or len(steps) > 60):
-            action = rng.choice(7, p=[0.2, 0.2, 0.4, 0.05, 0.05, 0.05, 0.05])
-            steps.append((ours.step(action), stock.step(action)))
-        for (view, *outcome), (obs, *expected) in steps:
-            assert outcome == expected
-            np.testing.assert_equal(view.reshape(7, 7, 3), obs["image"][..., :1] == [wall, key, ball])
+@pytest.mark.parametrize(("name", "n_positions"), [("Hopper-v5", 5), ("Walker2d-v5", 8)])
+def test_an_env_without_velocities_shows_the_positions_alone(name, n_positions):
+    pytest.importorskip("mujoco")
+    env = mujoco_no_vel(name)
+    obs, _ = env.reset(seed=0)
+    np.testing.assert_equal(obs[:n_positions], env.unwrapped.data.qpos[1:])
+    assert env.unwrapped.data.qvel.all() and not obs[n_positions:].any()
 
 
 def test_masked_minesweeper_shows_only_what_was_tried():

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks import report, train
+from benchmarks import report, suite, train
 from benchmarks.experiments import load_settings
 
 TINY = ["steps=32", "n_envs=1", "model.n_epochs=1", "evaluation.episodes=1"]
@@ -62,6 +62,23 @@ def write_result(folder, task, variant, seed, score, **changes):
     result = {"score": score, "seed": seed, "cpu_seconds": 7, "curve": [[10, 0], [20, score]]}
     settings = load_settings(task, variant) | changes
     (folder / task / f"{variant}-{seed}.json").write_text(json.dumps(result | {"settings": settings}))
+
+
+def test_the_suite_trains_what_is_missing_and_then_draws_it(tmp_path, monkeypatch, capsys):
+    trained = []
+
+    def run(settings, seed):
+        trained.append(seed)
+        return {"score": 10 * seed, "seed": seed, "cpu_seconds": 1, "curve": [[1, 0], [2, seed]], "settings": settings}
+
+    monkeypatch.setattr(train, "run", run)
+    write_result(tmp_path, "hopper-ppo", "mlp", 2, 25)
+    suite.main(["hopper", "--out", str(tmp_path)])
+    assert trained == [1, 1, 2, 3, 3]
+    assert "| yes | mlp | **25.00** | 10.00 / 25.00 / 30.00 | 2,410 |" in capsys.readouterr().out
+    assert (tmp_path / "suite.png").exists()
+    suite.main(["walker", "--tuning", "--out", str(tmp_path)])
+    assert trained[5:] == [100] and not (tmp_path / "walker2d-novel").exists()
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from sb3_stateful.cores import (
     GRUCore,
     LRUCore,
     LSTMCore,
+    MatrixCore,
     MinGRUCore,
     MLPCore,
     SnnTorchCore,
@@ -73,6 +74,7 @@ FUSED = {
     "snntorch": lambda size: SnnTorchCore(size, snntorch_net),
 }
 CORES = FUSED | {
+    "matrix": lambda size: MatrixCore(size, 6, 1, 4, 2, changes=True),
     "mlp": lambda size: MLPCore(size, 6, 2),
     "actor": lambda size: actor(size, MembraneDecoder, True),
     "memoryless actor": lambda size: actor(size, PopulationDecoder, False),

@@ -7,6 +7,7 @@ from sb3_stateful.cores import (
     GRUCore,
     LRUCore,
     LSTMCore,
+    MatrixCore,
     MinGRUCore,
     MLPCore,
     SpikingCore,
@@ -15,7 +16,7 @@ from sb3_stateful.cores import (
 )
 from tests.training import assert_close
 
-STATEFUL = [LSTMCore, GRUCore, MinGRUCore, LRUCore, SpikingCore]
+STATEFUL = [LSTMCore, GRUCore, MinGRUCore, LRUCore, MatrixCore, SpikingCore]
 
 
 class Elman(Core):

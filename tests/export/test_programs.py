@@ -104,7 +104,7 @@ def onnx_inputs(folder):
 
 
 def test_every_core_acts_as_predict_in_a_process_without_this_package(tmp_path, caplog):
-    depths = {"lstm": 2, "gru": 1, "mingru": 1, "lru": 1, "mlp": 1, "attention": 1}
+    depths = {"lstm": 2, "gru": 1, "mingru": 1, "lru": 1, "matrix": 1, "mlp": 1, "attention": 1}
     cases = {core: {"core": core, "core_kwargs": {"hidden_size": 8, "n_layers": n}} for core, n in depths.items()}
     cases["attention"]["core_kwargs"]["clock"] = True
     cases["own"] = {"core": OwnCore, "core_kwargs": {}}

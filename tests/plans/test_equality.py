@@ -24,7 +24,7 @@ from tests.training import assert_close, in_torch, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:The spiking layer")
 
-CORES = ["lstm", "gru", "mingru", "lru", "mlp", "spiking", "SpikingPolicy", "MlpPolicy"]
+CORES = ["lstm", "gru", "mingru", "lru", "matrix", "mlp", "spiking", "SpikingPolicy", "MlpPolicy"]
 BOX = spaces.Box(-2, 3, (2,))
 ACTIONS = [spaces.Discrete(5, start=2), spaces.MultiDiscrete([2, 20, 3]), spaces.MultiBinary(3), BOX, BOX]
 OBSERVATIONS = [

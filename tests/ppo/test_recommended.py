@@ -7,7 +7,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_stateful import PreviousActionReward, RecurrentPolicy, SpikingPolicy, StatefulPPO, evaluate_policy
-from sb3_stateful.cores import AttentionCore, GRUCore
+from sb3_stateful.cores import AttentionCore, MatrixCore
 from tests.envs import Noise, Recall
 from tests.mappo.games import HiddenCue
 from tests.training import assert_close, weights
@@ -16,22 +16,38 @@ from tests.training import assert_close, weights
 @pytest.mark.parametrize(
     ("env", "overrides", "sizes"),
     [
-        ("CartPole-v1", {}, (16, 64, 256)),
-        (Recall, {"n_envs": "4"}, (4, 256, 256)),
-        (Recall, {"n_envs": np.int64(128)}, (128, 32, 1024)),
-        (Recall, {"n_envs": "None", "n_steps": 32}, (16, 32, 128)),
-        (Recall, {"n_steps": "512"}, (16, 512, 2048)),
+        ("CartPole-v1", {}, (16, 128, 256)),
+        (Recall, {"n_envs": "4"}, (4, 512, 256)),
+        (Recall, {"n_envs": np.int64(128)}, (128, 32, 512)),
+        (Recall, {"n_envs": "None", "n_steps": 32}, (16, 32, 64)),
+        (Recall, {"n_steps": "512"}, (16, 512, 1024)),
         (Recall, {"n_steps": 512, "batch_size": 128}, (16, 512, 128)),
         (Recall, {"n_envs": 2, "n_steps": 4}, (2, 4, 8)),
-        (Recall(), {}, (1, 1024, 256)),
-        (make_vec_env(Recall, 2), {"n_envs": 2}, (2, 512, 256)),
-        (gym.make_vec("CartPole-v1", 8), {}, (8, 128, 256)),
+        (Recall(), {}, (1, 2048, 256)),
+        (make_vec_env(Recall, 2), {"n_envs": 2}, (2, 1024, 256)),
+        (gym.make_vec("CartPole-v1", 8), {}, (8, 256, 256)),
     ],
 )
 def test_the_sizes_follow_the_number_of_envs(env, overrides, sizes):
     model = StatefulPPO.recommended(RecurrentPolicy, env, **overrides)
     assert (model.n_envs, model.n_steps, model.batch_size) == sizes
-    assert model.bptt_steps == min(model.n_steps, 64)
+    assert model.bptt_steps == min(model.n_steps, 128)
+
+
+@pytest.mark.parametrize(
+    ("env", "gamma"),
+    [
+        (Recall, 0.99),
+        ("Pendulum-v1", 0.975),
+        (lambda: gym.make("Pendulum-v1", max_episode_steps=10), 0.97),
+        (lambda: gym.make("CartPole-v1", max_episode_steps=10), 0.99),
+        (lambda: gym.wrappers.TimeLimit(Recall(), 625), 0.992),
+        (gym.make_vec("CartPole-v1", 2, max_episode_steps=5000), 0.995),
+        (gym.make_vec("Pendulum-v1", 2), 0.975),
+    ],
+)
+def test_the_discount_follows_the_time_limit(env, gamma):
+    assert StatefulPPO.recommended("MlpPolicy", env).gamma == gamma
 
 
 @pytest.mark.parametrize(
@@ -75,8 +91,8 @@ def test_an_override_replaces_only_what_it_names_and_only_in_its_own_model():
     changed.policy_kwargs["net_arch"].append(3)
     usual = StatefulPPO.recommended("RecurrentPolicy", Recall)
     assert (changed.gamma, changed.policy.actor_core.window, changed.policy.actor_core.output_size) == (0.5, 5, 32)
-    assert changed.gae_lambda == usual.gae_lambda and changed.policy.normalizer is not None
-    assert isinstance(usual.policy.actor_core, GRUCore) and usual.policy_kwargs["net_arch"] == [64]
+    assert changed.batch_size == usual.batch_size and changed.policy.normalizer is not None
+    assert isinstance(usual.policy.actor_core, MatrixCore) and usual.policy_kwargs["net_arch"] == [64]
     assert options == {"core": AttentionCore, "core_kwargs": {"window": 5}}
 
 
@@ -84,6 +100,7 @@ def test_an_override_replaces_only_what_it_names_and_only_in_its_own_model():
     ("policy", "options"),
     [
         ("RecurrentPolicy", {"core": "attention", "lstm_hidden_size": 12}),
+        ("RecurrentPolicy", {"lstm_hidden_size": 12, "n_lstm_layers": 2}),
         ("MlpLstmPolicy", {"lstm_hidden_size": 12}),
         ("SpikingPolicy", {"net_arch": {"pi": [12], "vf": [4]}}),
         ("SpikingPolicy", {"core_kwargs": {"hidden_size": 12}, "encoder": "rate", "decoder": "population"}),
@@ -92,7 +109,7 @@ def test_an_override_replaces_only_what_it_names_and_only_in_its_own_model():
 @pytest.mark.filterwarnings("error")
 def test_a_width_may_be_given_under_any_of_its_names(policy, options):
     core = StatefulPPO.recommended(policy, Recall, policy_kwargs=options).policy.actor_core
-    assert getattr(core, "core", core).output_size == 12
+    assert getattr(core, "core", getattr(core, "gru", core)).output_size == 12
     assert policy != "MlpLstmPolicy" or type(core).__name__ == "LSTMCore"
 
 
@@ -126,8 +143,8 @@ def test_a_number_for_the_learning_rate_stays_constant():
 
 
 def test_a_longer_bptt_steps_gets_a_rollout_that_holds_it():
-    model = StatefulPPO.recommended("RecurrentPolicy", Recall, bptt_steps="128")
-    assert (model.bptt_steps, model.n_steps) == (128, 128)
+    model = StatefulPPO.recommended("RecurrentPolicy", Recall, bptt_steps="256")
+    assert (model.bptt_steps, model.n_steps) == (256, 256)
 
 
 def scaled_recall(reward, observation=1.0):

@@ -1,0 +1,1 @@
+"""Settings under which each algorithm learns most tasks. ``docs/getting-started.md`` gives their reasons."""

@@ -1,0 +1,52 @@
+"""Every algorithm's ``recommended``."""
+
+from typing import Any
+
+from stable_baselines3.common.policies import BasePolicy
+
+from sb3_stateful._options import option_names, reject_unknown
+from sb3_stateful.algorithms.policy_classes import class_named
+from sb3_stateful.algorithms.recommended.task import Task
+from sb3_stateful.envs.copies import copies_of
+
+
+def recommended(
+    cls: Any,
+    policy: str | type[BasePolicy],
+    env: Any,
+    n_envs: int | None = None,
+    n_workers: int = 0,
+    *,
+    env_kwargs: dict[str, Any] | None = None,
+    wrapper_class: Any = None,
+    vec_env_cls: Any = None,
+    **overrides: Any,
+) -> Any:
+    """A model with settings that learn most tasks. With ``verbose=1``, it prints them.
+
+    They follow from the policy, its core, the spaces, the env's time limit and the number of envs. The learning rate
+    falls over each call of ``learn``. A number that you give for it stays constant.
+
+    :param policy: As in the constructor.
+    :param env: An env's id or a function that makes one, or a vector env.
+    :param n_envs: How many are made. By default that is 16 on policy, and off policy one, or one for each worker.
+    :param n_workers: The number of processes that step them, several each. With 0, this process does.
+    :param env_kwargs: For ``gym.make``, or for the function.
+    :param wrapper_class: A class or a function that wraps each env. As in ``make_vec_env``, it goes outside the
+        ``Monitor``, so the log shows the env's own rewards and episodes.
+    :param vec_env_cls: A class such as ``SubprocVecEnv``, in place of ``n_workers``.
+    :param overrides: The constructor's arguments. Each replaces only what it names, and so does each entry of
+        ``policy_kwargs``, at any depth. Unless they are given, ``batch_size`` and ``bptt_steps`` follow PPO's
+        ``n_steps``, and ``gradient_steps`` follows ``train_freq``.
+    """
+    known = {*option_names(cls.recommended), *option_names(cls), *cls.Config.model_fields}
+    reject_unknown("recommended", overrides, known)
+    named = class_named(policy, cls.policy_aliases)
+    env = copies_of(env, n_envs, cls._recommended_envs, n_workers, env_kwargs, wrapper_class, vec_env_cls)
+    settings = cls._recommended_settings(Task.of(named, env, overrides))
+    model = cls(policy, env, **settings)
+    if model.verbose:
+        arguments = "".join(f"    {name}={value!r},\n" for name, value in settings.items())
+        name = repr(policy) if isinstance(policy, str) else policy.__name__
+        print(f"{cls.__name__}(\n    {name},\n    env,  # n_envs={env.num_envs}\n{arguments})")
+    return model

@@ -1,0 +1,51 @@
+"""The recommended settings of SAC, TD3 and DQN. With a core, the constructors' defaults already are most of them."""
+
+from sb3_stateful._options import merged
+from sb3_stateful._values import rule
+from sb3_stateful.algorithms.off_policy_config import Frequency
+from sb3_stateful.algorithms.recommended.task import Settings, Task, falling, spiking_options
+
+_FOR_PICTURES = {"learning_rate": 1e-4, "buffer_size": 100_000, "batch_size": 32}  # RL Zoo's for Atari
+
+
+def sac_settings(task: Task) -> Settings:
+    return _settings(task, _for_box(task), steps_per_update=1)
+
+
+def td3_settings(task: Task) -> Settings:
+    exploration = {} if task.has_core else {"action_noise": 0.2, "logit_penalty": 2e-3}
+    return _settings(task, _for_box(task) | exploration, steps_per_update=1)
+
+
+def dqn_settings(task: Task) -> Settings:
+    if task.has_core:
+        return _settings(task, {}, steps_per_update=16)
+    learning = {"learning_rate": falling(1e-3, 5e-5), "batch_size": 128, "gamma": 0.99, "n_steps": 3}
+    settings = learning | {"target_update_interval": 500, "policy_kwargs": {"net_arch": [128, 128]}}
+    return _settings(task, settings, steps_per_update=4)
+
+
+def _for_box(task: Task) -> Settings:
+    if task.has_core:
+        return {}
+    learning = {"learning_rate": falling(1e-3, 1e-4), "batch_size": 256, "tau": 0.01}
+    return learning | {"gamma": min(task.gamma(least=0.98), 0.99), "policy_kwargs": {"net_arch": [128, 128]}}
+
+
+def _settings(task: Task, own: Settings, steps_per_update: int) -> Settings:
+    """However many envs there are, and whatever ``train_freq`` is, there are as many updates for each step."""
+    train_freq = task.overrides.get("train_freq", max(steps_per_update // task.n_envs, 1))
+    count, unit = rule(Frequency)("train_freq", train_freq)
+    settings: Settings = {
+        "learning_starts": 1000,
+        "train_freq": train_freq,
+        "gradient_steps": max(round(count * task.n_envs / steps_per_update), 1) if unit == "step" else -1,
+        "policy_kwargs": task.inputs(),
+    }
+    settings = merged(settings, own)
+    if task.spikes:
+        settings["policy_kwargs"] |= spiking_options(task.options)
+    if task.has_pictures:
+        settings |= _FOR_PICTURES
+        settings["policy_kwargs"].pop("net_arch", None)
+    return merged(settings, task.overrides)

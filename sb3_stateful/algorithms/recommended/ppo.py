@@ -1,0 +1,106 @@
+"""The recommended settings of ``StatefulPPO``."""
+
+from typing import Any
+
+from gymnasium import spaces
+
+from sb3_stateful._options import Kwargs, choose, merged
+from sb3_stateful._values import Count, flag, positive_int, rule
+from sb3_stateful.algorithms.recommended.task import Settings, Task, falling, spiking_options
+from sb3_stateful.cores import AttentionCore, Core, MatrixCore
+from sb3_stateful.networks.named_cores import CORES, default_core_kwargs
+from sb3_stateful.policies.recurrent import RecurrentPolicy
+
+_ROLLOUT = 2048
+_LEAST_STEPS = 32
+_LEAST_BATCH = 32
+_FEW_ACTIONS = 8
+_RATE_FOR_PICTURES = 2.5e-4  # RL Zoo's for Atari
+
+
+def ppo_settings(task: Task) -> Settings:
+    overrides = task.overrides
+    bptt_steps = rule(Count, optional=True)("bptt_steps", overrides.get("bptt_steps"))
+    n_steps = max(_ROLLOUT // task.n_envs, _LEAST_STEPS, bptt_steps or 0)
+    n_steps = positive_int("n_steps", overrides.get("n_steps", n_steps))
+    n_rows = n_steps * task.n_envs
+    n_minibatches = 16 if task.is_continuous else 8
+    settings: Settings = {
+        "n_steps": n_steps,
+        "batch_size": max(n_rows // n_minibatches, min(n_rows, _LEAST_BATCH)),
+        "normalize_advantage": "running",
+        **(_for_box(task) if task.is_continuous else _for_choices(task)),
+    }
+    if task.has_pictures:
+        settings["learning_rate"] = falling(_RATE_FOR_PICTURES)
+    settings["policy_kwargs"] = task.inputs() | {"normalize_values": True} | _network(task)
+    if task.has_core and bptt_steps is None:
+        settings["bptt_steps"] = min(n_steps, 32 if task.is_continuous else 64 if _attends(task) else 128)
+        settings["refresh_states"] = False
+    if flag("use_sde", overrides.get("use_sde", False)):
+        settings["sde_sample_freq"] = 4
+    return merged(settings, overrides)
+
+
+def _for_box(task: Task) -> Settings:
+    return {
+        "learning_rate": falling(3e-3 if task.spikes else 5e-4),
+        "n_epochs": 6 if task.has_core else 10,
+        "gamma": task.gamma(least=0.97),
+        "gae_lambda": 0.95,
+    }
+
+
+def _for_choices(task: Task) -> Settings:
+    has_many = _has_many_actions(task)
+    settings: Settings = {
+        "learning_rate": falling(3e-3 if has_many or task.spikes else 2e-3 if task.has_core else 1e-3),
+        "n_epochs": 4 if task.has_core and not task.spikes else 8,
+        "gamma": task.gamma(),
+        "gae_lambda": 0.5 if has_many else 0.95,
+        "ent_coef": falling(0.1 if has_many else 0.005),
+    }
+    # Attention is for looking things up, which pays at once, and finding where to look needs a clear signal.
+    return settings | ({"n_epochs": 6, "gae_lambda": min(settings["gae_lambda"], 0.7)} if _attends(task) else {})
+
+
+def _has_many_actions(task: Task) -> bool:
+    return not task.is_continuous and spaces.flatdim(task.action_space) > _FEW_ACTIONS
+
+
+def _core_of(task: Task) -> Any:
+    return task.options.get("core", "matrix" if RecurrentPolicy in task.policy.mro() else "lstm")
+
+
+def _attends(task: Task) -> bool:
+    return task.has_core and not task.spikes and choose("core", _core_of(task), CORES, Core) is AttentionCore
+
+
+def _network(task: Task) -> Settings:
+    if task.spikes:
+        return spiking_options(task.options)
+    width = 128 if _has_many_actions(task) else 64
+    if not task.has_core:
+        layers = [] if task.has_pictures else {"pi": [width, width], "vf": [128, 128]}
+        return {"net_arch": layers, "activation_fn": "tanh"}
+    after_core = {"net_arch": [width], "activation_fn": "relu"}
+    if task.is_continuous:
+        after_core = {"net_arch": [width, width], "activation_fn": "tanh"}
+    return _core(task) | after_core | {"skip_connection": True}
+
+
+def _core(task: Task) -> Settings:
+    """A size that the user gave under sb3-contrib's name for it is left out."""
+    options = task.options
+    core = _core_of(task)
+    wanted: Settings = {"hidden_size": 64}
+    if _attends(task):
+        wanted = {"hidden_size": 32, "window": 80, "clock": True}
+    elif choose("core", core, CORES, Core) is MatrixCore and task.is_continuous:
+        wanted = {"hidden_size": 32, "key_size": 16, "value_size": 4, "changes": True}
+    given = [
+        *rule(Kwargs)("lstm_kwargs", options.get("lstm_kwargs")),
+        *["hidden_size"] * ("lstm_hidden_size" in options),
+    ]
+    core_kwargs = {name: value for name, value in default_core_kwargs(core, wanted).items() if name not in given}
+    return {"core": core} | ({"core_kwargs": core_kwargs} if core_kwargs else {})

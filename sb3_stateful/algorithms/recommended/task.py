@@ -1,0 +1,87 @@
+"""What the recommended settings may depend on, and the choices that all algorithms make alike."""
+
+from typing import Any, NamedTuple
+
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import NatureCNN
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_stateful._options import Kwargs
+from sb3_stateful._values import is_none, rule
+from sb3_stateful.algorithms.policy_classes import our_class
+from sb3_stateful.envs.batched import time_limit
+from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.networks.features import channels_first, default_extractor, has_only_small_images
+from sb3_stateful.networks.symbols import SymbolExtractor
+from sb3_stateful.policies.feed_forward import FeedForwardPolicy
+from sb3_stateful.policies.spiking import SpikingPolicy
+
+Settings = dict[str, Any]
+
+_HORIZONS_IN_AN_EPISODE = 5
+_USUAL_GAMMA = 0.99
+_HIGHEST_GAMMA = 0.995
+
+
+class Task(NamedTuple):
+    """:param overrides: The user's settings. Their ``policy_kwargs`` are a dict that holds no ``None``."""
+
+    policy: type
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    n_envs: int
+    time_limit: int | None
+    overrides: Settings
+
+    @classmethod
+    def of(cls, policy: type, env: VecEnv, overrides: Settings) -> "Task":
+        options = rule(Kwargs)("policy_kwargs", overrides.get("policy_kwargs"))
+        overrides = overrides | {"policy_kwargs": {name: x for name, x in options.items() if not is_none(x)}}
+        return cls(policy, env.observation_space, env.action_space, env.num_envs, time_limit(env), overrides)
+
+    @property
+    def options(self) -> Settings:
+        return self.overrides["policy_kwargs"]
+
+    @property
+    def is_continuous(self) -> bool:
+        return isinstance(self.action_space, spaces.Box)
+
+    @property
+    def has_core(self) -> bool:
+        return not issubclass(our_class(self.policy), FeedForwardPolicy)
+
+    @property
+    def spikes(self) -> bool:
+        return issubclass(our_class(self.policy), SpikingPolicy)
+
+    @property
+    def has_pictures(self) -> bool:
+        """Whether an image is large enough for SB3's CNN."""
+        return NatureCNN in map(default_extractor, parts_of(channels_first(self.observation_space)).values())
+
+    def inputs(self) -> Settings:
+        """The options for reading observations."""
+        has_own = bool(
+            self.options.keys() & {"features_extractor_class", "features_extractor_kwargs", "normalize_images"}
+        )
+        has_symbols = has_only_small_images([self.observation_space]) and not (has_own or self.spikes)
+        symbols = {"features_extractor_class": SymbolExtractor, "normalize_images": True} if has_symbols else {}
+        return {"normalize_observations": "continuous"} | symbols
+
+    def gamma(self, least: float = _USUAL_GAMMA) -> float:
+        """It looks a fifth of the time limit ahead."""
+        if self.time_limit is None:
+            return _USUAL_GAMMA
+        return round(min(max(1 - _HORIZONS_IN_AN_EPISODE / self.time_limit, least), _HIGHEST_GAMMA), 4)
+
+
+def falling(first: float, last: float = 0.0) -> LinearSchedule:
+    return LinearSchedule(first, last, 1.0)
+
+
+def spiking_options(given: Settings) -> Settings:
+    coding = {} if given.keys() & {"encoder", "encoder_kwargs"} else {"encoder": "direct"}
+    readout = {} if "decoder" in given else {"decoder": "membrane", "decoder_kwargs": {"beta": 0.35}}
+    return coding | readout
