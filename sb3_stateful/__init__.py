@@ -15,7 +15,7 @@ from sb3_stateful.policies.popsan import PopSANPolicy, PopSANSACPolicy, PopSANTD
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 from sb3_stateful.policies.spiking import SpikingPolicy
 from sb3_stateful.training.firing import FiringRateCallback
-from sb3_stateful.wrappers import MaskInObservation, PreviousActionReward
+from sb3_stateful.wrappers import MaskInObservation, PadSequences, PreviousActionReward
 
 __all__ = [
     "MADDPG",
@@ -27,6 +27,7 @@ __all__ = [
     "MaskInObservation",
     "MaskedCategorical",
     "MultiAgentEnv",
+    "PadSequences",
     "PopSANPolicy",
     "PopSANSACPolicy",
     "PopSANTD3Policy",

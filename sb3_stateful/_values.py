@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
+from numbers import Integral
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, WrapValidator
@@ -50,6 +51,10 @@ Share = Annotated[Weight, Field(le=1)]
 Bound = Annotated[float, Field(ge=-math.inf), BeforeValidator(plain_number)]
 Limit = Annotated[Bound, Field(ge=0)]
 Steps = Annotated[int | Bound, BeforeValidator(plain_number)]
+
+PartName = Annotated[str, BeforeValidator(lambda name: str(name) if isinstance(name, Integral) else name)]
+"""That of a part of an action, which in a Tuple or a MultiDiscrete is its index."""
+ByPart = Annotated[dict[PartName, PartName], BeforeValidator(lambda given: {} if is_none(given) else given)]
 
 Maybe = Annotated[T | None, BeforeValidator(lambda value: None if is_none(value) else value)]
 Scheduled = Annotated[T, WrapValidator(lambda value, check: value if callable(value) else check(value))]

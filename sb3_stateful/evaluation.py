@@ -8,19 +8,21 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common import callbacks, evaluation
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_stateful._options import option_names
 from sb3_stateful._process import rank_and_size
 from sb3_stateful._values import Bound, Natural, Steps, flag, positive_int, rule
+from sb3_stateful.algorithms.base import StatefulAlgorithm
+from sb3_stateful.algorithms.resizing import refuse_resized
 from sb3_stateful.envs.batched import as_vec_env, envs_have, overlap
 from sb3_stateful.envs.episodes import ONLY_RESET
 from sb3_stateful.envs.masks import MaskReader
 from sb3_stateful.envs.normalization import Statistics, as_in_training
 from sb3_stateful.envs.team import Agent
-from sb3_stateful.masking.layout import MaskLayout
+from sb3_stateful.masking.parts import sizes_of
+from sb3_stateful.networks.actor import policy_of
 from sb3_stateful.training import evaluations
 from sb3_stateful.training.collector import borrow
 from sb3_stateful.training.opponents import Opponents, is_team
@@ -277,6 +279,8 @@ class _Player:
         self.scores = _AgentScores(model) if scores is None and is_team(model) else scores
         if self.scores is not None and envs_have(env, "team_layout"):
             model.check_same_game(env)
+        if isinstance(model, StatefulAlgorithm):
+            refuse_resized(model, env)
         borrow(env)
         self._model = model
         self._env = env
@@ -312,11 +316,10 @@ class _Player:
     def _masks(self, observation: Any) -> np.ndarray | None:
         env = self._env
         if not self._use_masking:  # Everything is allowed, or else the policy would use a mask in the observation.
-            if isinstance(env.action_space, spaces.Box) or self._takes_masks is None:
-                return None
-            return np.ones((env.num_envs, MaskLayout(env.action_space).width), bool)
+            n_choices = sum(sizes_of(env.action_space))
+            return np.ones((env.num_envs, n_choices), bool) if n_choices and self._takes_masks is not None else None
         if self._reader is None:  # It is made here because it needs an env that has been reset.
-            self._reader = MaskReader(env)
+            self._reader = MaskReader(env, getattr(getattr(policy_of(self._model), "actions", None), "layout", None))
             if self._reader.source is not None and self._takes_masks is None:
                 raise ValueError(
                     f"The env has action masks, but {type(self._model).__name__}.predict takes none, so they cannot be "

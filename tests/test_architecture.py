@@ -54,7 +54,7 @@ PERMANENT_MODULES = {
     "policies.recurrent": "RecurrentPolicy",
     "policies.spiking": "SpikingPolicy",
     "training.firing": "FiringRateCallback",
-    "wrappers": "MaskInObservation PreviousActionReward",
+    "wrappers": "MaskInObservation PadSequences PreviousActionReward",
 }
 
 

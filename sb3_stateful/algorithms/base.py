@@ -23,6 +23,7 @@ from sb3_stateful._values import Steps, Whole, flag, rule
 from sb3_stateful.algorithms import files, loop, playing
 from sb3_stateful.algorithms.config import Option
 from sb3_stateful.algorithms.policy_classes import ALIASES, class_named, our_class, our_options, refuse_overrides
+from sb3_stateful.algorithms.resizing import refuse_resized
 from sb3_stateful.envs.batched import as_vec_env
 from sb3_stateful.envs.copies import copies_of
 from sb3_stateful.envs.games import Game
@@ -201,6 +202,7 @@ class StatefulAlgorithm(BaseAlgorithm):
         if "game" not in vars(self):
             self.game = game
         elif game.is_solo and self.game.is_solo:
+            refuse_resized(self, env)
             check_for_correct_spaces(env, self.observation_space, self.action_space)
         else:
             self.check_same_game(env)
@@ -377,7 +379,9 @@ class StatefulAlgorithm(BaseAlgorithm):
         self.acting.refresh()
         playing.warn_of_layers_outside_the_policy(self)
         self._learn_from(self.env)
-        self.collector.begin(self.use_masking and self.game.is_solo)  # A joint observation holds its own masks.
+        playing.refuse_normalized_sets(self)
+        # A joint observation holds its own masks.
+        self.collector.begin(self.use_masking and self.game.is_solo, self.policy.actions.layout)
         if reset_num_timesteps:
             self.collector.drop()
             self._returns.recent.clear()

@@ -8,6 +8,7 @@ from torch import Tensor
 from sb3_stateful.kernels.tape import in_torch
 from sb3_stateful.networks.network import PolicyOutput
 from sb3_stateful.networks.sequences import SequenceBatch
+from sb3_stateful.plans.trees import map_tensors
 from sb3_stateful.policies.sequences import as_sequences
 
 
@@ -19,8 +20,8 @@ def extra_term(extra_loss: Any, batch: SequenceBatch, output: PolicyOutput) -> T
 def _checked_term(extra_loss: Any, batch: SequenceBatch, output: PolicyOutput) -> Tensor:
     policy = batch.policy
     shape = batch.episode_starts.shape
-    actions = policy.head.actions.to_env(batch.actions, clip=False).unflatten(0, shape)
-    batch = batch._replace(actions=actions, episode_starts=batch.episode_starts.to(actions.device))
+    actions = map_tensors(lambda rows: rows.unflatten(0, shape), policy.head.actions.to_env(batch.actions, clip=False))
+    batch = batch._replace(actions=actions, episode_starts=batch.episode_starts.to(batch.weights.device))
     if policy.role.seat is not None:
         batch = batch._replace(observations=batch.observations[..., : spaces.flatdim(policy.observation_space)])
     extra = extra_loss(batch, as_sequences(policy, output, shape, actions))

@@ -19,6 +19,7 @@ from sb3_stateful._files import PathOrFile, atomic_write
 from sb3_stateful._options import reject_unknown
 from sb3_stateful._random import leaving_no_trace
 from sb3_stateful._values import flag
+from sb3_stateful.algorithms.resizing import is_resized
 from sb3_stateful.compat.upgrade import SavedModel, fit_progress, upgrade_parameters
 from sb3_stateful.envs.games import Game
 from sb3_stateful.envs.normalization import Statistics
@@ -31,6 +32,7 @@ from sb3_stateful.training.evaluations import SCORE
 _PARTS = {"config", "game", "collector", "acting", "ranks", "_schedules", "_shown", "_needs_masks", "_log"}
 _PARTS |= {"_opponents", "_statistics", "_returns", "_firing_penalty", "_snapshots", "_policy_defaults", "_fixed"}
 _PARTS |= {"_generators", "_has_rollout", "_was_loaded", "_changed_by_load"}
+_WITHOUT_EXPERIENCE = {"run": None, "replay": None}
 _NOT_SAVED = ("device", "fixed_agents")
 
 
@@ -110,7 +112,7 @@ def load(
     """Load a saved model, with SB3's arguments.
 
     :param env: Unless it has statistics of its own, it gets those of the ``VecNormalize`` that the model had. Of an id,
-        as many copies are made as the model had.
+        as many copies are made as the model had. For one agent with ``entities``, its sets may have other sizes.
     :param custom_objects: What is to replace entries of the file, and classes and functions that it may name.
     :param trusted: Whether any code in the file may run.
     :param force_reset: With ``False``, the episodes that were in progress go on, memory included.
@@ -134,6 +136,11 @@ def load(
     model._statistics = _statistics_in(saved)
     with leaving_no_trace(model.device, model.seed):
         if env_to_take is not None:
+            env_to_take = model._vec_env_of(env_to_take)
+            if is_resized(model, env_to_take):
+                del model.game
+                saved = saved._replace(parts=saved.parts | _WITHOUT_EXPERIENCE)
+                force_reset = True
             model._take_env(env_to_take)
         model._setup_model()
         model._warn_of_unused(kwargs)

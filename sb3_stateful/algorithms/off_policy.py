@@ -33,6 +33,7 @@ from sb3_stateful.data.windows import Batch, Sampling, Window
 from sb3_stateful.envs.batched import not_for_games
 from sb3_stateful.envs.games import Game
 from sb3_stateful.envs.normalization import Statistics
+from sb3_stateful.masking.parts import sizes_of
 from sb3_stateful.networks.features import channels_first, default_extractor
 from sb3_stateful.policies.feed_forward import FeedForwardPolicy
 from sb3_stateful.policies.spiking import SpikingPolicy
@@ -85,8 +86,10 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
     def _check_game(self, game: Game, env: VecEnv) -> None:
         if not game.is_solo:
             raise not_for_games("This env")
-        if not isinstance(space := env.action_space, self._solo_actions):
-            other = {spaces.Box: "StatefulSAC", spaces.Discrete: "StatefulDQN"}.get(type(space), "StatefulPPO")
+        space = env.action_space
+        kind = type(space) if sizes_of(space) else spaces.Box  # Boxes in a Dict or a Tuple are one Box side by side.
+        if not issubclass(kind, self._solo_actions):
+            other = {spaces.Box: "StatefulSAC", spaces.Discrete: "StatefulDQN"}.get(kind, "StatefulPPO")
             raise ValueError(
                 f"{self.algorithm_name} needs {self._solo_actions.__name__} actions, but the env has {space}. "
                 f"Use {other}."

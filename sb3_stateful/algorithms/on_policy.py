@@ -172,7 +172,8 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):  # type: ignore[misc]
         self._choose_players()
         callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
         self.collector.current()  # Only a reset shows whether the env gives tensors.
-        if type(rollout_buffer) is ChunkBuffer and OnDevice.serves(env, self.device):
+        may_stay = type(rollout_buffer) is ChunkBuffer and OnDevice.serves(env, self.device)
+        if may_stay and OnDevice.reads(self.collector, self.policy):
             on_device = OnDevice(self.collector, self.policy, rollout_buffer, self.gamma)
             go_on = play(self, on_device, _Collection(self, on_device, n_rollout_steps), callback)
             self._update_info_buffer(on_device.hand_over())

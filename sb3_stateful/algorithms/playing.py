@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from sb3_stateful.cores import Core
 from sb3_stateful.envs.games import SOLO_AGENT
+from sb3_stateful.envs.normalization import Statistics
 from sb3_stateful.envs.team import Agent, given_mask
 from sb3_stateful.networks.actor import actor_core_of
 
@@ -63,7 +64,8 @@ def predict_agents(
         action, state = self.predict(
             own if statistics is None else statistics.applied_to(own), state, None, deterministic, masks
         )
-        return {SOLO_AGENT: team.members[0].actions.nearest_member(action.ravel())}, state  # type: ignore[return-value]
+        actions = team.members[0].actions
+        return {SOLO_AGENT: actions.nearest_member(actions.flat(action))}, state  # type: ignore[return-value]
 
     self.players(among=acting)
     memories = {}
@@ -92,7 +94,7 @@ def agent_actor(self: Any, agent: Agent) -> Core:
 
 def note_masking(model: Any, needs_masks: bool) -> None:
     """Tell a single agent's policy whether it trains with masks, so that ``predict`` can insist on them."""
-    model.collector.current()
+    record = model.collector.current()
     has_masks = model.collector.mask_source() is not None
     if needs_masks and not model.game.is_solo:
         observations, infos = model.env.get_attr("latest", 0)[0]
@@ -103,7 +105,23 @@ def note_masking(model: Any, needs_masks: bool) -> None:
             "obs['action_mask'] or info['action_mask'], or leave out use_masking."
         )
     if model.game.is_solo:
-        model.policy.masking.fill_(1 if has_masks else 0 if model.use_masking else -1)
+        masks = model.collector.masks(record)
+        is_joint = masks is not None and masks.shape[1] > model.policy.actions.mask_width
+        model.policy.masking.fill_(1 + is_joint if has_masks else 0 if model.use_masking else -1)
+
+
+def refuse_normalized_sets(model: Any) -> None:
+    entities = model.policy.groups[0].spec.options.entities
+    statistics = Statistics.of(model.get_vec_normalize_env())
+    if (
+        entities
+        and statistics is not None
+        and (statistics.observations or {}).keys() & {None, *entities, *entities.values()}
+    ):
+        raise ValueError(
+            f"VecNormalize scales each row of {list(entities)} by statistics of its own, so their order would matter. "
+            "Give it norm_obs=False, and the policy normalize_observations=True."
+        )
 
 
 def warn_of_layers_outside_the_policy(model: Any) -> None:

@@ -20,8 +20,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from sb3_stateful.cores import State
 from sb3_stateful.cores.states import PolicyState, state_from_rows, state_to_rows
 from sb3_stateful.envs.spaces import n_choices
-from sb3_stateful.masking.layout import MASK_KEY, has_mask_key
+from sb3_stateful.masking.layout import has_mask_key
 from sb3_stateful.networks.network import PolicyOutput
+from sb3_stateful.plans.trees import map_tensors
 
 Pair = tuple[Tensor, ...]
 
@@ -131,6 +132,7 @@ def get_distribution(
     output, rows = _run(policy, obs, lstm_states and (lstm_states, lstm_states), episode_starts, masks)
     actor = output.actor
     actor = actor._replace(parameters=rows.in_order(actor.parameters), latent=rows.in_order(actor.latent))
+    actor = actor._replace(sets=map_tensors(rows.in_order, actor.sets))
     distribution = output.distribution if 1 in rows.starts.shape else policy.distribution(actor, masks)
     if lstm_states is None:
         return distribution
@@ -167,8 +169,9 @@ def evaluate_actions(
             )
     layout = policy.head.actions.layout
     if action_masks is None and layout is not None and has_mask_key(policy.observation_space) and policy.masking >= 0:
-        action_masks = layout.newest(obs[MASK_KEY]).bool()
-        action_masks = action_masks | ~action_masks.any(1, keepdim=True)  # A padding row is all False.
+        action_masks = layout.narrowed(layout.observed(obs) != 0)
+        is_padding = ~action_masks[:, : layout.sizes[0]].any(1, keepdim=True)
+        action_masks = action_masks | is_padding
     masks = _masks(policy, obs, action_masks)
     output, rows = _run(policy, _inside(obs, policy.observation_space), lstm_states, episode_starts, masks)
     actions = policy.head.actions.from_env(_inside(rows.time_first(actions), policy.action_space))

@@ -14,6 +14,7 @@ from sb3_stateful import kernels
 from sb3_stateful._memory import require_memory
 from sb3_stateful.cores.states import PolicyState
 from sb3_stateful.data.chunks import Chunks, Minibatch
+from sb3_stateful.envs.actions import action_map
 from sb3_stateful.envs.spaces import able_to_hold, n_bytes, storage
 
 
@@ -32,9 +33,10 @@ class ChunkBuffer(RolloutBuffer):
         self, buffer_size: int, observation_space: Any, action_space: Any, *args: Any, bptt_steps: int, **kwargs: Any
     ) -> None:
         self.bptt_steps = bptt_steps
-        self._action_dtype = np.float32 if isinstance(action_space, spaces.Box) else np.int64
+        actions = action_map(action_space)
+        self._action_dtype = np.float32 if actions.continuous.any() else np.int64
         # SB3 counts the axes of an action with several dimensions only if it is a Box.
-        super().__init__(buffer_size, observation_space, spaces.Box(0, 1, action_space.shape), *args, **kwargs)
+        super().__init__(buffer_size, observation_space, spaces.Box(0, 1, (actions.size,)), *args, **kwargs)
         self.action_space = action_space
 
     def reset(self) -> None:

@@ -75,7 +75,7 @@ def _play(model: StatefulPPO, policy: Any, env: GymEnv) -> _Rollout:
         check_for_correct_spaces(played, model.observation_space, model.action_space)
         collector = Collector()
         collector.attach(played, lambda _: None)
-        collector.begin(model.use_masking)
+        collector.begin(model.use_masking, policy.actions.layout)
         for _ in range(max(model.n_steps, _FEWEST_ENV_STEPS)):
             now = collector.current()
             steps.append((now.observations, now.starts))

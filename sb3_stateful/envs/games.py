@@ -56,11 +56,12 @@ class Game(NamedTuple):
         """For a saved file, which must not depend on the names of classes here."""
         team = self.team
         joint = not self.is_solo
-        return {"spaces": team.spaces, "state_space": team.state_space, "joint": joint, "turns": team.takes_turns}
+        data = {"spaces": team.spaces, "state_space": team.state_space, "joint": joint, "turns": team.takes_turns}
+        return data | {"depends_on": team.depends_on}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Game":
-        return cls(Team(data["spaces"], data["state_space"], data["turns"]), not data["joint"])
+        return cls(Team(data["spaces"], data["state_space"], data["turns"], data.get("depends_on")), not data["joint"])
 
     @classmethod
     def solo(cls, observation_space: spaces.Space, action_space: spaces.Space) -> "Game":

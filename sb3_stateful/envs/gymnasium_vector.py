@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import concatenate, create_empty_array
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from sb3_stateful.envs.episodes import ONLY_RESET, EpisodeInfos
-from sb3_stateful.masking.layout import MASK_KEY, MaskLayout
+from sb3_stateful.masking.layout import MASK_KEY
+from sb3_stateful.masking.parts import is_composite, sizes_of
 
 FINAL_KEYS = ("final_obs", "final_observation")
 """The keys of the info under which an env that resets within a step may give the final observations."""
@@ -70,7 +71,12 @@ class GymnasiumVecEnv(VecEnv):
         self._actions = actions
 
     def step_wait(self) -> Any:
-        actions = self._actions if self.device is None else torch.tensor(self._actions, device=self.device)
+        actions: Any = self._actions
+        if is_composite(space := self.action_space):
+            batch: Any = create_empty_array(space, self.num_envs)
+            actions = concatenate(space, actions, batch)
+        if self.device is not None:
+            actions = tree_map(lambda part: torch.tensor(part, device=self.device), actions)
         observations, rewards, terminated, truncated, info = self._on_host(self.vector_env.step(actions))
         observations = _as_arrays(observations)
         infos = self._by_env(info)
@@ -189,8 +195,15 @@ class GymnasiumVecEnv(VecEnv):
         layer = self.layer_with(method_name)
         results = getattr(layer, method_name)(*args, **kwargs) if layer else self._call(method_name, *args, **kwargs)
         results = self._on_host(results)
-        if method_name == "action_masks" and self.resets_next.any() and not isinstance(self.action_space, spaces.Box):
-            anything = np.ones(MaskLayout(self.action_space).width, bool)
+        if (
+            method_name == "action_masks"
+            and layer
+            and isinstance(results, dict | tuple)
+            and is_composite(self.action_space)
+        ):
+            results = [_row(results, env) for env in range(self.num_envs)]
+        if method_name == "action_masks" and self.resets_next.any() and (sizes := sizes_of(self.action_space)):
+            anything = np.ones(sum(sizes), bool)
             return [anything if is_idle else mask for mask, is_idle in zip(results, self.resets_next, strict=True)]
         return results
 
@@ -222,7 +235,7 @@ def _as_arrays(batch: Any) -> Any:
 
 
 def _row(batch: Any, env: int) -> Any:
-    return tree_map(lambda part: part[env].copy(), batch)
+    return tree_map(lambda part: None if part is None else part[env].copy(), batch)
 
 
 def _copy_rows(source: Any, target: Any, envs: Any) -> None:

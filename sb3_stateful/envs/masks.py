@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, unwrap_vec_normalize
 
 from sb3_stateful.envs.batched import envs_have, inner_envs, innermost, layers
@@ -15,7 +14,8 @@ from sb3_stateful.envs.gymnasium_vector import GymnasiumVecEnv
 from sb3_stateful.envs.local import asking_for_final_masks, patched
 from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.envs.workers import WorkerVecEnv
-from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, has_mask_key
+from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, has_mask_key, is_mask_key
+from sb3_stateful.masking.parts import sizes_of
 
 _METHOD = "action_masks"
 _NEAR_MISSES = ("action_mask", "action_masks", "get_action_mask", "get_action_masks", "valid_action_mask")
@@ -27,17 +27,20 @@ class MaskReader:
     """Reads masks from the first of these that the env has: the observation, ``action_masks()``, the info.
 
     :param env: An env that has been reset, since only then does it show whether its info holds a mask.
+    :param layout: The policy's, which knows the parts that depend on others.
     """
 
-    def __init__(self, env: VecEnv) -> None:
+    def __init__(self, env: VecEnv, layout: MaskLayout | None = None) -> None:
         self._env = env
         self._method = _find_method(env)
-        self._is_maskable = not isinstance(env.action_space, spaces.Box)
+        self._is_maskable = bool(sizes_of(env.action_space))
+        self.is_joint: bool | None = None
+        """Whether the rows hold a joint table, once the first mask has shown that."""
         self.source = self._find_source()
         if self.source is None:
             self._refuse_near_miss()
         elif self._is_maskable:
-            self._layout = MaskLayout(env.action_space)
+            self._layout = layout or MaskLayout(env.action_space)
         else:
             raise ValueError(
                 f"The env gives an action mask in its {self.source}, but Box actions cannot be masked. To go on "
@@ -50,11 +53,11 @@ class MaskReader:
         :param info_masks: What :meth:`from_infos` gave for the step or reset that gave ``observations``.
         """
         if self.source == "observation":
-            masks = observations[MASK_KEY]
-            is_stacked = masks.ndim > 2 or self._stacks_frames
-            return self._layout.validate(self._layout.newest(masks) if is_stacked else masks, len(masks))
+            masks = observations.get(MASK_KEY)
+            is_row = masks is not None and masks.ndim == 2 and not self._stacks_frames
+            return self._checked(masks if is_row else self._layout.observed(observations))
         if self.source == "method" and self._method is not None:
-            return self._layout.validate(self._method(), self._env.num_envs)
+            return self._checked(self._method())
         return info_masks if self.source == "info" else None
 
     def from_infos(self, dones: np.ndarray | None = None, infos: Infos | None = None) -> np.ndarray | None:
@@ -75,7 +78,12 @@ class MaskReader:
             if MASK_KEY not in info:
                 raise _only_some_of_the_time(env, call)
             masks.append(info[MASK_KEY])
-        return self._layout.validate(masks, len(masks))
+        return self._checked(masks)
+
+    def _checked(self, masks: Any) -> np.ndarray:
+        rows = self._layout.validate(masks, self._env.num_envs, joint=self.is_joint)
+        self.is_joint = rows.shape[1] > self._layout.width
+        return rows
 
     def final(self, info: dict[str, Any]) -> np.ndarray | None:
         """The mask of an episode's final observation, ``[1, width]``, if that is known."""
@@ -121,7 +129,9 @@ class MaskReader:
         for name in _NEAR_MISSES:
             if name != _METHOD and (_layer_with(env, name) is not None or envs_have(env, name)):
                 found.append(f"{name}()")
-            if any(name in parts_of(layer.observation_space) for layer in layers(env)):
+            if any(
+                name == str(key).partition("/")[0] for layer in layers(env) for key in parts_of(layer.observation_space)
+            ):
                 found.append(f"obs[{name!r}]" + " inside a wrapper that drops it" * (name == MASK_KEY))
             if name in self._reset_info(0):
                 found.append(f"info[{name!r}]")
@@ -153,10 +163,10 @@ def _layer_with(env: VecEnv, name: str) -> VecEnv | None:
 
 def _refuse_normalized_mask(env: VecEnv) -> None:
     normalize = unwrap_vec_normalize(env)
-    if normalize is not None and normalize.norm_obs and MASK_KEY in (keys := normalize.norm_obs_keys or ()):
+    if normalize is not None and normalize.norm_obs and any(map(is_mask_key, keys := normalize.norm_obs_keys or ())):
         raise ValueError(
             f"VecNormalize is normalising obs[{MASK_KEY!r}], which corrupts the mask. "
-            f"Leave it out: VecNormalize(env, norm_obs_keys={[key for key in keys if key != MASK_KEY]})."
+            f"Leave it out: VecNormalize(env, norm_obs_keys={[key for key in keys if not is_mask_key(key)]})."
         )
 
 

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from sb3_stateful._values import flag
+from sb3_stateful._values import ByPart, flag, rule
 from sb3_stateful.envs.team import Agent, Team, not_finite
 from sb3_stateful.envs.turns import Turns
 
@@ -39,6 +39,7 @@ class MultiAgentEnv(gym.Env):
 
     :param env: A ``ParallelEnv`` or an ``AECEnv``. It must list every agent that can ever play in ``possible_agents``.
     :param use_state: Whether critics read the env's ``state()``, if it has one, in place of all observations.
+    :param depends_on: As in :class:`RecurrentPolicy`, whose default it becomes. A mask that is a table needs it here.
     """
 
     agents: list[Agent]
@@ -46,13 +47,13 @@ class MultiAgentEnv(gym.Env):
     latest: tuple[Mapping[Agent, Any], Mapping[Agent, Any]] = {}, {}
     """The observations and infos as the game last gave them, which fixed players act on."""
 
-    def __init__(self, env: Any, use_state: bool = True) -> None:
+    def __init__(self, env: Any, use_state: bool = True, depends_on: Mapping[Any, Any] | None = None) -> None:
         _check_game(env)
         takes_turns = _is_pettingzoo(env, "AECEnv")
         self.parallel_env = Turns(env) if takes_turns else env
         agent_spaces = {a: (env.observation_space(a), env.action_space(a)) for a in env.possible_agents}
         state_space = _state_space(env) if flag("use_state", use_state) else None
-        self.team_layout = team = Team(agent_spaces, state_space, takes_turns)
+        self.team_layout = team = Team(agent_spaces, state_space, takes_turns, rule(ByPart)("depends_on", depends_on))
         self.agents = team.agents
         self.observation_space = spaces.Box(-np.inf, np.inf, (team.row_width,), team.dtype)  # type: ignore[arg-type]
         self.action_space = team.action_space()

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_stateful.masking.parts import leaves_of
+
 
 def parts_of(space: spaces.Space) -> dict[Any, spaces.Space]:
     """A Dict's spaces by key, or any other space under the key ``None``."""
@@ -95,7 +97,14 @@ def check_observation_space(space: spaces.Space) -> None:
         if is_plain(part):
             continue
         remedy = "wrap the env in gymnasium.wrappers.FlattenObservation"
-        if key is not None and not isinstance(part, spaces.Tuple | spaces.Dict | spaces.MultiDiscrete):
+        if isinstance(part, spaces.Sequence):
+            remedy = "pad it with sb3_stateful.PadSequences(env, max_length), and name it in the policy's entities"
+        elif isinstance(part, spaces.Graph):
+            remedy = (
+                "give its nodes as a Sequence, with gymnasium.wrappers.TransformObservation, and pad that with "
+                "sb3_stateful.PadSequences. No network here reads edges, so put what they say into the nodes' features"
+            )
+        elif key is not None and not isinstance(part, spaces.Tuple | spaces.Dict | spaces.MultiDiscrete):
             remedy = (
                 f"drop the key {key!r} with gymnasium.wrappers.FilterObservation. For a MiniGrid mission that varies, "
                 "minigrid.wrappers.DictObservationSpaceWrapper turns its words into numbers, and ImgObsWrapper drops it"
@@ -107,10 +116,12 @@ def check_observation_space(space: spaces.Space) -> None:
 
 
 def check_action_space(space: spaces.Space, owner: str = "The env") -> None:
-    if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        raise ValueError(
-            f"{owner} has the action space {space}, which is not supported. Use Box, Discrete, MultiDiscrete or "
-            "MultiBinary; gymnasium.wrappers.TransformAction can flatten another."
-        )
-    if isinstance(space, spaces.Box) and not space.is_bounded():
-        raise ValueError(f"{owner} has the unbounded action space {space}. Give the Box finite bounds.")
+    for name, leaf in (leaves_of(space) or {"": space}).items():
+        subject = f"action space {leaf}" + f" as its part {name!r}" * bool(name)
+        if not isinstance(leaf, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+            raise ValueError(
+                f"{owner} has the {subject}, which is not supported. Use Box, Discrete, MultiDiscrete, MultiBinary, or "
+                "a Dict or Tuple of them; gymnasium.wrappers.TransformAction can convert another."
+            )
+        if isinstance(leaf, spaces.Box) and not leaf.is_bounded():
+            raise ValueError(f"{owner} has the unbounded {subject}. Give the Box finite bounds.")

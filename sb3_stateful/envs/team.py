@@ -9,10 +9,11 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_stateful.envs.actions import ActionMap, check_squashable
+from sb3_stateful.envs.actions import ActionMap, action_map, check_squashable
 from sb3_stateful.envs.rows import columns_of, write_flat
 from sb3_stateful.envs.spaces import check_action_space
 from sb3_stateful.masking.layout import MASK_KEY
+from sb3_stateful.masking.parts import names_in, require_part
 
 Agent = Any
 """A name from the env's ``possible_agents``."""
@@ -41,6 +42,7 @@ class Team:
     :param agent_spaces: Each agent's observation space and action space.
     :param state_space: The space of the env's ``state()``, if critics are to read it.
     :param takes_turns: Whether an agent may wait between its moves.
+    :param depends_on: The parts of actions whose masks may be tables, each with the part that the rows stand for.
     """
 
     def __init__(
@@ -48,18 +50,20 @@ class Team:
         agent_spaces: Mapping[Agent, tuple[spaces.Space, spaces.Space]],
         state_space: spaces.Space | None = None,
         takes_turns: bool = False,
+        depends_on: Mapping[str, str] | None = None,
     ) -> None:
         pairs = list(agent_spaces.values())
         self.agents = sorted(agent_spaces, key=lambda agent: pairs.index(agent_spaces[agent]))
         self.spaces = {agent: agent_spaces[agent] for agent in self.agents}
         self.state_space = state_space
         self.takes_turns = takes_turns
+        self.depends_on = dict(depends_on or {})
         self.n_agents = len(self.agents)
         self.members: list[Member] = []
         ends = np.zeros(4, int)
         for agent, (observation_space, action_space) in self.spaces.items():
             check_action_space(action_space, f"Agent {agent!r}")
-            actions = ActionMap(action_space)
+            actions = action_map(action_space, depends_on=self.for_agent("depends_on", self.depends_on, agent))
             n_features = _flat_size(f"Agent {agent!r} has the observation space", observation_space)
             starts = ends
             ends = starts + np.array([n_features, actions.mask_width, actions.width, actions.size])
@@ -68,7 +72,7 @@ class Team:
         n_state = 0 if state_space is None else _flat_size("The env has the state space", state_space)
         self.n_features = self.n_observed + n_state
         self.row_width = self.n_features + self.n_agents + self.mask_width
-        self.continuous = np.concatenate([[m.actions.layout is None] * m.actions.size for m in self.members])
+        self.continuous = np.concatenate([member.actions.continuous for member in self.members])
         """bool ``[n_axes]``: set for the axes of the joint action that belong to a Box."""
 
     @functools.cached_property
@@ -80,10 +84,17 @@ class Team:
         return isinstance(other, Team) and (self.agents, self.__reduce__()) == (other.agents, other.__reduce__())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Team, (self.spaces, self.state_space, self.takes_turns)
+        return Team, (self.spaces, self.state_space, self.takes_turns, self.depends_on)
 
     def __repr__(self) -> str:
-        return f"Team({self.spaces}, state_space={self.state_space}{', takes_turns=True' * self.takes_turns})"
+        options = ", takes_turns=True" * self.takes_turns + f", depends_on={self.depends_on}" * bool(self.depends_on)
+        return f"Team({self.spaces}, state_space={self.state_space}{options})"
+
+    def for_agent(self, option: str, by_part: Mapping[str, str], agent: Agent) -> dict[str, str]:
+        """The entries of an option that are about that agent's action. Each must be about someone's."""
+        names = {each: names_in(space) for each, (_, space) in self.spaces.items()} if by_part else {}
+        known = sorted(set().union(*names.values()))
+        return {name: value for name, value in by_part.items() if require_part(option, name, known) in names[agent]}
 
     def columns_of(self, is_chosen: Callable[[Any, spaces.Space], bool]) -> np.ndarray:
         """bool ``[n_features]``: set for each part of an observation or the state whose key and space are chosen."""
@@ -227,9 +238,9 @@ def mask_of(agent: Agent, actions: ActionMap, observation: Any, info: Any, may_b
     if (mask := given_mask(observation, info)) is None or actions.layout is None:
         return None
     if isinstance(observation, dict) and mask is observation.get(MASK_KEY) and isinstance(mask, np.ndarray):
-        mask = actions.layout.newest(mask[None])[0]
+        mask = actions.layout.observed({MASK_KEY: mask[None]})[0]
     owner = f"Agent {agent!r}".replace("{", "{{").replace("}", "}}")
-    return actions.layout.validate([mask], 1, owner, may_be_empty)[0]
+    return actions.layout.validate([mask], 1, owner, may_be_empty, joint=False)[0]
 
 
 def _allows_an_action(actions: ActionMap, mask: np.ndarray) -> bool:
@@ -238,5 +249,5 @@ def _allows_an_action(actions: ActionMap, mask: np.ndarray) -> bool:
 
 def _flat_size(subject: str, space: spaces.Space) -> int:
     if not space.is_np_flattenable:
-        raise ValueError(f"{subject} {space}, which has no fixed size. Pad it into a Box.")
+        raise ValueError(f"{subject} {space}, which has no fixed size. Pad it into a Box, and name that in entities.")
     return int(spaces.flatdim(space))

@@ -22,6 +22,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from sb3_stateful.envs.local import asking_for_final_masks, quickened
 from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.masking.layout import MaskLayout
+from sb3_stateful.masking.parts import is_composite, sizes_of
 
 _ALIGNMENT = 64
 
@@ -43,8 +44,8 @@ class Board:
 
     @staticmethod
     def _layout(n_envs: int, observations: spaces.Space, actions: spaces.Space) -> list[tuple[Any, Any, int]]:
-        is_maskable = isinstance(actions, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
-        rows: list[Any] = [((), np.float32), ((), bool), ((MaskLayout(actions).width if is_maskable else 0,), bool)]
+        n_choices = sum(sizes_of(actions))
+        rows: list[Any] = [((), np.float32), ((), bool), ((n_choices,), bool)]
         rows += [(part.shape, part.dtype) for part in parts_of(observations).values() for _ in range(2)]
         sizes = (n_envs * math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in rows)
         return [((n_envs, *row[0]), row[1], size + -size % _ALIGNMENT) for row, size in zip(rows, sizes, strict=True)]
@@ -120,7 +121,7 @@ class _Worker:
         return self._envs.reset_infos
 
     def step(self, actions: np.ndarray, with_masks: bool, with_final_masks: bool) -> tuple[Any, ...]:
-        """Return the infos, those of the envs that were reset by their numbers, and whether the masks were written."""
+        """Return the infos, those of the envs that were reset by their numbers, and :meth:`_masks`."""
         board = self._board
         rows = self._rows
         with asking_for_final_masks(self._envs.envs if with_final_masks else ()):
@@ -130,16 +131,20 @@ class _Worker:
         for own in np.flatnonzero(board.dones[rows]).tolist():
             board.write(board.final_observations, rows.start + own, infos[own].pop("terminal_observation"))
             resets[rows.start + own] = self._envs.reset_infos[own]
-        return infos, resets, with_masks and self._write_masks()
+        return infos, resets, self._masks() if with_masks else None
 
-    def _write_masks(self) -> bool:
-        """Masks that are not right are left for the training process to ask for, whose error names their env."""
-        try:
-            layout = MaskLayout(self._envs.action_space)
-            self._board.masks[self._rows] = layout.validate(self._envs.env_method("action_masks"), self._envs.num_envs)
-        except ValueError:
-            return False
-        return True
+    def _masks(self) -> list[Any] | None:
+        """They are written to the board, and the list is empty, if they fit it. The training process checks any others.
+
+        If an env raises, it is left for that process to ask again.
+        """
+        masks = None
+        with contextlib.suppress(ValueError):
+            masks = self._envs.env_method("action_masks")
+            if not is_composite(space := self._envs.action_space):
+                self._board.masks[self._rows] = MaskLayout(space).validate(masks, len(masks), joint=False)
+                return []
+        return masks
 
     def call(self, method: str, envs: list[int], pickled: bytes) -> list[Any]:
         args, kwargs = pickle.loads(pickled)

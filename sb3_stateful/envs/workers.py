@@ -41,7 +41,8 @@ class WorkerVecEnv(VecEnv):
         self._awaited: list[Any] = []
         self._stop = weakref.finalize(self, _stop, self._pipes, self._processes)
         self._reads_masks = False
-        self._has_masks = False
+        self._masks: list[Any] = [None]
+        """What each worker said of its masks at the last step."""
         recipes = [cloudpickle.dumps([env_fns[env] for env in share]) for share in self._shares]
         with self._all_or_nothing():
             for _ in self._shares:
@@ -86,7 +87,7 @@ class WorkerVecEnv(VecEnv):
         if not self._stop.alive:
             raise WorkerError("The workers have ended, by close(), an error or Ctrl-C. Give the model new envs.")
         self._receive()  # Ctrl-C may have left some answers unread.
-        self._has_masks = False
+        self._masks = [None]
         with self._all_or_nothing():
             self._awaited = list(self._pipes)
             for pipe, each in zip(self._pipes, arguments, strict=True):
@@ -151,7 +152,7 @@ class WorkerVecEnv(VecEnv):
         board = self._board
         answers = self._receive()
         infos = [info for own, *_ in answers for info in own]
-        self._has_masks = all(has_masks for *_, has_masks in answers)
+        self._masks = [masks for *_, masks in answers]
         for _, resets, _ in answers:
             for env, info in resets.items():
                 self.reset_infos[env] = info
@@ -162,8 +163,9 @@ class WorkerVecEnv(VecEnv):
         """Once masks have been asked for, each step brings them along. They serve until the next command."""
         if method_name == "action_masks" and indices is None and not (args or kwargs):
             self._reads_masks = True
-            if self._has_masks:
-                return list(self._board.masks.copy())
+            if all(masks is not None for masks in self._masks):
+                pairs = zip(self._masks, self._shares, strict=True)
+                return [mask for own, share in pairs for mask in own or self._board.masks[share]]
         return self._call("env_method", indices, method_name, *args, **kwargs)
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:

@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_map_only
 
 from sb3_stateful.cores.states import state_from_arrays, state_to_rows
 from sb3_stateful.export.step import Step
-from sb3_stateful.masking.layout import MASK_KEY
+from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, is_mask_key
+from sb3_stateful.masking.parts import is_composite, parts_in
 from sb3_stateful.networks.inference import act
 
 Run = Callable[..., Sequence[Any]]
@@ -31,12 +32,20 @@ def random_inputs(step: Step, batch_size: int, rng: np.random.Generator) -> dict
     inputs = {name: _random_part(space, batch_size, rng) for name, space in pairs}
     inputs["episode_start"] = rng.random(batch_size) < _RESET_RATE
     inputs["state"] = np.zeros((batch_size, sum(shape.numel() for shape in step.state_shapes)), np.float32)
-    if step.layout is not None:
-        scores = step.layout.axes(rng.random((batch_size, step.layout.width)))
-        masks = np.concatenate([axis >= axis.max(1, keepdims=True) / 2 for axis in scores], 1)
-        like = inputs.get(MASK_KEY, masks)  # In an observation, stacked frames all get the same mask.
-        inputs[MASK_KEY] = np.tile(masks, like.size // masks.size).reshape(like.shape).astype(like.dtype)
+    inputs |= {name: np.zeros((batch_size, *shape), bool) for name, shape in step.mask_shapes.items()}
+    if (layout := step.layout) is not None:
+        rows = rng.random((batch_size, layout.observed(inputs).shape[1])) < 0.5
+        for row in rows:
+            row[layout.entries_of(rng.integers(layout.sizes), joint=len(row) > layout.width)] = True
+        inputs |= {key: _mask_like(like, key, rows, layout) for key, like in inputs.items() if is_mask_key(key)}
     return {name: torch.tensor(part) for name, part in inputs.items()}
+
+
+def _mask_like(like: np.ndarray, key: str, rows: np.ndarray, layout: MaskLayout) -> np.ndarray:
+    """The entries of ``rows`` that go under ``key``. In an observation, stacked frames all get the same."""
+    if not layout.is_whole(key, like.shape[1:]):
+        rows = rows[:, layout.columns(key.removeprefix(MASK_KEY)[1:], like.shape[1:])]
+    return np.tile(rows, like.size // rows.size).reshape(like.shape).astype(like.dtype)
 
 
 def check_against_predict(run: Run, reference: Step) -> None:
@@ -53,10 +62,11 @@ def check_against_predict(run: Run, reference: Step) -> None:
         for t in range(n_steps):
             inputs = random_inputs(reference, batch_size, rng) | {"state": rows}
             inputs["episode_start"] |= t == 0
-            actual_action, actual_rows = tree_map_only(Tensor, Tensor.numpy, run(*inputs.values()))
+            *actual_parts, actual_rows = tree_map_only(Tensor, Tensor.numpy, run(*inputs.values()))
             action, state = _predicted(reference, list(inputs.values()), state)
             rows = state_to_rows(state_from_arrays(state, initial), rows).float()
-            wrong.append(_differs(actual_action, action) | _differs(actual_rows, rows.numpy()))
+            expected = [*_by_part(reference.actor.policy.action_space, action), rows.numpy()]
+            wrong.append(np.any(list(map(_differs, [*actual_parts, actual_rows], expected)), 0))
         if np.mean(wrong) > _TOLERATED_SHARE:
             raise RuntimeError(
                 f"The exported actor differs from predict in {np.mean(wrong):.0%} of the steps with a batch of "
@@ -75,6 +85,12 @@ def _predicted(step: Step, inputs: list[Tensor], state: Any) -> tuple[np.ndarray
         if masks is None:
             return policy.predict(obs, state, starts[0], True)
         return policy.predict(obs, state, starts[0], True, masks)
+
+
+def _by_part(space: spaces.Space, actions: np.ndarray) -> list[np.ndarray]:
+    if not is_composite(space):
+        return [actions]
+    return list(map(np.array, zip(*(parts_in(space, action) for action in actions), strict=True)))
 
 
 def _differs(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:

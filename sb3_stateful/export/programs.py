@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from sb3_stateful._files import PathOrFile, atomic_write
 from sb3_stateful._options import import_extra
 from sb3_stateful.export.check import Run, check_against_predict, random_inputs
-from sb3_stateful.export.step import OUTPUT_NAMES, Step
+from sb3_stateful.export.step import Step
 from sb3_stateful.export.tracing import trace
 from sb3_stateful.networks.actor import Model, Normalization, actor_of
 
@@ -25,7 +25,8 @@ def export_onnx(
 
     Its inputs are ``obs`` (one per key for a Dict), ``episode_start`` (bool ``[B]``), ``state`` (float32
     ``[B, S]``) and, if the model uses masks that are not in the observation, ``action_mask`` (bool).
-    Its outputs are ``action`` and ``next_state``. Nothing is written unless the file agrees with ``predict``.
+    Its outputs are ``action`` and ``next_state``. An action with parts has names such as ``action/job`` and
+    ``action_mask/job`` instead. Nothing is written unless the file agrees with ``predict``.
 
     :param model: A model, or its policy together with ``vec_normalize``.
     :param path: Where to write. A path without a suffix gets ``.onnx``.
@@ -54,7 +55,7 @@ def _export(
     vec_normalize: Normalization,
     agent: str | None,
     suffix: str,
-    serialize: Callable[[ExportedProgram, list[str]], tuple[bytes, Run]],
+    serialize: Callable[[ExportedProgram, Step], tuple[bytes, Run]],
 ) -> None:
     step = Step(actor_of(model, agent, vec_normalize))
     try:
@@ -65,15 +66,17 @@ def _export(
             "features extractor must be made of torch operations that do not depend on a tensor's values "
             "(`if x > 0`, `.item()`, `.numpy()`). The error above says where."
         ) from error
-    content, run = serialize(program, step.input_names)
+    content, run = serialize(program, step)
     untouched_by_tracing = Step(actor_of(model, agent, vec_normalize))
     check_against_predict(run, untouched_by_tracing)
     with atomic_write(path, suffix) as file:
         file.write(content)
 
 
-def _as_onnx(program: ExportedProgram, input_names: list[str]) -> tuple[bytes, Run]:
+def _as_onnx(program: ExportedProgram, step: Step) -> tuple[bytes, Run]:
     import onnxruntime
+
+    input_names = step.input_names
 
     # The exporter reports its own deprecations, operators that it has no use for, and steps that it skips.
     with contextlib.ExitStack() as undo, warnings.catch_warnings(action="ignore", category=FutureWarning):
@@ -81,7 +84,7 @@ def _as_onnx(program: ExportedProgram, input_names: list[str]) -> tuple[bytes, R
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
         converted = torch.onnx.export(
-            program, input_names=input_names, output_names=OUTPUT_NAMES, opset_version=18, verbose=False
+            program, input_names=input_names, output_names=step.output_names, opset_version=18, verbose=False
         )
     assert converted is not None
     graph = converted.model.graph
@@ -99,7 +102,7 @@ def _as_onnx(program: ExportedProgram, input_names: list[str]) -> tuple[bytes, R
     return content, lambda *inputs: session.run(None, dict(zip(input_names, map(np.asarray, inputs), strict=True)))
 
 
-def _as_torch(program: ExportedProgram, input_names: list[str]) -> tuple[bytes, Run]:
+def _as_torch(program: ExportedProgram, step: Step) -> tuple[bytes, Run]:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It holds local paths and source code.
     file = io.BytesIO()

@@ -18,9 +18,10 @@ from sb3_stateful.envs.rows import columns_of, row_space
 from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.networks.features import Extraction, Pixels
 from sb3_stateful.networks.network import hidden_layers, init_orthogonally, scale_weights
-from sb3_stateful.networks.normalizer import ValueScale
+from sb3_stateful.networks.normalizer import ObservationNormalizer, SetInRow, ValueScale
 from sb3_stateful.networks.q_critic import QCritic
 from sb3_stateful.networks.row_features import RowExtractor
+from sb3_stateful.networks.sets import sets_in
 
 
 def build_networks(policy: Any) -> None:
@@ -52,6 +53,7 @@ def build_networks(policy: Any) -> None:
     latent_size = policy.mlp_extractor.latent_dim_pi
     # A spiking actor's decoder gives the outputs.
     policy.action_net = nn.Identity() if spec.spiking else nn.Linear(latent_size, policy.head.n_outputs)
+    policy.head.build(latent_size, policy.actor_space)
     if (log_std := policy.head.initial_log_std(latent_size)) is not None:
         policy.log_std = log_std
     if policy.role.critic == "v":
@@ -72,19 +74,39 @@ def _build_inputs(policy: Any, for_actor: Extraction, for_critic: Extraction) ->
         policy.extractions = for_actor, for_critic
         extractor = for_actor.build()
         parts = {key: part for key, part in parts_of(space).items() if policy.spec.normalizes(key, part)}
-        tracked = {key: np.ones(_shape_as_read(part), bool) for key, part in parts.items()}
+        sets = sets_in(space, policy.spec.options.entities)
+        shapes = {key: _shape_as_read(part) for key, part in parts.items()}
+        tracked = {key: np.ones(shape[1:] if key in sets else shape, bool) for key, shape in shapes.items()}
+        normalizer = policy.spec.normalizer(tracked, sets)
     else:
         policy.extractions = (policy.spec.extraction(row_space(space), is_state=True),) * 2
         extractor = RowExtractor([(space, for_actor)])
-        columns = [columns_of(policy.spec.normalizes, part) for part in (space, *seat.view)]
-        row = np.concatenate([*columns, np.zeros(seat.n_more, bool)])
-        tracked = {None: row} if row.any() else {}
+        normalizer = _row_normalizer(policy.spec, space, seat)
     policy.features_extractor = policy.pi_features_extractor = extractor
     policy.features_dim = int(extractor.features_dim)
     if policy.role.critic == "v":
         policy.vf_features_extractor = _critic_extractor(policy, for_critic)
-    policy.is_normalized = bool(tracked)
-    policy.normalizer = policy.spec.normalizer(tracked) if tracked and policy.role.has_normalizer else None
+    policy.is_normalized = bool(normalizer.keys)
+    policy.normalizer = normalizer if normalizer.keys and policy.role.has_normalizer else None
+
+
+def _row_normalizer(spec: Any, space: spaces.Space, seat: Any) -> ObservationNormalizer:
+    """For a game's flat rows. The columns of a set are left to statistics that its rows share."""
+    tracked: list[np.ndarray] = []
+    places = []
+    observed: Any
+    for index, observed in enumerate([space, *seat.view]):
+        sets = {} if index and seat.is_state else sets_in(observed, spec.options.entities)
+        columns = {}
+        for key, part in parts_of(observed).items():
+            first = sum(map(len, tracked))
+            columns[key] = slice(first, first + spaces.flatdim(part))
+            tracked.append(columns_of(spec.normalizes, part, key) & (key not in sets))
+        for key, flags in sets.items():
+            if spec.normalizes(key, observed[key]):
+                places.append(SetInRow(columns[key], columns.get(flags), observed[key].shape))
+    row = np.concatenate([*tracked, np.zeros(seat.n_more, bool)])
+    return spec.normalizer({None: row} if row.any() or places else {}, places=places)
 
 
 def _shape_as_read(space: Any) -> tuple[int, ...]:

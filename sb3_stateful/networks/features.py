@@ -161,17 +161,17 @@ def preprocess(obs: Any, space: spaces.Space, normalize_images: bool) -> Any:
     if space.shape == () and isinstance(space, spaces.Box):
         obs = obs.reshape(-1, 1)
     if isinstance(space, spaces.Discrete):
-        return _one_hot(obs, int(space.start), int(space.n))
+        return one_hot(obs, int(space.start), int(space.n))
     if isinstance(space, spaces.MultiDiscrete):
         axes = zip(obs.unbind(1), space.start.tolist(), space.nvec.tolist(), strict=True)
-        return torch.cat([_one_hot(*axis) for axis in axes], 1)
+        return torch.cat([one_hot(*axis) for axis in axes], 1)
     if not (normalize_images and is_image_space(space)):
         return obs
     is_one_pass = obs.dtype is torch.uint8 and not torch.compiler.is_compiling()
     return (obs if is_one_pass else obs.float()) / 255
 
 
-def _one_hot(choices: Tensor, start: int, size: int) -> Tensor:
+def one_hot(choices: Tensor, start: int, size: int) -> Tensor:
     """torch's own reads the values in Python, which a plan cannot repeat. This checks their range all the same."""
     zeros = torch.zeros(*choices.shape, size, dtype=torch.float32, device=choices.device)
     return zeros.scatter_(-1, (choices.long() - start if start else choices.long()).unsqueeze(-1), 1.0)

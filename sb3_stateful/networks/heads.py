@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,30 +11,38 @@ from stable_baselines3.common import distributions as sb3
 from torch import Tensor, nn
 from torch.distributions import Normal
 
-from sb3_stateful.envs.actions import ActionMap, check_squashable
+from sb3_stateful.envs.actions import action_map, check_squashable
 from sb3_stateful.masking.layout import MaskLayout
 from sb3_stateful.networks.distributions import Choices, Deterministic, EpsilonGreedy, SquashedGaussian, grouped
+from sb3_stateful.networks.in_turn import InTurn
 from sb3_stateful.networks.options import PolicyOptions
 
 
 class Head(nn.Module):
     gains = (1.0, 1.0)
     """What torch's initial weights are scaled by, without ``ortho_init``: in the hidden layers, and in the last."""
+    reads_latent = False
+    """Whether it needs the actor's last hidden layer."""
+    points_at: Mapping[str, str] = {}
+    """The key of a set, for each part that picks one of its rows. If there are any, ``forward`` gets ``sets`` too."""
 
     def __init__(self, space: spaces.Space, options: PolicyOptions, squashed: bool = False) -> None:
         super().__init__()
         if squashed:
             check_squashable(space)
         self.squashed = squashed
-        self.actions = ActionMap(space, squashed)
+        self.actions = action_map(space, squashed, options.depends_on)
         self.n_outputs = self.actions.width
+
+    def build(self, latent_size: int, observation_space: spaces.Space) -> None:
+        """Make any layers of its own, now that the actor's are known."""
 
     def initial_log_std(self, latent_size: int) -> nn.Parameter | None:
         """The policy holds this weight, under SB3's name for it."""
         return None
 
     def forward(self, outputs: Tensor, masks: Tensor | None, latent: Tensor, log_std: Any) -> Any:
-        """The distribution for ``outputs``, ``[N, n_outputs]``. Only gSDE reads ``latent``, the last hidden layer."""
+        """The distribution for ``outputs``, ``[N, n_outputs]``. ``latent`` is the last hidden layer."""
         raise NotImplementedError
 
 
@@ -45,9 +54,12 @@ class CategoricalHead(Head):
         self._group_sizes = grouped(MaskLayout(space).sizes)
         self.n_outputs = self.actions.size if isinstance(space, spaces.MultiBinary) else self.actions.width
 
-    def forward(self, outputs: Tensor, masks: Tensor | None, latent: Tensor, log_std: Any) -> Choices:
+    def forward(self, outputs: Tensor, masks: Tensor | None, latent: Tensor, log_std: Any) -> Any:
         if self.n_outputs < self.actions.width:
             outputs = torch.stack([torch.zeros_like(outputs), outputs], -1).flatten(1)
+        layout: Any = self.actions.layout
+        if masks is not None and masks.shape[1] > layout.width:  # They hold a table of the legal combinations.
+            return InTurn(layout.parts, lambda part, _: outputs[:, part.choices], layout, masks)
         return Choices(outputs, masks, self._group_sizes, self.actions.space.shape != ())
 
 
@@ -79,6 +91,8 @@ class GaussianHead(Head):
 
 class SDEHead(GaussianHead):
     """gSDE (Raffin et al., arXiv 2005.05719), by SB3's formulas."""
+
+    reads_latent = True
 
     def __init__(self, space: spaces.Space, options: PolicyOptions) -> None:
         super().__init__(space, options)
@@ -144,19 +158,3 @@ class ActionValueHead(Head):
 
     def forward(self, outputs: Tensor, masks: Tensor | None, latent: Tensor, log_std: Any) -> EpsilonGreedy:
         return EpsilonGreedy(outputs, masks, self.exploration_rate)
-
-
-# By what an algorithm asks for: the head for Box actions, and that for discrete ones.
-_HEADS: dict[str, Any] = {
-    "stochastic": (GaussianHead, CategoricalHead),
-    "differentiable": (TanhHead, GumbelHead),
-    "squashed_gaussian": (SquashedGaussianHead, None),
-    "action_values": (None, ActionValueHead),
-}
-
-
-def make_head(kind: str, space: spaces.Space, options: PolicyOptions) -> Head:
-    for_box, for_choices = _HEADS[kind]
-    if not isinstance(space, spaces.Box):
-        return for_choices(space, options)
-    return (SDEHead if options.use_sde else for_box)(space, options)

@@ -86,6 +86,8 @@ class ActorOutput(NamedTuple):
     stats: dict[str, Tensor]
     features: Tensor
     """``[T, B, F]``: what the core itself gave."""
+    sets: Any = None
+    """By key, the :class:`Rows` that the head picks from, if it does."""
 
 
 class PolicyOutput(NamedTuple):

@@ -3,8 +3,8 @@
 They are float64, in which a mean still moves after billions of samples, and a small change of a large value shows.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,22 +21,65 @@ class ObservationNormalizer(nn.Module):
 
     :param tracked: For each key, which is ``None`` outside a Dict, a bool array that is set for the entries to scale.
     :param spares_flags: Whether an entry stays as it is for as long as it has only been 0 or 1.
+    :param sets: The keys that are sets, each with the key of its flags. The rows that exist share their statistics.
+    :param places: The same, for the sets within a flat row.
     """
 
-    def __init__(self, tracked: Mapping[Any, np.ndarray], spares_flags: bool = False) -> None:
+    def __init__(
+        self,
+        tracked: Mapping[Any, np.ndarray],
+        spares_flags: bool = False,
+        sets: Mapping[str, str | None] | None = None,
+        places: Sequence["SetInRow"] = (),
+    ) -> None:
         super().__init__()
+        scale = FlagSparingScale if spares_flags else RunningScale
         self.keys = list(tracked)
-        self.parts: Any = nn.ModuleList(map(FlagSparingScale if spares_flags else RunningScale, tracked.values()))
+        self.parts: Any = nn.ModuleList(map(scale, tracked.values()))
+        self._flags = {key: flags for key, flags in (sets or {}).items() if key in tracked and flags is not None}
+        self.read_keys = list(dict.fromkeys([*self.keys, *self._flags.values()]))
+        self._places = list(places)
+        self.sets: Any = nn.ModuleList(scale(np.ones(place.shape[1], bool)) for place in places) if places else ()
 
     def forward(self, obs: Any) -> Any:
-        """``obs`` may lack some keys."""
-        if not isinstance(obs, dict):
-            return self.parts[0](obs)
-        return obs | {key: part(obs[key]) for key, part in zip(self.keys, self.parts, strict=True) if key in obs}
+        """``obs`` may lack some keys, or if it is flat, the last columns."""
+        if isinstance(obs, dict):
+            pairs = zip(self.keys, self.parts, strict=True)
+            return obs | {key: _padded(part(obs[key]), self._flags_in(obs, key)) for key, part in pairs if key in obs}
+        scaled = self.parts[0](obs)
+        for place, part in zip(self._places, self.sets, strict=True):
+            if place.columns.stop <= obs.shape[1] and (place.flags is None or place.flags.stop <= obs.shape[1]):
+                rows, flags = place.read(obs)
+                own = _padded(part(rows), flags).flatten(1)
+                scaled = torch.cat([scaled[:, : place.columns.start], own, scaled[:, place.columns.stop :]], 1)
+        return scaled
 
     def update(self, obs: Any, total: Total = lambda sums: sums) -> None:
         for key, part in zip(self.keys, self.parts, strict=True):
-            part.update(obs if key is None else obs[key], total)
+            part.update(obs if key is None else _existing(obs[key], self._flags_in(obs, key)), total)
+        for place, part in zip(self._places, self.sets, strict=True):
+            part.update(_existing(*place.read(obs)), total)
+
+    def _flags_in(self, obs: dict[Any, Tensor], key: Any) -> Tensor | None:
+        return obs[self._flags[key]] if key in self._flags else None
+
+
+class SetInRow(NamedTuple):
+    columns: slice
+    flags: slice | None
+    shape: tuple[int, int]
+
+    def read(self, flat: Tensor) -> tuple[Tensor, Tensor | None]:
+        return flat[:, self.columns].unflatten(1, self.shape), None if self.flags is None else flat[:, self.flags]
+
+
+def _padded(rows: Tensor, flags: Tensor | None) -> Tensor:
+    """With zeros for the rows that do not exist."""
+    return rows if flags is None else torch.where(flags.float()[:, :, None] > 0, rows, 0)
+
+
+def _existing(rows: Tensor, flags: Tensor | None) -> Tensor:
+    return rows if flags is None else rows[flags > 0]
 
 
 class RunningScale(nn.Module):
@@ -55,7 +98,7 @@ class RunningScale(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """A flat ``x`` may lack the last columns."""
-        columns = slice(x.shape[1]) if self.mean.ndim == 1 else ...
+        columns = slice(x.shape[-1]) if self.mean.ndim == 1 else ...
         mean = self.center[columns]
         offsets = (x - mean).float() if x.element_size() == 8 else x.float() - mean.float()
         return offsets * self.scale[columns]
@@ -63,11 +106,11 @@ class RunningScale(nn.Module):
     def update(self, rows: Tensor, total: Total) -> None:
         offsets = (rows.double().reshape(-1, *self.mean.shape) - self.mean) * self.tracked
         count = self.count + total(offsets.new_full((), len(rows)))
-        shift = total(offsets.sum(0)) / count
+        shift = total(offsets.sum(0)) / count.clamp(min=1)  # A set may have had no row yet.
         squares = self.count * (self.variance + shift.square()) + total((offsets - shift).square().sum(0))
         self.count.copy_(count)
         self.mean.add_(shift)
-        self.variance.copy_(squares / count)
+        self.variance.copy_(squares / count.clamp(min=1))
         # A change of the last bit is only rounding. Nothing is clipped, so scaling that up would give huge inputs.
         size = self.mean.abs()
         rounding = size * torch.finfo(rows.dtype if rows.is_floating_point() else torch.float64).eps

@@ -9,13 +9,22 @@ from pydantic import BeforeValidator, Discriminator, Tag
 from torch import nn
 
 from sb3_stateful._options import Activation, Kwargs, OptimizerClass, Options, Repeats
-from sb3_stateful._values import Bound, Count, Flag, Maybe, Number
+from sb3_stateful._values import Bound, ByPart, Count, Flag, Maybe, Number, is_none
 
 
 def _unwrapped(net_arch: Any) -> Any:
     """Before 1.8, SB3 took a dict inside a list."""
     is_wrapped = isinstance(net_arch, list) and len(net_arch) == 1 and isinstance(net_arch[0], Mapping)
     return net_arch[0] if is_wrapped else net_arch
+
+
+def _without_flags(entities: Any) -> Any:
+    """A key, or a list of them, stands for sets whose rows all exist."""
+    return (
+        dict.fromkeys([entities] if isinstance(entities, str) else entities)
+        if isinstance(entities, str | list)
+        else entities
+    )
 
 
 _BY_KIND = Discriminator(lambda value: "dict" if isinstance(value, Mapping) else "list")
@@ -35,6 +44,10 @@ class PolicyOptions(Options):
     normalize_observations: Flag | Literal["continuous"] | list[Any] = False
     optimizer_class: OptimizerClass = torch.optim.Adam
     optimizer_kwargs: Maybe[dict[str, Any]] = None
+    # Structure
+    depends_on: ByPart = {}
+    entities: Annotated[dict[str, Maybe[str]], BeforeValidator(_without_flags)] = {}
+    points_at: Annotated[ByPart, BeforeValidator(lambda given: {"": given} if isinstance(given, str) else given)] = {}
     # The Gaussian
     use_sde: Flag = False
     log_std_init: Number = 0.0
@@ -63,6 +76,12 @@ class PolicyOptions(Options):
     decoder_kwargs: Kwargs = {}
     ticks: Maybe[Repeats] = None
     carry_state: Flag = True
+
+    @classmethod
+    def structure_in(cls, given: Mapping[str, Any]) -> "PolicyOptions":
+        """Only the options about parts and sets, for those who need them before there is a policy."""
+        names = given.keys() & {"depends_on", "entities", "points_at"}
+        return cls.read("policy_kwargs", {name: given[name] for name in names if not is_none(given[name])})
 
 
 class Seat(NamedTuple):
@@ -98,7 +117,9 @@ class Role(NamedTuple):
         of_gaussian = ["use_sde", "full_std", "use_expln", "squash_output"]
         of_gaussian += ["log_std_init"] * (self.head != "squashed_gaussian")
         of_critics = ("critic_only_keys", "n_critics", "shared_lstm", "share_features_extractor") * (not self.critic)
+        of_structure = ["depends_on", "points_at"] + ["entities"] * (self.seat is not None)
         return {
+            **dict.fromkeys(of_structure, "only StatefulPPO and MAPPO have the network for it. Use one of those"),
             **dict.fromkeys(of_gaussian, "it describes how PPO's Gaussian explores, and this method has none"),
             **dict.fromkeys(of_critics, "DQN's one network both acts and values, so there is no critic"),
             "normalize_values": "it scales by whole returns, which replay's short targets lack. Use VecNormalize",

@@ -10,7 +10,7 @@ from stable_baselines3.common.utils import is_vectorized_observation
 
 from sb3_stateful._finite import check_finite
 from sb3_stateful.envs.spaces import by_path, parts_of
-from sb3_stateful.masking.layout import MASK_KEY
+from sb3_stateful.masking.layout import is_mask_key
 
 
 def refuse_reset_pair(observation: Any, space: spaces.Space) -> None:
@@ -43,7 +43,11 @@ def checked_batch(observation: Any, needed: spaces.Space, whole: spaces.Space) -
     if not needed.keys() <= given.keys():
         keys = list(observation) if isinstance(observation, dict) else list(given)
         raise ValueError(f"The observation must be a dict with the keys {list(needed)}, but its keys are {keys}.")
-    read = {key: _as_batch(part, parts_of(whole)[key]) for key, part in given.items() if key in (*needed, MASK_KEY)}
+    read = {
+        key: _as_batch(part, parts_of(whole)[key])
+        for key, part in given.items()
+        if key in needed.spaces or is_mask_key(key)
+    }
     check_finite("observation", batch := {key: array for key, (array, _) in read.items()})
     if len(sizes := set(map(len, batch.values()))) > 1:
         raise ValueError(f"Each key of the observation must hold as many envs, but they hold {sorted(sizes)}.")

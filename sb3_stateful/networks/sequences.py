@@ -11,6 +11,8 @@ from torch import Tensor
 from sb3_stateful.cores.states import PolicyState
 from sb3_stateful.envs.actions import ActionMap
 from sb3_stateful.envs.spaces import by_path, n_choices
+from sb3_stateful.masking.parts import leaves_of, nested, parts_in, path_to
+from sb3_stateful.plans.trees import map_tensors
 
 
 class SequenceDistribution:
@@ -24,8 +26,8 @@ class SequenceDistribution:
         self._shape = shape
         self._actions = actions
 
-    def _by_step(self, rows: Tensor | None) -> Any:
-        return None if rows is None else rows.unflatten(0, self._shape)
+    def _by_step(self, rows: Any) -> Any:
+        return map_tensors(lambda part: part.unflatten(0, self._shape), rows)
 
     @property
     def probs(self) -> Tensor:
@@ -99,14 +101,25 @@ def sequence_rows(observations: Any, space: spaces.Space, device: torch.device) 
     return {key: part.flatten(0, 1) for key, part in parts.items()}, shape
 
 
+def action_sequences(actions: Any, space: spaces.Space, device: torch.device, shape: torch.Size) -> Any:
+    """A user's actions, checked. Those of a Dict or a Tuple have its structure, with ``[T, B, ...]`` for each part."""
+    pairs = zip(leaves_of(space).items(), parts_in(space, actions), strict=True)
+    return nested(
+        space, (as_sequence(path_to("actions", name), own, leaf, device, shape) for (name, leaf), own in pairs)
+    )
+
+
 def flags_of(episode_starts: Any, shape: torch.Size) -> Tensor:
     flags = as_sequence("episode_starts", episode_starts, spaces.Discrete(2), torch.device("cpu"), shape)
     return flags.to(torch.bool, copy=True)
 
 
-def mask_rows(action_masks: Any, shape: torch.Size) -> Tensor:
+def mask_rows(action_masks: Any, shape: torch.Size) -> Any:
+    """From ``[T, B, ...]`` to ``[T * B, ...]``, for each part that they have."""
+    if isinstance(action_masks, dict):
+        return {key: mask_rows(part, shape) for key, part in action_masks.items() if part is not None}
     masks = _tensor(action_masks)
-    if masks.ndim != 3 or masks.shape[:2] != shape:
+    if masks.ndim < 3 or masks.shape[:2] != shape:
         raise ValueError(
             f"action_masks must have the shape [{shape[0]}, {shape[1]}, width], but got {list(masks.shape)}."
         )

@@ -14,11 +14,12 @@ from sb3_stateful._options import as_declared, merged, reject_unknown, warn_of_n
 from sb3_stateful._values import is_none, plain_number
 from sb3_stateful.cores import Core
 from sb3_stateful.envs.spaces import parts_of
-from sb3_stateful.masking.layout import MASK_KEY
+from sb3_stateful.masking.layout import is_mask_key
 from sb3_stateful.networks.features import Extraction, Pixels, channels_first
 from sb3_stateful.networks.named_cores import build_core, default_core_kwargs
 from sb3_stateful.networks.normalizer import ObservationNormalizer
 from sb3_stateful.networks.options import PolicyOptions, Role
+from sb3_stateful.networks.sets import SetExtractor, sets_in
 from sb3_stateful.networks.spiking import SpikingRecipe
 
 
@@ -55,6 +56,10 @@ class NetworkSpec:
             reject_unknown("net_arch", options.net_arch, ("pi", "vf", "qf") if role.critic else ("pi",))
         if spiking and options.skip_connection:
             raise ValueError("A spiking actor has no layers after its core for skip_connection to feed. Leave it out.")
+        if options.entities and options.features_extractor_class is not None:
+            raise ValueError(
+                "entities chooses the features extractor. Leave out features_extractor_class, or entities."
+            )
         if options.shared_lstm and options.enable_critic_lstm:
             raise ValueError("shared_lstm=True needs enable_critic_lstm=False: the critic can use only one core.")
         if options.squash_output and not options.use_sde:
@@ -81,6 +86,10 @@ class NetworkSpec:
     def extraction(self, space: spaces.Space, for_actor: bool = False, is_state: bool = False) -> Extraction:
         """How features come from ``space``. A spiking actor that convolves an image itself gets the pixels."""
         options = self.options
+        sets = {} if is_state else sets_in(space, options.entities)
+        if sets and (for_actor or not options.critic_extractor_class):
+            kwargs = options.features_extractor_kwargs | {"entities": sets}
+            return Extraction.of(space, SetExtractor, kwargs, options.normalize_images)
         if is_state or (options.critic_extractor_class and not for_actor):
             return Extraction.of(space, options.critic_extractor_class, {}, options.normalize_images)
         is_free = for_actor and options.features_extractor_class is None
@@ -92,19 +101,23 @@ class NetworkSpec:
     def check_keys(self, observed: list[spaces.Space]) -> None:
         """In a game, the agents may have different keys, and each that an option names must be someone's."""
         keys = [key for space in observed for key in parts_of(space)]
-        for name in ("critic_only_keys", "normalize_observations"):
-            if isinstance(named := getattr(self.options, name), list) and not set(named) <= set(keys):
-                raise ValueError(f"{name} names {named}, but the observation's keys are {list(filter(None, keys))}.")
+        for name in ("critic_only_keys", "normalize_observations", "entities"):
+            if isinstance(named := getattr(self.options, name), list | dict) and not set(named) <= set(keys):
+                raise ValueError(
+                    f"{name} names {list(named)}, but the observation's keys are {list(filter(None, keys))}."
+                )
 
     def normalizes(self, key: Any, space: spaces.Space) -> bool:
         """Whether that part of an observation gets running statistics."""
+        if key is not None and key in self.options.entities.values():
+            return False
         if isinstance(chosen := self.options.normalize_observations, list):
             return key in chosen
         is_scaled = self.options.normalize_images and is_image_space(space)
-        return bool(chosen) and isinstance(space, spaces.Box) and key != MASK_KEY and not is_scaled
+        return bool(chosen) and isinstance(space, spaces.Box) and not is_mask_key(key) and not is_scaled
 
-    def normalizer(self, tracked: Mapping[Any, np.ndarray]) -> ObservationNormalizer:
-        return ObservationNormalizer(tracked, spares_flags=self.options.normalize_observations == "continuous")
+    def normalizer(self, tracked: Mapping[Any, np.ndarray], *args: Any, **kwargs: Any) -> ObservationNormalizer:
+        return ObservationNormalizer(tracked, self.options.normalize_observations == "continuous", *args, **kwargs)
 
     def core(self, input_size: int) -> Core:
         """A critic's core, or that of an actor that does not spike."""

@@ -190,6 +190,11 @@ def _sum(out: Array, x: Array, axes: Any = None, _keepdim: bool = False) -> Call
     return folded(SUM, same, out.reshape(_folded_shape(x, axes)), x) if is_served else None
 
 
+def _amax(out: Array, x: Array, axes: Any = None, _keepdim: bool = False) -> Calls:
+    is_served = _are_floats(out, x) and _are_dense(out) and x.size > 0
+    return folded(MAX, same, out.reshape(_folded_shape(x, axes)), x) if is_served else None
+
+
 def _mean(out: Array, x: Array, *options: Any) -> Calls:
     calls = _sum(out, x, *options)
     return calls and [*calls, mapped(operator.truediv, out, out, x.size // out.size)]
@@ -291,6 +296,7 @@ _STAGES: dict[str, Stage] = {
     "addmm": lambda out, bias, left, right: _product(out, left, right, bias),
     "baddbmm": lambda out, bias, left, right: _batched_product(out, left, right, bias),
     "sum": _sum,
+    "amax": _amax,
     "mean": _mean,
     "dot": _dot,
     "_softmax": _softmax,

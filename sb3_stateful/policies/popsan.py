@@ -17,7 +17,7 @@ from sb3_stateful._memory import WeightBudget
 from sb3_stateful._options import as_declared, option_names
 from sb3_stateful.compat.versions import stamp_format_version
 from sb3_stateful.envs.spaces import check_observation_space, parts_of
-from sb3_stateful.networks.heads import make_head
+from sb3_stateful.networks.named_heads import make_head
 from sb3_stateful.networks.network import Network, init_orthogonally
 from sb3_stateful.networks.options import Role
 from sb3_stateful.networks.picklable import Picklable

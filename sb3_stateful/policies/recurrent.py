@@ -19,12 +19,13 @@ from sb3_stateful.cores import Core, State
 from sb3_stateful.cores.base import start_state
 from sb3_stateful.cores.states import PolicyState, checked_arrays
 from sb3_stateful.envs.spaces import check_action_space, check_observation_space, parts_of, storage, without
-from sb3_stateful.masking.layout import MASK_KEY, MaskLayout
+from sb3_stateful.masking.layout import MaskLayout, is_mask_key
 from sb3_stateful.networks.building import build_networks
 from sb3_stateful.networks.features import Extraction, Observation, preprocess
-from sb3_stateful.networks.heads import Head, SDEHead, make_head
+from sb3_stateful.networks.heads import Head, SDEHead
 from sb3_stateful.networks.inference import act
 from sb3_stateful.networks.modes import Modes
+from sb3_stateful.networks.named_heads import make_head
 from sb3_stateful.networks.network import ActorOutput, Network, PolicyOutput
 from sb3_stateful.networks.normalizer import ObservationNormalizer, ValueScale
 from sb3_stateful.networks.optimizers import Trained
@@ -34,6 +35,7 @@ from sb3_stateful.networks.predict import DroppedStateWatch, checked_batch, star
 from sb3_stateful.networks.row_features import flattened
 from sb3_stateful.networks.spec import NetworkSpec
 from sb3_stateful.networks.spiking import SpikingRecipe
+from sb3_stateful.networks.structured_head import with_pointed_sets
 from sb3_stateful.networks.targets import Target
 from sb3_stateful.plans.planner import Planner
 from sb3_stateful.policies import sequences
@@ -69,6 +71,11 @@ class RecurrentPolicy(Picklable):
         that the unit of the rewards does not matter. Its values are still in the env's units.
     :param skip_connection: Whether the layers after a core also read its input, so that the present need not pass
         through the memory.
+    :param depends_on: For a part of the action, the choice that it comes after, such as ``{"machine": "job"}``. It
+        sees that choice, and its mask may have a row for each. A Tuple's or a MultiDiscrete's parts go by index.
+    :param entities: For each key whose ``[N, F]`` is a set of rows, the key that flags those that exist, or ``None``.
+    :param points_at: For a ``Discrete(N)`` part of the action, the set that it picks a row of. For a bare Discrete,
+        give just that key.
     :param n_critics: Off policy, the number of critics, of which targets take the lowest.
     :param options: Those of SB3's ``ActorCriticPolicy``. ``activation_fn`` may be a name, such as ``"relu"``.
     """
@@ -82,7 +89,8 @@ class RecurrentPolicy(Picklable):
     normalizer: ObservationNormalizer | None
     value_scale: ValueScale | None
     masking: Tensor
-    """Above 0 if it last trained with masks, and below 0 if they were switched off. Stock algorithms leave it at 0."""
+    """Above 0 if it last trained with masks, and 2 if they were joint tables. Below 0, they were switched off. Stock
+    algorithms leave it at 0."""
     unused_in: ClassVar = {
         "predict": ("critic_core", "critic", "mlp_extractor.value_net", "value_net", *_OFF_POLICY_CRITICS),
         "acting": _OFF_POLICY_CRITICS,
@@ -218,7 +226,7 @@ class RecurrentPolicy(Picklable):
         :param masks: bool ``[T * B, width]``, already validated.
         """
         features = self.actor_features(obs).unflatten(0, starts.shape)
-        actor = self.unroll_actor(features, state.actor, starts)
+        actor = with_pointed_sets(self, self.unroll_actor(features, state.actor, starts), obs)
         if self.role.critic != "v":
             return PolicyOutput(self.distribution(actor, masks), None, state._replace(actor=actor.state), actor)
         (critic,) = self.critic_networks
@@ -246,7 +254,8 @@ class RecurrentPolicy(Picklable):
         return ActorOutput(outputs, latent, rows, memory.state, memory.stats, memory.parts[-1])
 
     def distribution(self, actor: ActorOutput, masks: Tensor | None) -> Any:
-        return self.head(actor.parameters, masks, actor.latent, getattr(self, "log_std", None))
+        sets = () if actor.sets is None else (actor.sets,)
+        return self.head(actor.parameters, masks, actor.latent, getattr(self, "log_std", None), *sets)
 
     @property
     def has_own_unroll(self) -> bool:
@@ -256,6 +265,7 @@ class RecurrentPolicy(Picklable):
         """:meth:`unroll`, for ``obs`` that may lack what only a critic reads. Its values mean nothing."""
         if not self.has_own_unroll:
             actor = self.unroll_actor(self.actor_features(obs).unflatten(0, starts.shape), state, starts)
+            actor = with_pointed_sets(self, actor, obs)
             return PolicyOutput(self.distribution(actor, masks), None, PolicyState(actor.state, ()), actor)
         if (seat := self.role.seat) is not None and self.role.critic == "v":
             obs = nn.functional.pad(obs, (0, sum(map(spaces.flatdim, seat.view)) + seat.n_more))
@@ -284,7 +294,7 @@ class RecurrentPolicy(Picklable):
         space: Any = self.extractions[1].space
         assert self.normalizer is not None
         if isinstance(space, spaces.Dict):
-            space = spaces.Dict([(key, space[key]) for key in self.normalizer.keys])
+            space = spaces.Dict([(key, space[key]) for key in self.normalizer.read_keys])
         return preprocess(obs, space, self.normalize_images)
 
     def as_input(self, obs: Observation) -> Observation:
@@ -322,7 +332,9 @@ class RecurrentPolicy(Picklable):
         actions, *parts = act(self, obs, checked_arrays(state), starts, masks, is_deterministic)
         self._dropped_state.observe(state is None and bool(parts) and not starts.all())
         actions = self.actions.to_env(actions)
-        return actions if is_batch else actions.squeeze(0), tuple(parts)
+        if not is_batch:
+            actions = actions[0] if actions.dtype == object else actions.squeeze(0)
+        return actions, tuple(parts)
 
     def legal_actions(self, obs: Any, action_masks: Any, n_rows: int) -> np.ndarray | None:
         """The masks that a user gave, checked, or else those in ``obs``."""
@@ -332,8 +344,8 @@ class RecurrentPolicy(Picklable):
         if layout is None:
             return None
         masking = self.masking_on_host()
-        if masking >= 0 and isinstance(obs, dict) and MASK_KEY in obs:
-            return layout.validate(layout.newest(obs[MASK_KEY]), n_rows)
+        if masking >= 0 and isinstance(obs, dict) and any(map(is_mask_key, obs)):
+            return layout.validate(layout.observed(obs), n_rows)
         if masking > 0:
             raise ValueError(
                 "This model was trained with action masks, but got none, so it could choose an illegal action. Pass "

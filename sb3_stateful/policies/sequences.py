@@ -12,7 +12,7 @@ from sb3_stateful.networks.q_critic import CriticView, lowest_value, recall, shi
 from sb3_stateful.networks.sequences import (
     SequenceDistribution,
     SequenceOutput,
-    as_sequence,
+    action_sequences,
     flags_of,
     mask_rows,
     sequence_rows,
@@ -30,10 +30,10 @@ def evaluate_sequence(
     """Run the actor and the critic over whole sequences, with gradients. Arguments are arrays or tensors.
 
     :param observations: ``[T, B, ...]``, or a dict of those, as the training env gives them.
-    :param actions: ``[T, B, ...]``, as the env takes them. They are needed for ``log_prob``.
+    :param actions: ``[T, B, ...]``, as the env takes them, or a dict or tuple of those. ``log_prob`` needs them.
     :param state: The ``state`` that an earlier call returned. ``None`` starts afresh.
     :param episode_starts: ``[T, B]``, set where the state is to be reset before that step.
-    :param action_masks: ``[T, B, width]``. They take precedence over masks in the observations.
+    :param action_masks: ``[T, B, ...]``, or a dict of those by part. They take precedence over any in the observations.
     :return: ``distribution`` (with ``probs`` or ``stddev``, ``log_prob``, ``entropy``, ``sample`` and ``mode``),
         ``values`` and ``log_prob`` of shape ``[T, B]``, the ``features`` that the actor's core gives, its ``stats``
         such as spikes, and the last ``state``. Off policy, ``values`` are the lowest Q of ``actions``, or else of the
@@ -59,7 +59,7 @@ def evaluate(
         state = policy.initial_state(shape[1])
         starts[0] = True
     if actions is not None:
-        actions = as_sequence("actions", actions, policy.action_space, policy.device, shape)
+        actions = action_sequences(actions, policy.action_space, policy.device, shape)
     rows = as_input(rows)
     if policy.role.seat is not None and policy.role.seat.view:  # Its critic needs the whole game.
         output = policy.unroll_without_critic(rows, state.actor, starts, masks)._replace(values=None)

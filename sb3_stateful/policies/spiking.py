@@ -51,6 +51,6 @@ class SpikingPolicy(RecurrentPolicy):
         if not self.training and not self.is_normalized:  # A normaliser soon brings the features into range.
             self._range_watch.observe(self.actor_core.encoder, features.flatten(0, 1))
         (output, state, stats), activity = self.actor_core.unroll_with_activity(features, state, starts)
-        needs_rates = self.use_sde or self.shared_lstm
+        needs_rates = self.head.reads_latent or self.shared_lstm
         rates = (activity.mean(2) if needs_rates else output).flatten(0, 1)
         return ActorOutput(output.flatten(0, 1), rates, rates, state, stats, output)

@@ -19,17 +19,29 @@ from sb3_stateful.cores.states import TeamState, env_on_axis_0, state_from_array
 from sb3_stateful.envs.actions import ActionMap
 from sb3_stateful.envs.games import Game, Observed
 from sb3_stateful.envs.groups import Group
-from sb3_stateful.envs.team import Agent, given_mask
+from sb3_stateful.envs.team import Agent, Team, given_mask
 from sb3_stateful.networks.critic_inputs import CriticInputs
 from sb3_stateful.networks.inference import act
 from sb3_stateful.networks.modes import Modes
-from sb3_stateful.networks.options import Role, Seat
+from sb3_stateful.networks.options import PolicyOptions, Role, Seat
 from sb3_stateful.networks.picklable import Picklable
 from sb3_stateful.networks.predict import DroppedStateWatch, refuse_reset_pair, start_flags
 from sb3_stateful.networks.sequences import SequenceOutput
 from sb3_stateful.plans.planner import Planner
 from sb3_stateful.policies import sequences
 from sb3_stateful.policies.recurrent import RecurrentPolicy
+
+
+def _structure_for(agent: Agent, team: Team, options: dict[str, Any]) -> dict[str, Any]:
+    """The options that name parts of actions, each with only the entries that are about this agent's."""
+    given = PolicyOptions.structure_in(options)
+    if team.depends_on and given.depends_on not in ({}, team.depends_on):
+        raise ValueError(
+            f"The policy has depends_on={given.depends_on}, but the MultiAgentEnv has {team.depends_on}. Give it only "
+            "to the second."
+        )
+    named = {"depends_on": given.depends_on or team.depends_on, "points_at": given.points_at}
+    return {option: team.for_agent(option, by_part, agent) for option, by_part in named.items() if by_part}
 
 
 class TeamPolicy(Picklable):
@@ -71,9 +83,9 @@ class TeamPolicy(Picklable):
         for group in self.layout:
             n_identities = len(group.agents) if role.critic == "v" and has_view and len(group.agents) > 1 else 0
             seated = role._replace(seat=Seat(view, team.state_space is not None, n_identities))
-            self.groups.append(
-                policy_class(*team.spaces[team.agents[group.agents[0]]], lr_schedule, role=seated, **options)
-            )
+            agent = team.agents[group.agents[0]]
+            own = options | _structure_for(agent, team, options)
+            self.groups.append(policy_class(*team.spaces[agent], lr_schedule, role=seated, **own))
         spec = self.groups[0].spec
         spec.check_keys([member.observation_space for member in team.members])
         # Every Q critic reads all the features, so they are normalised once, here.

@@ -16,6 +16,7 @@ from sb3_stateful.envs.batched import innermost, overlap
 from sb3_stateful.envs.episodes import only_reset
 from sb3_stateful.envs.masks import MaskReader
 from sb3_stateful.envs.normalization import KeptFinite
+from sb3_stateful.masking.layout import MaskLayout
 from sb3_stateful.training.timing import Timing
 
 
@@ -80,6 +81,7 @@ class Collector:
         self.env: VecEnv | None = None
         self.timing = Timing()
         self._use_masking = True
+        self._layout: MaskLayout | None = None
         self._reader: MaskReader | None = None
         self._reset_infos: Sequence[Any] = ()
 
@@ -100,10 +102,11 @@ class Collector:
         with _LOCK:
             _COLLECTORS.add(self)
 
-    def begin(self, use_masking: bool) -> None:
+    def begin(self, use_masking: bool, layout: MaskLayout | None) -> None:
         """Take the envs over for a run of training. Their masks are looked for afresh."""
         assert self.env is not None
         self._use_masking = use_masking
+        self._layout = layout
         self._reader = None
         borrow(self.env, self)
 
@@ -179,7 +182,7 @@ class Collector:
 
     def mask_reader(self) -> MaskReader | None:
         if self._reader is None and self._use_masking and self.env is not None:
-            self._reader = MaskReader(self.env)
+            self._reader = MaskReader(self.env, self._layout)
         return self._reader
 
     def _lacks_masks(self, record: Record) -> bool:

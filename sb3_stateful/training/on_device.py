@@ -13,6 +13,7 @@ from sb3_stateful._finite import check_finite
 from sb3_stateful.data.rollout import ChunkBuffer
 from sb3_stateful.envs.gymnasium_vector import FINAL_KEYS, GymnasiumVecEnv
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout
+from sb3_stateful.masking.parts import is_composite
 from sb3_stateful.networks.inference import look_ahead
 from sb3_stateful.plans.transfer import to_device, to_host
 from sb3_stateful.training.acting import Turn
@@ -42,6 +43,14 @@ class OnDevice:
         asks_each = env.layer_with("action_masks") is None and env.has_attr("action_masks")
         return env.mode is not AutoresetMode.DISABLED and not asks_each
 
+    @staticmethod
+    def reads(collector: Collector, policy: Any) -> bool:
+        """Whether the actions and the masks are flat. Only the host reads any with parts or tables."""
+        if is_composite(policy.action_space):
+            return False
+        masks = collector.masks(collector.current())
+        return masks is None or masks.shape[1] == policy.actions.layout.n_choices
+
     def __init__(self, collector: Collector, policy: Any, buffer: ChunkBuffer, gamma: float) -> None:
         self._collector = collector
         self._policy = policy
@@ -50,7 +59,6 @@ class OnDevice:
         self._env = cast(GymnasiumVecEnv, collector.env)
         self._source = collector.mask_source()
         record = collector.current()
-        collector.masks(record)  # This checks their layout.
         collector.drop()
         arrays = record.observations, record.starts, record.info_masks, self._env.resets_next.copy()
         self._obs, self._starts, self._info_masks, self._idle = to_device(arrays, policy.device)

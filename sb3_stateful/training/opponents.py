@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from sb3_stateful._options import option_names
 from sb3_stateful.cores.states import state_to_arrays
-from sb3_stateful.envs.actions import ActionMap
+from sb3_stateful.envs.actions import ActionMap, action_map
 from sb3_stateful.envs.normalization import trained_statistics
 from sb3_stateful.envs.team import Agent, Team, mask_of
 
@@ -38,7 +38,7 @@ class Opponents:
             memories = {} if starts[index] else self.memories.get(index, {})
             moves, self.memories[index] = self.moves(memories, observations, infos, movers, deterministic)
             for agent, action in moves.items():
-                joint_actions[index, self._team.member(agent).axes] = np.ravel(action)
+                joint_actions[index, self._team.member(agent).axes] = self._team.member(agent).actions.flat(action)
 
     def moves(
         self, memories: Memories, observations: Any, infos: Any, movers: list[Agent], deterministic: bool
@@ -87,7 +87,7 @@ def _check_player(team: Team, agent: Agent, player: Any) -> None:
 
 
 def _at_random(actions: ActionMap, mask: np.ndarray | None) -> np.ndarray:
-    return ActionMap(actions.space, squashed=True).to_env(actions.random(1, mask))[0]
+    return action_map(actions.space, squashed=True).to_env(actions.random(1, mask))[0]
 
 
 def _predicted(
@@ -107,11 +107,12 @@ def _predicted(
 
 
 def _checked(agent: Agent, actions: ActionMap, mask: np.ndarray | None, action: Any) -> Any:
-    flat = np.ravel(action)
+    flat = actions.flat(action)
     is_valid = flat.dtype.kind in "biuf" and flat.shape == actions.low.shape and np.isfinite(flat).all()
     if is_valid and actions.layout is not None:
-        is_valid = ((actions.low <= flat) & (flat <= actions.high) & (flat % 1 == 0)).all()
-        is_valid = is_valid and (mask is None or mask[actions.layout.offsets + (flat - actions.low).astype(int)].all())
+        is_valid = (((actions.low <= flat) & (flat <= actions.high) & (flat % 1 == 0)) | actions.continuous).all()
+        choices = (flat - actions.low)[~actions.continuous].astype(int)
+        is_valid = is_valid and (mask is None or mask[actions.layout.entries_of(choices)].all())
     if not is_valid:
         hint = "A model gets it only if its predict takes action_masks, which StatefulPPO.load gives to SB3's PPO"
         legal = "" if mask is None else f" under the mask {mask.astype(int).tolist()}. {hint}"

@@ -1,13 +1,14 @@
 """The recommended settings of ``StatefulPPO``."""
 
+import math
 from typing import Any
-
-from gymnasium import spaces
 
 from sb3_stateful._options import Kwargs, choose, merged
 from sb3_stateful._values import Count, flag, positive_int, rule
 from sb3_stateful.algorithms.recommended.task import Settings, Task, falling, spiking_options
 from sb3_stateful.cores import AttentionCore, Core, MatrixCore
+from sb3_stateful.envs.actions import action_map
+from sb3_stateful.masking.parts import sizes_of
 from sb3_stateful.networks.named_cores import CORES, default_core_kwargs
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 
@@ -15,6 +16,7 @@ _ROLLOUT = 2048
 _LEAST_STEPS = 32
 _LEAST_BATCH = 32
 _FEW_ACTIONS = 8
+_FEW_AXES = 3
 _RATE_FOR_PICTURES = 2.5e-4  # RL Zoo's for Atari
 
 
@@ -34,8 +36,12 @@ def ppo_settings(task: Task) -> Settings:
     if task.has_pictures:
         settings["learning_rate"] = falling(_RATE_FOR_PICTURES)
     settings["policy_kwargs"] = task.inputs() | {"normalize_values": True} | _network(task)
+    if log_std := _log_std(task):
+        settings["policy_kwargs"]["log_std_init"] = log_std
+    if task.has_sets:
+        settings["policy_kwargs"]["share_features_extractor"] = False
     if task.has_core and bptt_steps is None:
-        settings["bptt_steps"] = min(n_steps, 32 if task.is_continuous else 64 if _attends(task) else 128)
+        settings["bptt_steps"] = min(n_steps, 16 if task.is_continuous else 64 if _attends(task) else 128)
         settings["refresh_states"] = False
     if flag("use_sde", overrides.get("use_sde", False)):
         settings["sde_sample_freq"] = 4
@@ -49,6 +55,12 @@ def _for_box(task: Task) -> Settings:
         "gamma": task.gamma(least=0.97),
         "gae_lambda": 0.95,
     }
+
+
+def _log_std(task: Task) -> float:
+    """With few axes, much noise keeps a walker from settling for standing still. With many, it only throws it over."""
+    n_axes = int(action_map(task.action_space).continuous.sum())
+    return round(max(math.log(_FEW_AXES / max(n_axes, _FEW_AXES)), -1), 2)
 
 
 def _for_choices(task: Task) -> Settings:
@@ -65,7 +77,8 @@ def _for_choices(task: Task) -> Settings:
 
 
 def _has_many_actions(task: Task) -> bool:
-    return not task.is_continuous and spaces.flatdim(task.action_space) > _FEW_ACTIONS
+    """A head that scores rows learns them all at once."""
+    return sum(sizes_of(task.action_space)) > _FEW_ACTIONS and not task.options.get("points_at")
 
 
 def _core_of(task: Task) -> Any:
@@ -80,13 +93,12 @@ def _network(task: Task) -> Settings:
     if task.spikes:
         return spiking_options(task.options)
     width = 128 if _has_many_actions(task) else 64
+    layers: Settings = {"net_arch": {"pi": [width, width], "vf": [128, 128]}, "activation_fn": "tanh"}
     if not task.has_core:
-        layers = [] if task.has_pictures else {"pi": [width, width], "vf": [128, 128]}
-        return {"net_arch": layers, "activation_fn": "tanh"}
-    after_core = {"net_arch": [width], "activation_fn": "relu"}
-    if task.is_continuous:
-        after_core = {"net_arch": [width, width], "activation_fn": "tanh"}
-    return _core(task) | after_core | {"skip_connection": True}
+        return layers | ({"net_arch": []} if task.has_pictures else {})
+    if not task.is_continuous:
+        layers = {"net_arch": [width], "activation_fn": "relu"}
+    return _core(task) | layers | {"skip_connection": True}
 
 
 def _core(task: Task) -> Settings:

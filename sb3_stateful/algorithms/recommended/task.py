@@ -11,7 +11,8 @@ from sb3_stateful._options import Kwargs
 from sb3_stateful._values import is_none, rule
 from sb3_stateful.algorithms.policy_classes import our_class
 from sb3_stateful.envs.batched import time_limit
-from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.envs.spaces import check_action_space, parts_of
+from sb3_stateful.masking.parts import sizes_of
 from sb3_stateful.networks.features import channels_first, default_extractor, has_only_small_images
 from sb3_stateful.networks.symbols import SymbolExtractor
 from sb3_stateful.policies.feed_forward import FeedForwardPolicy
@@ -36,6 +37,7 @@ class Task(NamedTuple):
 
     @classmethod
     def of(cls, policy: type, env: VecEnv, overrides: Settings) -> "Task":
+        check_action_space(env.action_space)
         options = rule(Kwargs)("policy_kwargs", overrides.get("policy_kwargs"))
         overrides = overrides | {"policy_kwargs": {name: x for name, x in options.items() if not is_none(x)}}
         return cls(policy, env.observation_space, env.action_space, env.num_envs, time_limit(env), overrides)
@@ -46,7 +48,11 @@ class Task(NamedTuple):
 
     @property
     def is_continuous(self) -> bool:
-        return isinstance(self.action_space, spaces.Box)
+        return not sizes_of(self.action_space)
+
+    @property
+    def has_sets(self) -> bool:
+        return bool(self.options.get("entities"))
 
     @property
     def has_core(self) -> bool:
@@ -66,7 +72,7 @@ class Task(NamedTuple):
         has_own = bool(
             self.options.keys() & {"features_extractor_class", "features_extractor_kwargs", "normalize_images"}
         )
-        has_symbols = has_only_small_images([self.observation_space]) and not (has_own or self.spikes)
+        has_symbols = has_only_small_images([self.observation_space]) and not (has_own or self.spikes or self.has_sets)
         symbols = {"features_extractor_class": SymbolExtractor, "normalize_images": True} if has_symbols else {}
         return {"normalize_observations": "continuous"} | symbols
 
