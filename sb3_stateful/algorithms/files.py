@@ -137,7 +137,7 @@ def load(
     with leaving_no_trace(model.device, model.seed):
         if env_to_take is not None:
             env_to_take = model._vec_env_of(env_to_take)
-            if is_resized(model, env_to_take):
+            if is_resized(model, model._wrap_env(env_to_take)):
                 del model.game
                 saved = saved._replace(parts=saved.parts | _WITHOUT_EXPERIENCE)
                 force_reset = True

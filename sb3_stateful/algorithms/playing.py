@@ -94,7 +94,7 @@ def agent_actor(self: Any, agent: Agent) -> Core:
 
 def note_masking(model: Any, needs_masks: bool) -> None:
     """Tell a single agent's policy whether it trains with masks, so that ``predict`` can insist on them."""
-    record = model.collector.current()
+    model.collector.current()
     has_masks = model.collector.mask_source() is not None
     if needs_masks and not model.game.is_solo:
         observations, infos = model.env.get_attr("latest", 0)[0]
@@ -105,9 +105,17 @@ def note_masking(model: Any, needs_masks: bool) -> None:
             "obs['action_mask'] or info['action_mask'], or leave out use_masking."
         )
     if model.game.is_solo:
-        masks = model.collector.masks(record)
-        is_joint = masks is not None and masks.shape[1] > model.policy.actions.mask_width
-        model.policy.masking.fill_(1 + is_joint if has_masks else 0 if model.use_masking else -1)
+        strength = 2 if has_masks and _has_joint_tables(model) else 1
+        model.policy.masking.fill_(strength if has_masks else 0 if model.use_masking else -1)
+
+
+def _has_joint_tables(model: Any) -> bool:
+    layout = model.policy.actions.layout
+    if layout.joint.stop == layout.width or model.collector.masks(model.collector.current()).shape[1] == layout.width:
+        return False
+    if model.policy.role.critic != "v":
+        raise ValueError(f"{model.algorithm_name} chooses each axis alone, so it cannot obey a table. Use StatefulPPO.")
+    return True
 
 
 def refuse_normalized_sets(model: Any) -> None:

@@ -13,9 +13,11 @@ from sb3_stateful.networks.options import PolicyOptions
 def is_resized(model: Any, env: Any) -> bool:
     """Whether the spaces of ``env`` are not the model's, but would be if its sets had the same number of rows."""
     options = PolicyOptions.structure_in(model.policy_kwargs)
-    ours = model.observation_space, model.action_space
-    theirs = env.observation_space, env.action_space
-    return bool(options.entities) and ours != theirs and _by_row(*ours, options) == _by_row(*theirs, options)
+    ours, theirs = ((each.observation_space, each.action_space) for each in (model, env))
+    sizes = [
+        [getattr(parts_of(space).get(key), "shape", None) for key in options.entities] for space, _ in (ours, theirs)
+    ]
+    return sizes[0] != sizes[1] and _by_row(*ours, options) == _by_row(*theirs, options)
 
 
 def refuse_resized(model: Any, env: Any) -> None:

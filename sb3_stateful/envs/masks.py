@@ -88,7 +88,8 @@ class MaskReader:
     def final(self, info: dict[str, Any]) -> np.ndarray | None:
         """The mask of an episode's final observation, ``[1, width]``, if that is known."""
         if self.source == "observation":
-            mask = self._layout.newest(np.asarray(info["terminal_observation"][MASK_KEY])[None])[0]
+            final = info["terminal_observation"].items()
+            mask = self._layout.observed({key: np.asarray(part)[None] for key, part in final if is_mask_key(key)})[0]
         else:
             mask = info.get(MASK_KEY)
         if mask is None:

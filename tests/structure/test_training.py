@@ -202,6 +202,11 @@ def test_the_others_name_the_algorithm_for_mixed_actions(algorithm):
         algorithm("MlpPolicy", Shop(masks=None))
 
 
+def test_maddpg_names_the_algorithm_for_a_table():
+    with pytest.raises(ValueError, match=r"cannot obey a table\. Use StatefulPPO"):
+        MADDPG("MlpPolicy", Table(), buffer_size=100).learn(8)
+
+
 def test_dqn_reads_sets_but_does_not_pick_rows():
     env = partial(Noise, Shop().observation_space)
     options = {"entities": {"jobs": "present"}}

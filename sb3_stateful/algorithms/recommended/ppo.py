@@ -77,8 +77,9 @@ def _for_choices(task: Task) -> Settings:
 
 
 def _has_many_actions(task: Task) -> bool:
-    """A head that scores rows learns them all at once."""
-    return sum(sizes_of(task.action_space)) > _FEW_ACTIONS and not task.options.get("points_at")
+    """A head that scores rows learns them all at once, and a game with pictures pays long after the action."""
+    is_exempt = task.has_pictures or bool(task.options.get("points_at"))
+    return sum(sizes_of(task.action_space)) > _FEW_ACTIONS and not is_exempt
 
 
 def _core_of(task: Task) -> Any:
@@ -95,7 +96,7 @@ def _network(task: Task) -> Settings:
     width = 128 if _has_many_actions(task) else 64
     layers: Settings = {"net_arch": {"pi": [width, width], "vf": [128, 128]}, "activation_fn": "tanh"}
     if not task.has_core:
-        return layers | ({"net_arch": []} if task.has_pictures else {})
+        return layers
     if not task.is_continuous:
         layers = {"net_arch": [width], "activation_fn": "relu"}
     return _core(task) | layers | {"skip_connection": True}
