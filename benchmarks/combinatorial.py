@@ -67,20 +67,21 @@ class JobShop(gym.Env):
         return obs, -cost, not self._n_left.any(), False, {}
 
     def _observe(self) -> dict[str, np.ndarray]:
-        """A job's row: how long it would hold up each machine, beyond its least time; when it could first end; that
-        least time; its least hold-up; and its work and operations left. Times count from the first free machine.
+        """A job's row: how much later than at best it would end on each machine; that best end, counted from the first
+        free machine; the machine time that this wastes; its least time; and its work and operations left.
         """
         rows = np.arange(self.n_rows)
         present = self._n_left > 0
         times = self._times[rows, self._n_left]
         ends = np.maximum(self._job_free[:, None], self._machine_free) + times
         self._ends = np.where(present[:, None], ends, np.inf)
-        now = self._machine_free.min()
-        least = times.min(1)
-        self._waste = np.minimum(ends - self._machine_free - least[:, None], 2)
         self._work_left = self._work[rows, self._n_left]
-        columns = ends.min(1) - now, least, self._waste.min(1), self._work_left, self._n_left
-        jobs = np.column_stack([self._waste, *columns]) * present[:, None]
+        now = self._machine_free.min()
+        best = ends.min(1)
+        least = times.min(1)
+        waste = best - self._machine_free[ends.argmin(1)] - least
+        lateness = np.minimum(ends - best[:, None], 1)
+        jobs = np.column_stack([lateness, best - now, waste, least, self._work_left, self._n_left]) * present[:, None]
         machines = self._machine_free - now
         return {
             "jobs": jobs.astype(np.float32),

@@ -188,7 +188,7 @@ def _module_class(module: str, name: str, identity: int | None) -> type:
         named = (cls for cls in _subclasses(nn.Module) if cls.__qualname__ == name and _is_plain(cls))
         return [cls for cls in named if cls.__module__ == module or {cls.__module__, module} & set(_MAIN)]
 
-    if not (found := [cls for cls in candidates() if id(cls) == identity]):
+    if not (found := [cls for cls in candidates() if id(cls) == identity]) and candidates():
         gc.collect()  # A class that was defined again lingers until then.
         found = candidates()
     if len(found) == 1:

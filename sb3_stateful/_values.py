@@ -40,6 +40,12 @@ def _count(value: Any) -> Any:
     return str(value) if isinstance(value, bool) else plain_number(value)
 
 
+def _one_name(name: Any) -> str:
+    if not isinstance(name, str | Integral):
+        raise ValueError("must have one name or index on each side of an entry")
+    return str(name)
+
+
 Flag = Annotated[bool, BeforeValidator(_truth)]
 Whole = Annotated[int, BeforeValidator(plain_number)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(plain_number)]
@@ -52,7 +58,7 @@ Bound = Annotated[float, Field(ge=-math.inf), BeforeValidator(plain_number)]
 Limit = Annotated[Bound, Field(ge=0)]
 Steps = Annotated[int | Bound, BeforeValidator(plain_number)]
 
-PartName = Annotated[str, BeforeValidator(lambda name: str(name) if isinstance(name, Integral) else name)]
+PartName = Annotated[str, BeforeValidator(_one_name)]
 """That of a part of an action, which in a Tuple or a MultiDiscrete is its index."""
 ByPart = Annotated[dict[PartName, PartName], BeforeValidator(lambda given: {} if is_none(given) else given)]
 

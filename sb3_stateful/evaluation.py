@@ -19,6 +19,7 @@ from sb3_stateful.algorithms.resizing import refuse_resized
 from sb3_stateful.envs.batched import as_vec_env, envs_have, overlap
 from sb3_stateful.envs.episodes import ONLY_RESET
 from sb3_stateful.envs.masks import MaskReader
+from sb3_stateful.envs.multi_agent import is_game
 from sb3_stateful.envs.normalization import Statistics, as_in_training
 from sb3_stateful.envs.team import Agent
 from sb3_stateful.masking.parts import sizes_of
@@ -58,15 +59,19 @@ def evaluate_policy(
         if callback is not None and ONLY_RESET not in locals_["info"]:
             callback(locals_ | {"model": model}, globals_)
 
-    with _opened(env, options["render"]) as opened, as_in_training(model, opened) as played:
+    with _opened(model, env, options["render"]) as opened, as_in_training(model, opened) as played:
         player = _Player(model, played, flag("use_masking", use_masking))
         return evaluation.evaluate_policy(player, played, callback=after_step, **options)
 
 
-def _opened(env: Any, render: bool) -> contextlib.AbstractContextManager[VecEnv]:
+def _vec_env_for(model: Any, env: Any) -> VecEnv:
+    return as_vec_env(env, depends_on=model.game.team.depends_on if is_team(model) else None)
+
+
+def _opened(model: Any, env: Any, render: bool) -> contextlib.AbstractContextManager[VecEnv]:
     """An env that is made from its id is closed again, since no one else could."""
     if not isinstance(env, str):
-        return contextlib.nullcontext(as_vec_env(env))
+        return contextlib.nullcontext(_vec_env_for(model, env))
     made = gym.make(env, render_mode="human") if render else env
     return contextlib.closing(as_vec_env(made, monitor=True))
 
@@ -88,7 +93,7 @@ def evaluate_agents(
     """
     scores = _AgentScores(model, fixed_agents)
     options = positive_int("n_eval_episodes", n_eval_episodes), flag("deterministic", deterministic)
-    with as_in_training(model, as_vec_env(env)) as played:
+    with as_in_training(model, _vec_env_for(model, env)) as played:
         player = _Player(model, played, True, scores)
         evaluation.evaluate_policy(player, played, *options, callback=player.observe, warn=False)
     return scores.by_agent()
@@ -116,6 +121,7 @@ class EvalCallback(callbacks.EvalCallback):
         **kwargs: Any,
     ) -> None:
         super().__init__(as_vec_env(eval_env), *args, **kwargs)
+        self._game = eval_env if is_game(eval_env) else None
         self.fixed_agents = fixed_agents
         self.best_for = best_for
         self.use_masking = flag("use_masking", use_masking)
@@ -125,6 +131,10 @@ class EvalCallback(callbacks.EvalCallback):
         self._has_begun = False
 
     def _init_callback(self) -> None:
+        if self._game is not None and not self._has_begun:  # Only the model knows what room its masks need.
+            self.eval_env = _vec_env_for(self.model, self._game)
+        if isinstance(self.model, StatefulAlgorithm):
+            refuse_resized(self.model, self.eval_env)
         super()._init_callback()
         self._scores()  # A mistake is better found now than at the first evaluation.
         if overlap(self.training_env, self.eval_env):  # type: ignore[arg-type]

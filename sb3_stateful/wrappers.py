@@ -72,7 +72,7 @@ class MaskInObservation(gym.Wrapper, gym.utils.RecordConstructorArgs):
     key; any other becomes ``{"observation": ..., "action_mask": ...}``.
 
     :param env: An env with Discrete, MultiDiscrete or MultiBinary actions, or parts of actions.
-    :param depends_on: The policy's, if a mask is a table. The key holds all parts and tables as one row.
+    :param depends_on: The policy's, if a mask is a table. Each part gets a key, such as ``"action_mask/job"``.
     """
 
     def __init__(self, env: gym.Env, depends_on: Mapping[Any, Any] | None = None) -> None:
@@ -82,7 +82,9 @@ class MaskInObservation(gym.Wrapper, gym.utils.RecordConstructorArgs):
             raise ValueError(f"The observation already holds {MASK_KEY!r}. Use the env without this wrapper.")
         self._layout = MaskLayout(env.action_space, rule(ByPart)("depends_on", depends_on))
         self._has_method = env.has_wrapper_attr("action_masks")
-        self.observation_space = _with_spaces(env.observation_space, {MASK_KEY: spaces.MultiBinary(self._layout.width)})
+        shapes = self._layout.shapes_by_key(joint=False)
+        added = {key: spaces.MultiBinary(shape if len(shape) > 1 else shape[0]) for key, shape in shapes.items()}
+        self.observation_space = _with_spaces(env.observation_space, added)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         obs, info = self.env.reset(seed=seed, options=options)
@@ -98,7 +100,7 @@ class MaskInObservation(gym.Wrapper, gym.utils.RecordConstructorArgs):
         elif MASK_KEY in info:
             mask = info[MASK_KEY]
         elif ended:
-            mask = np.ones(self._layout.width, bool)
+            return np.ones(self._layout.width, bool)
         else:
             raise ValueError(
                 f"MaskInObservation found no mask. Give the env an action_masks() method, or put "
@@ -108,7 +110,7 @@ class MaskInObservation(gym.Wrapper, gym.utils.RecordConstructorArgs):
         return self._layout.validate([mask], 1, "the env", may_be_empty=ended, joint=False)[0]
 
     def _with_mask(self, obs: Any, mask: np.ndarray) -> dict[str, Any]:
-        return _with_parts(self, obs, {MASK_KEY: mask.astype(np.int8)})
+        return _with_parts(self, obs, {key: part.astype(np.int8) for key, part in self._layout.by_key(mask).items()})
 
 
 class PadSequences(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):

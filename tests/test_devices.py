@@ -167,7 +167,7 @@ def pretend_gpu(monkeypatch):
     monkeypatch.setattr(torch, "as_tensor", as_tensor)
     monkeypatch.setattr(backend, "backend_for", lambda x: "cuda" if x.is_meta else "reference")
     monkeypatch.setattr(backend, "_on_cuda", lambda scan, *_: cuda_scan(scan.__name__))
-    for module in ("gated", "spiking", "affine"):
+    for module in ("gated", "spiking", "affine", "matrix"):
         monkeypatch.setattr(f"sb3_stateful.kernels.cuda.{module}.launch", launch)
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_: None)
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", False)  # zeros would fail it
@@ -218,7 +218,7 @@ def test_a_core_leaves_no_tensor_on_the_cpu(name, route, request):
 def test_a_rollout_in_a_tensor_env_reads_nothing_between_its_first_step_and_its_last(
     mode, kind, pretend_gpu, monkeypatch
 ):
-    monkeypatch.setattr(MaskLayout, "validate", lambda layout, _, n_envs: np.ones((n_envs, layout.width), bool))
+    monkeypatch.setattr(MaskLayout, "validate", lambda layout, _, n_envs, **__: np.ones((n_envs, layout.width), bool))
     with pretend_gpu:
         settings = {"device": "meta", "use_sde": kind == "box", "n_steps": 4, "batch_size": 12, "n_epochs": 1}
         model = tiny(StatefulPPO, Counters(3, mode, kind, "meta"), **settings)

@@ -115,7 +115,7 @@ def test_no_call_in_an_earlier_format_runs(name, mark):
         except ValueError as error:
             refusals[place] = str(error)
     assert all(place in message and "trusted=True" in message for place, message in refusals.items())
-    schedules = {"learning_rate", "clip_range", "clip_range_vf", "target_firing_rate"}
+    schedules = {"learning_rate", "clip_range", "clip_range_vf", "ent_coef", "target_firing_rate"}
     assert not mark.exists() and opened <= schedules | {"lr_schedule", "_last_lstm_states", "_mid_step"}
 
 

@@ -99,6 +99,8 @@ class StatefulAlgorithm(BaseAlgorithm):
     _needs_masks = False
     _rollout_start = 0
     """``num_timesteps`` when the rollout in progress began, or if there is none, when the last one had ended."""
+    _lateness = 0
+    """If that rollout catches up after a stop, how many steps after an unstopped run's it began."""
     _has_rollout = False
     """Whether that rollout is whole, and still to be learned from."""
     _was_loaded = False
@@ -188,8 +190,11 @@ class StatefulAlgorithm(BaseAlgorithm):
 
     def _vec_env_of(self, env: Any) -> VecEnv:
         """Of an id, a model that has had envs makes as many again."""
-        is_again = isinstance(env, str) and "game" in vars(self)
-        return copies_of(env, None, self.n_envs) if is_again else as_vec_env(env, monitor=True)
+        if "game" not in vars(self):
+            return as_vec_env(env, True, self.policy_kwargs.get("depends_on"))
+        if isinstance(env, str):
+            return copies_of(env, None, self.n_envs)
+        return as_vec_env(env, True, self.game.team.depends_on)
 
     def _take_env(self, env: Any) -> None:
         """Wrap ``env``, check that it is the model's game, and put it under the model's statistics."""
@@ -387,6 +392,7 @@ class StatefulAlgorithm(BaseAlgorithm):
             self._returns.recent.clear()
             self._has_rollout = False
             self._rollout_start = 0
+            self._lateness = 0
         self._seed_run(self.env, is_new=reset_num_timesteps)
         with KeptFinite(self._vec_normalize_env):  # SB3 resets the envs here if there is no record.
             total_and_callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)

@@ -62,6 +62,7 @@ def learn(
         while self._has_rollout or self.num_timesteps < total_timesteps:
             if not self._has_rollout:
                 self._rollout_start = self.num_timesteps
+                self._lateness = 0 if n_steps is None else -n_steps % self._rollout_steps()
                 if not self._collect(callback, log_interval, n_steps):
                     break
             n_steps = None
@@ -69,6 +70,7 @@ def learn(
             self._has_rollout = False
             self._learn_from_rollout(iteration, log_interval)
             self._rollout_start = self.num_timesteps
+            self._lateness = 0
     callback.on_training_end()
 
 
@@ -76,7 +78,8 @@ def _steps_to_catch_up(model: Any) -> int | None:
     """If a stop cut a rollout short, the length of one that ends where one would have, so the run ends there too."""
     stride = model.n_envs * model.ranks.size
     n_steps = model._rollout_steps()
-    if not n_steps or not (missing := (model._rollout_start - model.num_timesteps) // stride % n_steps):
+    n_taken = (model.num_timesteps - model._rollout_start) // stride + model._lateness
+    if not n_steps or not (missing := -n_taken % n_steps):
         return None
     is_last = model.num_timesteps + missing * stride >= model._total_timesteps
     return missing if is_last else missing + n_steps  # A few steps are too little to learn from.

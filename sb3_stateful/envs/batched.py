@@ -21,17 +21,18 @@ from sb3_stateful.envs.turns import Turns
 from sb3_stateful.envs.workers import WorkerVecEnv
 
 
-def as_vec_env(env: Any, monitor: bool = False) -> VecEnv:
+def as_vec_env(env: Any, monitor: bool = False, depends_on: Any = None) -> VecEnv:
     """A VecEnv of a Gymnasium env, its id, a vector env or a PettingZoo game. Nested observations become flat Dicts.
 
     :param monitor: Whether a Gymnasium env gets a ``Monitor``. A game always does, and so does an env made from its id.
+    :param depends_on: For a game's :class:`MultiAgentEnv`.
     """
     monitor = monitor or isinstance(env, str)
     env = maybe_make_env(env, 0)
     if isinstance(env, VectorEnv):
         env = GymnasiumVecEnv.of(env)
     elif is_game(env):
-        env = Monitor(MultiAgentEnv(env))
+        env = Monitor(MultiAgentEnv(env, depends_on=depends_on))
     _check_is_env(env)
     if isinstance(env.observation_space, spaces.Space):
         check_observation_space(unnested(env.observation_space))

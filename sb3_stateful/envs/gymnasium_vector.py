@@ -203,7 +203,7 @@ class GymnasiumVecEnv(VecEnv):
         ):
             results = [_row(results, env) for env in range(self.num_envs)]
         if method_name == "action_masks" and self.resets_next.any() and (sizes := sizes_of(self.action_space)):
-            anything = np.ones(sum(sizes), bool)
+            anything: Any = {} if is_composite(self.action_space) else np.ones(sum(sizes), bool)
             return [anything if is_idle else mask for mask, is_idle in zip(results, self.resets_next, strict=True)]
         return results
 

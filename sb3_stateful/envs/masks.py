@@ -2,11 +2,13 @@
 
 import contextlib
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium.wrappers import FrameStackObservation
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, unwrap_vec_normalize
 
 from sb3_stateful.envs.batched import envs_have, inner_envs, innermost, layers
@@ -41,6 +43,8 @@ class MaskReader:
             self._refuse_near_miss()
         elif self._is_maskable:
             self._layout = layout or MaskLayout(env.action_space)
+            if self.source == "observation":
+                self._refuse_stacked_parts()
         else:
             raise ValueError(
                 f"The env gives an action mask in its {self.source}, but Box actions cannot be masked. To go on "
@@ -54,8 +58,9 @@ class MaskReader:
         """
         if self.source == "observation":
             masks = observations.get(MASK_KEY)
-            is_row = masks is not None and masks.ndim == 2 and not self._stacks_frames
-            return self._checked(masks if is_row else self._layout.observed(observations))
+            if masks is not None and masks.ndim == 2 and not self._stacks_frames:
+                return self._checked(masks)
+            return self._checked(self._layout.observed(observations), may_be_rows=True)
         if self.source == "method" and self._method is not None:
             return self._checked(self._method())
         return info_masks if self.source == "info" else None
@@ -80,8 +85,8 @@ class MaskReader:
             masks.append(info[MASK_KEY])
         return self._checked(masks)
 
-    def _checked(self, masks: Any) -> np.ndarray:
-        rows = self._layout.validate(masks, self._env.num_envs, joint=self.is_joint)
+    def _checked(self, masks: Any, may_be_rows: bool = False) -> np.ndarray:
+        rows = self._layout.validate(masks, self._env.num_envs, joint=self.is_joint, may_be_rows=may_be_rows)
         self.is_joint = rows.shape[1] > self._layout.width
         return rows
 
@@ -94,7 +99,7 @@ class MaskReader:
             mask = info.get(MASK_KEY)
         if mask is None:
             return None
-        masks = self._layout.validate([mask], 1, "an env", may_be_empty=True)
+        masks = self._layout.validate([mask], 1, "an env", may_be_empty=True, may_be_rows=self.source == "observation")
         return masks | (not self._layout.allows_an_action(masks))  # An env need not say what an ended episode allows.
 
     def keeping_final_masks(self) -> contextlib.AbstractContextManager[None]:
@@ -116,6 +121,18 @@ class MaskReader:
         if self._method is not None:
             return "method"
         return "info" if any(MASK_KEY in self._reset_info(env) for env in range(self._env.num_envs)) else None
+
+    def _refuse_stacked_parts(self) -> None:
+        """The frames of a part's mask could not be told from the rows of a table."""
+        masks = {key: part for key, part in parts_of(self._env.observation_space).items() if is_mask_key(key)}
+        is_flat = MASK_KEY in masks and math.prod(masks[MASK_KEY].shape or ()) % self._layout.n_choices == 0
+        if is_flat and self._layout.is_plain:
+            return
+        if self._stacks_frames or any(self._env.env_is_wrapped(FrameStackObservation)):
+            raise ValueError(
+                f"Frames are stacked, and so is obs[{MASK_KEY!r}], which must then be one flat mask of width "
+                f"{self._layout.n_choices}. Give parts and tables through {_METHOD}() or info[{MASK_KEY!r}]."
+            )
 
     def _reset_info(self, env: int) -> dict[str, Any]:
         """Every layer has ``reset_infos``. SB3's wrappers leave theirs empty, but a user's may put a mask there."""

@@ -123,5 +123,7 @@ def check_action_space(space: spaces.Space, owner: str = "The env") -> None:
                 f"{owner} has the {subject}, which is not supported. Use Box, Discrete, MultiDiscrete, MultiBinary, or "
                 "a Dict or Tuple of them; gymnasium.wrappers.TransformAction can convert another."
             )
+        if name and isinstance(leaf, spaces.Box) and not np.issubdtype(leaf.dtype, np.floating):
+            raise ValueError(f"{owner} has the {subject}, but a Gaussian gives no integers. Use a MultiDiscrete.")
         if isinstance(leaf, spaces.Box) and not leaf.is_bounded():
             raise ValueError(f"{owner} has the unbounded {subject}. Give the Box finite bounds.")

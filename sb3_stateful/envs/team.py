@@ -238,7 +238,7 @@ def mask_of(agent: Agent, actions: ActionMap, observation: Any, info: Any, may_b
     if (mask := given_mask(observation, info)) is None or actions.layout is None:
         return None
     if isinstance(observation, dict) and mask is observation.get(MASK_KEY) and isinstance(mask, np.ndarray):
-        mask = actions.layout.observed({MASK_KEY: mask[None]})[0]
+        mask = actions.layout.newest(mask[None])[0] if actions.layout.is_whole(MASK_KEY, mask.shape) else mask
     owner = f"Agent {agent!r}".replace("{", "{{").replace("}", "}}")
     return actions.layout.validate([mask], 1, owner, may_be_empty, joint=False)[0]
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from sb3_stateful.cores.states import state_from_arrays, state_to_rows
 from sb3_stateful.export.step import Step
-from sb3_stateful.masking.layout import MASK_KEY, MaskLayout, is_mask_key
+from sb3_stateful.masking.layout import MaskLayout, is_mask_key, name_in
 from sb3_stateful.masking.parts import is_composite, parts_in
 from sb3_stateful.networks.inference import act
 
@@ -44,7 +44,7 @@ def random_inputs(step: Step, batch_size: int, rng: np.random.Generator) -> dict
 def _mask_like(like: np.ndarray, key: str, rows: np.ndarray, layout: MaskLayout) -> np.ndarray:
     """The entries of ``rows`` that go under ``key``. In an observation, stacked frames all get the same."""
     if not layout.is_whole(key, like.shape[1:]):
-        rows = rows[:, layout.columns(key.removeprefix(MASK_KEY)[1:], like.shape[1:])]
+        rows = rows[:, layout.columns(name_in(key), like.shape[1:])]
     return np.tile(rows, like.size // rows.size).reshape(like.shape).astype(like.dtype)
 
 

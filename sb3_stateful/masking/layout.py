@@ -12,6 +12,7 @@ from torch import Tensor
 from sb3_stateful.masking.categorical import describe_non_binary
 from sb3_stateful.masking.parts import (
     Part,
+    has_dict_of_choices,
     has_named_axes,
     in_order_of_choice,
     is_composite,
@@ -52,6 +53,9 @@ class MaskLayout:
             if part.sizes and part.parent is not None:
                 self.tables[part.name] = slice(self.width, self.width + math.prod(self.table_shape(part)))
                 self.width = self.tables[part.name].stop
+        self._has_dict = has_dict_of_choices(space)
+        self.is_plain = not (self.tables or self._has_dict)
+        """Whether a row is what a user would write. A Dict's is not, since Gymnasium may sort its keys."""
         may_be_joint = has_named_axes(space) and len(self.sizes) > 1
         self.joint = slice(self.width, self.width + may_be_joint * math.prod(self.sizes))
 
@@ -66,7 +70,13 @@ class MaskLayout:
     # From what an env gives
 
     def validate(
-        self, masks: Any, n_envs: int, owner: str = "env {}", may_be_empty: bool = False, joint: bool | None = None
+        self,
+        masks: Any,
+        n_envs: int,
+        owner: str = "env {}",
+        may_be_empty: bool = False,
+        joint: bool | None = None,
+        may_be_rows: bool = False,
     ) -> np.ndarray:
         """Return ``masks`` as new bool rows, :meth:`narrowed`, or raise an error that names the cause.
 
@@ -74,8 +84,9 @@ class MaskLayout:
         :param owner: What to call an env in an error, with ``{}`` for its index.
         :param may_be_empty: Whether to accept a mask that allows no action.
         :param joint: Whether the rows have room for a joint table. By default they do if one was given.
+        :param may_be_rows: Whether they may already be rows of this layout, although it is not plain.
         """
-        rows = as_rows(self, masks, n_envs, owner)
+        rows = as_rows(self, masks, n_envs, owner, may_be_rows)
         legal = rows.astype(bool)
         if rows.dtype != bool and (odd := rows != legal).any():
             subject = f"The action mask of {owner.format(np.argwhere(odd)[0, 0])}"
@@ -128,13 +139,22 @@ class MaskLayout:
                 )
             if not name:
                 return self.joint
+        if not name and self._has_dict:
+            raise ValueError(f"must have {self.describe(name)}, but is one array of shape {shape}.")
         if shape == (sum(sizes),) or (len(sizes) > 1 and len(shape) == 2 and sizes == shape[1:] * shape[0]):
             return slice(parts[0].choices.start, parts[-1].choices.stop)
-        is_transposed = name in self.tables and shape[::-1] == self.table_shape(parts[0])
-        hint = " It looks transposed." if is_transposed or (len(shape) > 1 and shape[::-1] == sizes) else ""
-        if not hint and len(shape) == 2 and len(self.parts) > 1:
-            hint = " For a table, the policy needs depends_on, and so does a MultiAgentEnv or a MaskInObservation."
-        raise ValueError(f"must have {self.describe(name)}, but got shape {shape}.{hint}")
+        raise ValueError(f"must have {self.describe(name)}, but got shape {shape}.{self._hint(parts, shape)}")
+
+    def _hint(self, parts: list[Part], shape: tuple[int, ...]) -> str:
+        widths = tuple(part.width for part in parts)
+        if len(parts) == 2 and shape == widths:
+            return f" For a table, the policy needs depends_on={{{_shown(parts[1].name)}: {_shown(parts[0].name)}}}."
+        table = self.table_shape(parts[0]) if len(parts) == 1 and parts[0].name in self.tables else widths
+        if len(shape) > 1 and shape[::-1] == table:
+            return " It looks transposed."
+        if len(parts) == 1 < len(self.parts) and len(shape) == 2 and parts[0].parent is None:
+            return " For a table, depends_on must name it, in the policy and in any MultiAgentEnv or MaskInObservation."
+        return ""
 
     def _parts_under(self, name: str) -> list[Part]:
         found = [part for own, part in self.parts.items() if not name or f"{own}/".startswith(f"{name}/")]
@@ -148,14 +168,14 @@ class MaskLayout:
         if name in self.tables:
             return f"{shapes}, or shape {self.table_shape(parts[0])} with a row for each {parts[0].parent!r}"
         if is_composite(self.space) and not name:
-            return f"the structure of the action, or {shapes}"
+            return "the structure of the action" + f", or {shapes}" * self.is_plain
         return shapes + f", or one array per axis with sizes {sizes}" * (len(sizes) > 1)
 
     def observed(self, obs: Mapping[Any, Any]) -> Any:
         """The rows, unchecked, of the masks in a batch of observations, which are arrays or tensors."""
         if MASK_KEY in obs and self.is_whole(MASK_KEY, obs[MASK_KEY].shape[1:]):
             return self.newest(obs[MASK_KEY])
-        pieces = {key.removeprefix(MASK_KEY)[1:]: piece for key, piece in obs.items() if is_mask_key(key)}
+        pieces = {name_in(key): piece for key, piece in obs.items() if is_mask_key(key)}
         try:
             placed = [(self.columns(name, tuple(piece.shape[1:])), piece) for name, piece in pieces.items()]
         except ValueError as error:
@@ -169,16 +189,16 @@ class MaskLayout:
 
     def is_whole(self, key: str, shape: tuple[int, ...]) -> bool:
         """Whether the mask under this key of an observation is a row, and neither one part's nor a table."""
-        return key == MASK_KEY and not (self.joint.stop > self.width and tuple(shape) == tuple(self.sizes))
+        is_table = self.joint.stop > self.width and tuple(shape) == tuple(self.sizes)
+        return key == MASK_KEY and not (is_table or self._has_dict)
 
     def newest(self, observed: Any) -> Any:
         """``[N, width]`` from a batch of the masks in observations, an array or a tensor, whose frames may be stacked.
 
         Gymnasium stacks frames on a new first axis, and SB3 joins them along the last. Either puts the newest last.
         """
-        n_entries = math.prod(observed.shape[1:])
-        n_frames, rest = divmod(n_entries, self.n_choices)
-        if n_frames > 1 and not rest and n_entries != self.width:
+        n_frames, rest = divmod(math.prod(observed.shape[1:]), self.n_choices)
+        if n_frames > 1 and not rest:
             size = observed.shape[-1]
             observed = observed[:, -1] if size == self.n_choices else observed[..., size - size // n_frames :]
         return observed.reshape(observed.shape[0], -1)
@@ -242,6 +262,20 @@ class MaskLayout:
             for name, part in self.parts.items()
             if part.sizes
         }
+
+    def by_key(self, row: np.ndarray) -> dict[str, np.ndarray]:
+        """A row without a joint table, as the arrays of :meth:`shapes_by_key`."""
+        found = {}
+        for key, shape in self.shapes_by_key(joint=False).items():
+            name = name_in(key)
+            own = row[self.parts[name].choices] if name else row
+            found[key] = row[self.tables[name]].reshape(shape) & own if name in self.tables else own
+        return found
+
+
+def name_in(key: str) -> str:
+    """That of the part whose mask is under this key of an observation."""
+    return key.partition("/")[2]
 
 
 def _shown(name: str) -> str:

@@ -61,6 +61,12 @@ def sizes_of(space: Any) -> list[int]:
     return [2] * math.prod(space.shape) if isinstance(space, spaces.MultiBinary) else []
 
 
+def has_dict_of_choices(space: spaces.Space) -> bool:
+    """Whether some Dict in it has several entries that can be masked."""
+    children = [child for _, child in children_of(space) if sizes_of(child)] if is_composite(space) else []
+    return (isinstance(space, spaces.Dict) and len(children) > 1) or any(map(has_dict_of_choices, children))
+
+
 def has_named_axes(space: Any) -> bool:
     return isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1
 
@@ -116,6 +122,8 @@ def require_part(owner: str, name: str, names: Collection[str]) -> str:
         known = [each for each in dict.fromkeys(names) if each]
         hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1))
         listed = f"Its parts are {known}." if known else "It has no parts."
+        if not name:
+            raise ValueError(f"{owner} must be a dict that says which part of the action is meant. {listed}")
         raise ValueError(f"{owner} names {name!r}, which is no such part of the action.{hint} {listed}")
     return name
 

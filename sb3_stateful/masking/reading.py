@@ -18,11 +18,17 @@ Piece = tuple[str, np.ndarray]
 """The name of a part of the action, and one env's mask for it."""
 
 
-def as_rows(layout: "MaskLayout", masks: Any, n_envs: int, owner: str) -> np.ndarray:
+def as_rows(layout: "MaskLayout", masks: Any, n_envs: int, owner: str, may_be_rows: bool) -> np.ndarray:
     """``[n_envs, width]`` numbers, from a mask for each env, a structure of batched arrays, or one env's bare mask."""
     array = _numeric(masks)
-    if array is not None and array.shape == (n_envs, layout.width):
+    if array is not None and array.shape == (n_envs, layout.width) and layout.is_plain:
         return array
+    if may_be_rows and array is not None and array.shape[:-1] in ((n_envs,), () if n_envs == 1 else None):
+        rows = array.reshape(n_envs, -1)
+        if rows.shape[1] in (layout.width, layout.joint.stop):
+            return rows
+        if rows.shape[1] == layout.n_choices:
+            return _widened(rows, layout.width)
     readings = _readings(layout, masks, n_envs)
     for by_env in readings[:-1]:
         with contextlib.suppress(ValueError):
@@ -31,8 +37,9 @@ def as_rows(layout: "MaskLayout", masks: Any, n_envs: int, owner: str) -> np.nda
         hint = " It looks transposed." if array is not None and array.shape == (layout.width, n_envs) else ""
         received = repr(masks) if array is None else f"shape {array.shape}"
         raise ValueError(
-            f"The action masks must have {layout.describe('')}, so shape {(n_envs, layout.width)} in all, or be a list "
-            f"with one for each env, but got {received}.{hint}"
+            f"The action masks must be one for each of the {n_envs} envs, and each must have {layout.describe('')}"
+            + f", so shape {(n_envs, layout.width)} in all" * layout.is_plain
+            + f", but got {received}.{hint}"
         )
     return _stacked(layout, readings[-1], owner)
 
@@ -57,18 +64,22 @@ def _stacked(layout: "MaskLayout", by_env: Any, owner: str) -> np.ndarray:
         except ValueError as error:
             raise ValueError(f"The action mask of {owner.format(env)} {error}") from None
     width = max(map(len, rows))
-    return np.array(
-        [row if len(row) == width else np.pad(row, (0, width - len(row)), constant_values=1) for row in rows]
-    )
+    return np.array([_widened(row, width) for row in rows])
+
+
+def _widened(rows: np.ndarray, width: int) -> np.ndarray:
+    """With tables that allow everything."""
+    n_missing = width - rows.shape[-1]
+    return np.concatenate([rows, np.ones((*rows.shape[:-1], n_missing), rows.dtype)], -1) if n_missing else rows
 
 
 def _as_row(layout: "MaskLayout", mask: Any) -> np.ndarray:
-    flat = _numeric(mask)
-    if flat is not None and flat.shape in ((layout.width,), (layout.joint.stop,)):
-        return flat
-    pieces = [("", flat)] if flat is not None and flat.ndim == 1 else list(_pieces(layout.space, mask, ""))
     if mask is None:
         raise ValueError(f"must have {layout.describe('')}, but got None.")
+    flat = _numeric(mask)
+    if flat is not None and flat.shape == (layout.width,) and layout.is_plain:
+        return flat
+    pieces = [("", flat)] if flat is not None and flat.ndim == 1 else list(_pieces(layout, layout.space, mask, ""))
     placed = [(layout.columns(name, array.shape), array) for name, array in pieces]
     width = max([layout.width, *(columns.stop for columns, _ in placed)])
     row = np.ones(width, np.result_type(bool, *(array for _, array in placed)))
@@ -77,7 +88,7 @@ def _as_row(layout: "MaskLayout", mask: Any) -> np.ndarray:
     return row
 
 
-def _pieces(space: spaces.Space, mask: Any, name: str) -> Iterator[Piece]:
+def _pieces(layout: "MaskLayout", space: spaces.Space, mask: Any, name: str) -> Iterator[Piece]:
     """``None`` stands for a part that is not masked."""
     if mask is None:
         return
@@ -86,8 +97,8 @@ def _pieces(space: spaces.Space, mask: Any, name: str) -> Iterator[Piece]:
         for key, own in _by_key(space, mask, name).items():
             if str(key) not in children:
                 require_part("has a key that", path_to(name, key), [path_to(name, each) for each in children])
-            yield from _pieces(children[str(key)], own, path_to(name, key))
-    elif (axes := _by_axis(sizes_of(space), mask)) is None:
+            yield from _pieces(layout, children[str(key)], own, path_to(name, key))
+    elif (axes := _by_axis(sizes_of(space), mask)) is None or _is_listed_table(layout, name, mask):
         if (array := _numeric(mask)) is None:
             raise ValueError(f"must have an array of 0s and 1s{f' for {name!r}' * bool(name)}, but got {mask!r}.")
         yield name, array
@@ -117,6 +128,12 @@ def _by_axis(sizes: list[int], mask: Any) -> list[np.ndarray | None] | None:
     shapes = [(array.shape, size) for array, size in given if array is not None]
     is_one_array = _numeric(mask) is not None and any(shape[-1:] != (size,) for shape, size in shapes)
     return None if is_one_array or len(shapes) < len(given) else axes
+
+
+def _is_listed_table(layout: "MaskLayout", name: str, mask: Any) -> bool:
+    """Two lists of two could be a row for each axis. Where the second axis depends on the first, they are its table."""
+    has_table = layout.depends_on.get(path_to(name, 1)) == path_to(name, 0)
+    return has_table and getattr(_numeric(mask), "shape", None) == (2, 2) and not isinstance(mask[0], np.ndarray)
 
 
 def _numeric(value: Any) -> np.ndarray | None:

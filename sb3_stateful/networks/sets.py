@@ -43,6 +43,10 @@ def sets_in(space: spaces.Space, entities: Entities) -> dict[str, str | None]:
             raise ValueError(
                 f"entities names {key!r}, which must be a Box of shape [rows, features], but is {parts[key]}."
             )
+        if flags is None and f"{key}_present" in parts:
+            raise ValueError(
+                f"entities takes all rows of {key!r} to exist. To skip padding, give {{{key!r}: '{key}_present'}}."
+            )
         if flags is not None and getattr(parts.get(flags), "shape", None) != parts[key].shape[:1]:
             received = f"is {parts[flags]}" if flags in parts else f"the keys that are seen with it are {list(parts)}"
             raise ValueError(

@@ -50,8 +50,9 @@ class NetworkSpec:
     def _refuse_what_cannot_work(self, role: Role, spiking: SpikingRecipe | None) -> None:
         options = self.options
         for name, reason in role.refused().items():
-            if self.given.get(name):
-                raise ValueError(f"This algorithm does not take {name}={self.given[name]!r}, because {reason}.")
+            if value := self.given.get(name):
+                shown = name if isinstance(value, dict) else f"{name}={value!r}"
+                raise ValueError(f"This algorithm does not take {shown}, because {reason}.")
         if isinstance(options.net_arch, dict):
             reject_unknown("net_arch", options.net_arch, ("pi", "vf", "qf") if role.critic else ("pi",))
         if spiking and options.skip_connection:
@@ -101,6 +102,8 @@ class NetworkSpec:
     def check_keys(self, observed: list[spaces.Space]) -> None:
         """In a game, the agents may have different keys, and each that an option names must be someone's."""
         keys = [key for space in observed for key in parts_of(space)]
+        if self.options.entities and not any(keys):
+            raise ValueError("entities names keys, so the observation must be a Dict. Put the rows under a key of one.")
         for name in ("critic_only_keys", "normalize_observations", "entities"):
             if isinstance(named := getattr(self.options, name), list | dict) and not set(named) <= set(keys):
                 raise ValueError(

@@ -118,9 +118,16 @@ def _row_size(part: Part, key: str, observation_space: spaces.Space) -> int:
     return n_features
 
 
-class _Shift(nn.Sequential):
+class _Shift(nn.Module):
+    """It has a direct path too, since a row often holds a number for each of the later choices."""
+
     def __init__(self, n_seen: int, n_outputs: int) -> None:
-        super().__init__(nn.Linear(n_seen, 2 * ROW_WIDTH), nn.ReLU(), _quiet(nn.Linear(2 * ROW_WIDTH, n_outputs)))
+        super().__init__()
+        self.hidden = nn.Linear(n_seen, 2 * ROW_WIDTH)
+        self.last = _quiet(nn.Linear(n_seen + 2 * ROW_WIDTH, n_outputs))
+
+    def forward(self, seen: Tensor) -> Tensor:
+        return self.last(torch.cat([seen, self.hidden(seen).relu()], 1))
 
 
 class _RowScorer(nn.Module):

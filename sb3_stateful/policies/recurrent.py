@@ -340,12 +340,12 @@ class RecurrentPolicy(Picklable):
         """The masks that a user gave, checked, or else those in ``obs``."""
         layout = self.actions.layout
         if action_masks is not None:
-            return (layout or MaskLayout(self.action_space)).validate(action_masks, n_rows)
+            return (layout or MaskLayout(self.action_space)).validate(action_masks, n_rows, may_be_rows=True)
         if layout is None:
             return None
         masking = self.masking_on_host()
         if masking >= 0 and isinstance(obs, dict) and any(map(is_mask_key, obs)):
-            return layout.validate(layout.observed(obs), n_rows)
+            return layout.validate(layout.observed(obs), n_rows, may_be_rows=True)
         if masking > 0:
             raise ValueError(
                 "This model was trained with action masks, but got none, so it could choose an illegal action. Pass "

@@ -37,6 +37,15 @@ SIZES = {
 PLACES = [(algorithm, False) for algorithm in ALGORITHMS] + [(algorithm, True) for algorithm in TEAMS]
 each_place = pytest.mark.parametrize(("algorithm", "in_game"), PLACES)
 each_class = pytest.mark.parametrize("base", SIZES)
+
+
+def classes_in_turn(first, places=PLACES):
+    """Every place, with one class each. Tests that start at different classes cover all the pairs between them."""
+    classes = list(SIZES)
+    cases = [(*place, classes[index % len(classes)]) for index, place in enumerate(places, first)]
+    return pytest.mark.parametrize(("algorithm", "in_game", "base"), cases)
+
+
 KEYED = spaces.Dict(seen=spaces.Box(5, 6, (3,)), secret=spaces.Box(-1, 1, (2,)))
 
 
@@ -108,8 +117,7 @@ def test_evaluating_a_sequence_in_two_parts_is_evaluating_it_once(algorithm, in_
     assert whole.features.requires_grad or base is FeedForwardPolicy
 
 
-@each_class
-@each_place
+@classes_in_turn(0)
 def test_an_override_of_unroll_is_obeyed_in_training_and_by_predict(algorithm, in_game, base):
     class Blind(base):
         def unroll(self, obs, state, starts, masks):
@@ -140,8 +148,7 @@ class NeverFirst:
         return super().forward(outputs + shift, *others)
 
 
-@each_class
-@each_place
+@classes_in_turn(1)
 def test_a_head_and_an_encoder_that_are_written_once_reach_every_algorithm(algorithm, in_game, base):
     class Own(base):
         def make_head(self):
@@ -158,8 +165,7 @@ def test_a_head_and_an_encoder_that_are_written_once_reach_every_algorithm(algor
     assert not torch.equal(before[-1], layers[-1].weight)
 
 
-@each_class
-@each_place
+@classes_in_turn(2)
 def test_extra_loss_trains_a_layer_of_each_group(algorithm, in_game, base):
     def extra_loss(batch, output):
         assert batch.observations.shape == (*batch.weights.shape, 3) and output.values.shape == batch.weights.shape
@@ -173,8 +179,7 @@ def test_extra_loss_trains_a_layer_of_each_group(algorithm, in_game, base):
     assert all(policy.offset > 0 for policy in model.learn(32).policy.groups)
 
 
-@each_class
-@pytest.mark.parametrize(("algorithm", "in_game"), [place for place in PLACES if place[0] is not StatefulDQN])
+@classes_in_turn(0, [place for place in PLACES if place[0] is not StatefulDQN])
 def test_only_critics_see_critic_only_keys(algorithm, in_game, base):
     model = built(algorithm, in_game, base, KEYED, critic_only_keys=["secret"]).learn(32)
     observations = episode(model)

@@ -17,7 +17,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_stateful import MADDPG, MAPPO, MATD3, StatefulDQN, StatefulPPO, StatefulSAC, StatefulTD3
-from tests.algorithms import each_algorithm, noise_for, tiny
+from tests.algorithms import each_algorithm, noise_for, tiny, with_algorithms
 from tests.envs import Noise, Recall
 from tests.maddpg.games import Mixed, vectorised
 from tests.mappo.games import HiddenCue, Script, team
@@ -96,8 +96,7 @@ def elsewhere():
         yield call
 
 
-@each_algorithm
-@pytest.mark.parametrize("moment", ["rollout_start", "rollout_end"])
+@with_algorithms("moment", ["rollout_start", "rollout_end"])
 def test_a_run_that_is_resumed_in_a_new_process_ends_with_the_same_bits(algorithm, moment, elsewhere):
     never_stopped = demanding(algorithm).learn(TOTAL)
     stopped = demanding(algorithm).learn(TOTAL, saves := Saves(moment))

@@ -151,9 +151,9 @@ def test_a_game_keeps_every_bit_of_a_float64_observation(algorithm):
 
 
 @pytest.mark.parametrize(("side", "largest"), [(7, 10), (36, 10 / 255)])
-def test_recommended_divides_an_image_by_255_but_not_a_small_grid_of_symbols(side, largest):
+def test_a_normalising_policy_divides_an_image_by_255_but_not_a_small_grid_of_symbols(side, largest):
     grid = spaces.Box(0, 255, (side, side, 3), np.uint8)
-    policy = StatefulPPO.recommended("RecurrentPolicy", lambda: Noise(grid), n_envs=1).policy
+    policy = StatefulPPO("RecurrentPolicy", Noise(grid), policy_kwargs={"normalize_observations": True}).policy
     with policy.pi_features_extractor.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].max())):
         seen = []
         policy.predict(np.full(grid.shape, 10, np.uint8))

@@ -104,7 +104,7 @@ BAD_GAMES = {
     "no possible_agents.* Set possible_agents": without_possible_agents,
     "'c' has joined, but is not in possible_agents": with_a_stranger,
     "'b' has the unbounded .* finite bounds": lambda: Game({"a": box(1), "b": box(1, 0, np.inf)}),
-    "'a' has the action space Tuple.* Use Box": lambda: Game({"a": spaces.Tuple([box(1)])}),
+    "'a' has the action space Text.* Use Box": lambda: Game({"a": spaces.Text(2)}),
     "'mover_0' has the observation space Seq.* Pad": lambda: broken(
         observation_space=lambda *_: spaces.Sequence(box(1))
     ),

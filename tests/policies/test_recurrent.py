@@ -203,7 +203,7 @@ def test_a_bad_option_is_named(options, message):
     "spaces_",
     [
         (spaces.MultiDiscrete([[2, 2], [2, 2]]), None),
-        (None, spaces.Dict(a=spaces.Discrete(2))),
+        (None, spaces.Dict(a=spaces.Text(2))),
     ],
 )
 def test_a_space_that_cannot_be_served_is_named_with_a_remedy(spaces_):

@@ -172,6 +172,13 @@ def test_a_model_learns_from_tiny_observations_and_then_needs_only_its_own_file(
     assert evaluate_policy(StatefulPPO.load(tmp_path / "model"), scaled_recall(1, 1e-4), 100)[0] > 0.9
 
 
+def test_a_key_and_a_ball_in_a_grid_are_far_apart_for_the_network():
+    grid = gym.spaces.Box(0, 255, (7, 7, 3), np.uint8)
+    policy = StatefulPPO.recommended("RecurrentPolicy", lambda: Noise(grid), n_envs=1, seed=0).policy
+    key, ball = policy.actor_features(torch.tensor([5, 6], dtype=torch.uint8).view(2, 1, 1, 1).expand(2, 3, 7, 7))
+    assert (key - ball).norm() > key.norm() / 2
+
+
 def test_images_and_dicts_need_no_other_settings():
     space = gym.spaces.Dict(image=gym.spaces.Box(0, 255, (36, 36, 1), np.uint8), count=gym.spaces.Discrete(3))
     sizes = {"n_envs": 2, "n_steps": 4, "batch_size": 8, "n_epochs": 1}

@@ -137,6 +137,7 @@ SHOP = spaces.Dict(job=Discrete(4), machine=Discrete(3), speed=Box(0, 1, (1,)))
         ({"depends_on": {"machine": "job", "job": "machine"}}, "cycle, 'job' -> 'machine' -> 'job'"),
         ({"depends_on": {"job": "job"}}, "cycle"),
         ({"depends_on": {"job": "speed"}}, "'speed', which is not one choice"),
+        ({"depends_on": {"speed": ["job", "machine"]}}, "one name or index on each side"),
         ({"depends_on": ["machine", "job"]}, "depends_on must be"),
         ({"entities": {"job": None}}, r"entities names \['job'\].*'jobs'"),
         ({"entities": {"time": None}}, "'time', which must be a Box of shape"),
@@ -145,7 +146,7 @@ SHOP = spaces.Dict(job=Discrete(4), machine=Discrete(3), speed=Box(0, 1, (1,)))
         ({"points_at": {"job": "jobs"}}, "entities must name that too"),
         ({"entities": "jobs", "points_at": {"jobs": "jobs"}}, "points_at names 'jobs'.*mean 'job'"),
         ({"entities": "jobs", "points_at": {"machine": "jobs"}}, r"'machine' pick from 'jobs'.*Discrete\(4\)"),
-        ({"entities": "jobs", "points_at": "jobs"}, "Its parts are"),
+        ({"entities": "jobs", "points_at": "jobs"}, "must be a dict that says which part"),
         ({"entities": "jobs", "points_at": {"job": "jobs"}, "critic_only_keys": "jobs"}, "the actor does not see"),
         ({"use_sde": True}, "gSDE needs"),
     ],
@@ -189,6 +190,9 @@ def test_masks_may_come_by_env_or_by_part():
 
 def test_a_2_by_2_array_is_refused_with_both_spellings():
     policy = policy_for(MultiDiscrete([2, 2]))
+    with_table = policy_for(MultiDiscrete([2, 2]), depends_on={1: 0})
     with pytest.raises(ValueError, match=r"depends_on=\{1: 0\}.*list or tuple"):
         policy.predict(SEEN.sample(), action_masks=np.eye(2))
+    for mask in (np.eye(2), np.eye(2).tolist()):
+        assert {tuple(with_table.predict(SEEN.sample(), action_masks=mask)[0]) for _ in range(9)} <= {(0, 0), (1, 1)}
     assert policy.predict(SEEN.sample(), action_masks=list(np.eye(2)))[0].tolist() == [0, 1]

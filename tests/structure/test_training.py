@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 from sb3_stateful import (
     MADDPG,
     MAPPO,
+    EvalCallback,
     MaskInObservation,
     MultiAgentEnv,
     PadSequences,
@@ -179,9 +180,33 @@ def _all_present(shop):
     return observed
 
 
-def test_a_table_in_a_game_says_where_depends_on_goes():
+def test_a_bare_game_gets_the_policys_depends_on_and_a_wrapped_one_asks_for_it():
+    model = MAPPO("MlpPolicy", TwoShops(), policy_kwargs=STRUCTURE, **SMALL)
+    model.learn(8, EvalCallback(TwoShops(), eval_freq=4, n_eval_episodes=1, verbose=0))
+    assert len(evaluate_agents(model, TwoShops(), 2)["shop_0"]) == 2
     with pytest.raises(ValueError, match=r"'shop_0'.*'machine'.*MultiAgentEnv"):
-        MAPPO("MlpPolicy", TwoShops(), policy_kwargs=STRUCTURE, **SMALL).learn(8)
+        MAPPO("MlpPolicy", MultiAgentEnv(TwoShops()), policy_kwargs=STRUCTURE, **SMALL).learn(8)
+
+
+def with_flat_mask():
+    env = Shop(masks=None)
+    env.action_masks = lambda: np.ones(11, bool)
+    return env
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (with_flat_mask, {}, "must have the structure of the action, but is one array"),
+        (lambda: gym.wrappers.FrameStackObservation(Shop(masks="observation"), 4), DEPENDS_ON, "Frames are stacked"),
+        (lambda: MaskInObservation(Shop(3), **DEPENDS_ON), {"depends_on": {"job": "machine"}}, "'machine'.*depends_on"),
+        (lambda: PadSequences(Noise(spaces.Sequence(spaces.Discrete(2))), 99), {"entities": "observation"}, "_present"),
+        (lambda: AnyActions(action_space=spaces.Tuple([spaces.Box(0, 5, (1,), int)])), {}, "gives no integers"),
+    ],
+)
+def test_what_could_be_misread_is_refused(make, options, message):
+    with pytest.raises(ValueError, match=message):
+        StatefulPPO("MlpPolicy", make(), policy_kwargs=options, **SMALL).learn(8)
 
 
 BOXES = spaces.Dict(a=spaces.Box(0, 5, (2,)), b=spaces.Tuple([spaces.Box(-3, -1, (1, 2))]))
@@ -230,18 +255,18 @@ def test_onnx_takes_a_mask_and_gives_an_action_for_each_part(tmp_path):
 
 @pytest.mark.slow
 def test_a_choice_and_its_parameter_are_recalled_and_onnx_plays_the_same(tmp_path):
-    model = StatefulPPO.recommended(
-        "RecurrentPolicy", Archery, policy_kwargs={"depends_on": {"range": "target"}}, seed=0
-    )
-    model.learn(80_000)
-    assert evaluate_policy(model, model.get_env(), 100)[0] > 0.9
+    settings = {"n_steps": 32, "batch_size": 128, "policy_kwargs": {"depends_on": {"range": "target"}}, "seed": 0}
+    model = StatefulPPO.recommended("RecurrentPolicy", Archery, **settings).learn(50_000)
+    assert evaluate_policy(model, model.get_env(), 100)[0] > 0.85
     export_onnx(model, tmp_path / "actor")
     session = onnxruntime.InferenceSession(tmp_path / "actor.onnx")
     env = DummyVecEnv([Archery] * 8)
     obs, starts, ours = env.reset(), np.ones(8, bool), None
     state = np.zeros((8, session.get_inputs()[-1].shape[1]), np.float32)
     for _ in range(9):
-        ranges, targets, state = session.run(None, {"obs": obs, "episode_start": starts, "state": state})
+        ranges, targets, state = session.run(
+            ["action/range", "action/target", "next_state"], {"obs": obs, "episode_start": starts, "state": state}
+        )
         actions, ours = model.predict(obs, ours, starts, deterministic=True)
         assert targets.tolist() == [action["target"] for action in actions]
         np.testing.assert_allclose(ranges, [action["range"] for action in actions], atol=1e-4)

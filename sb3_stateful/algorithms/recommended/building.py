@@ -8,6 +8,7 @@ from sb3_stateful._options import option_names, reject_unknown
 from sb3_stateful.algorithms.policy_classes import class_named
 from sb3_stateful.algorithms.recommended.task import Task
 from sb3_stateful.envs.copies import copies_of
+from sb3_stateful.networks.options import PolicyOptions
 
 
 def recommended(
@@ -40,6 +41,10 @@ def recommended(
         ``n_steps``, and ``gradient_steps`` follows ``train_freq``.
     """
     known = {*option_names(cls.recommended), *option_names(cls), *cls.Config.model_fields}
+    if misplaced := sorted(overrides.keys() & PolicyOptions.model_fields.keys() - known):
+        raise ValueError(
+            f"{misplaced[0]} is an option of the policy. Give it as policy_kwargs={{{misplaced[0]!r}: ...}}."
+        )
     reject_unknown("recommended", overrides, known)
     named = class_named(policy, cls.policy_aliases)
     env = copies_of(env, n_envs, cls._recommended_envs, n_workers, env_kwargs, wrapper_class, vec_env_cls)

@@ -20,8 +20,8 @@ def td3_settings(task: Task) -> Settings:
 def dqn_settings(task: Task) -> Settings:
     if task.has_core:
         return _settings(task, {}, steps_per_update=16)
-    learning = {"learning_rate": falling(1e-3, 5e-5), "batch_size": 128, "gamma": 0.99, "n_steps": 3}
-    settings = learning | {"target_update_interval": 1000, "policy_kwargs": {"net_arch": [128, 128]}}
+    learning = {"learning_rate": falling(1e-3, 5e-5), "batch_size": 128, "gamma": 0.99, "n_steps": 5}
+    settings = learning | {"target_update_interval": 2000, "policy_kwargs": {"net_arch": [128, 128]}}
     return _settings(task, settings, steps_per_update=4)
 
 

@@ -72,6 +72,8 @@ def _for_choices(task: Task) -> Settings:
         "gae_lambda": 0.5 if has_many else 0.95,
         "ent_coef": falling(0.1 if has_many else 0.005),
     }
+    if task.options.get("points_at"):
+        settings |= {"learning_rate": falling(3e-3), "n_epochs": 6, "gae_lambda": 0.8, "ent_coef": falling(0.02)}
     # Attention is for looking things up, which pays at once, and finding where to look needs a clear signal.
     return settings | ({"n_epochs": 6, "gae_lambda": min(settings["gae_lambda"], 0.7)} if _attends(task) else {})
 
