@@ -23,12 +23,10 @@ def as_rows(layout: "MaskLayout", masks: Any, n_envs: int, owner: str, may_be_ro
     array = _numeric(masks)
     if array is not None and array.shape == (n_envs, layout.width) and layout.is_plain:
         return array
-    if may_be_rows and array is not None and array.shape[:-1] in ((n_envs,), () if n_envs == 1 else None):
-        rows = array.reshape(n_envs, -1)
-        if rows.shape[1] in (layout.width, layout.joint.stop):
-            return rows
-        if rows.shape[1] == layout.n_choices:
-            return _widened(rows, layout.width)
+    if may_be_rows and array is not None:
+        rows = np.atleast_2d(array)
+        if rows.shape in [(n_envs, width) for width in (layout.n_choices, layout.width, layout.joint.stop)]:
+            return _widened(rows, max(rows.shape[1], layout.width))
     readings = _readings(layout, masks, n_envs)
     for by_env in readings[:-1]:
         with contextlib.suppress(ValueError):
@@ -47,13 +45,13 @@ def as_rows(layout: "MaskLayout", masks: Any, n_envs: int, owner: str, may_be_ro
 def _readings(layout: "MaskLayout", masks: Any, n_envs: int) -> list[Any]:
     """What each env's mask may be. If none fits, the last is the one to complain of."""
     is_structure = isinstance(masks, Mapping) or (isinstance(masks, tuple) and isinstance(layout.space, spaces.Tuple))
-    is_by_env = not isinstance(masks, Mapping) and _length(masks) == n_envs and not np.isscalar(masks[0])
-    readings = [masks] if is_by_env and is_structure else []
+    is_by_env = not is_structure and _length(masks) == n_envs and not np.isscalar(masks[0])
+    readings = []
     if is_structure and all(getattr(leaf, "shape", ())[:1] == (n_envs,) for leaf in tree_leaves(masks)):
         readings.append([tree_map(lambda leaf, env=env: leaf[env], masks) for env in range(n_envs)])
     if n_envs == 1:
         readings.append([masks])
-    return readings + ([masks] if is_by_env and not is_structure else [])
+    return readings + ([masks] if is_by_env else [])
 
 
 def _stacked(layout: "MaskLayout", by_env: Any, owner: str) -> np.ndarray:

@@ -186,6 +186,9 @@ def test_masks_may_come_by_env_or_by_part():
     ]:
         assert policy.predict(np.zeros((2, 3)), action_masks=masks)[0].tolist() == [(2, 0), (0, 1)]
     assert policy.predict(np.zeros(3), action_masks=([0, 1, 0], [0, 1]))[0] == (1, 1)
+    square = policy_for(spaces.Tuple([Discrete(2), Discrete(2)]))
+    by_part = np.eye(2)[[1, 1]], np.eye(2)[[0, 0]]
+    assert square.predict(np.zeros((2, 3)), action_masks=by_part)[0].tolist() == [(1, 0), (1, 0)]
 
 
 def test_a_2_by_2_array_is_refused_with_both_spellings():
