@@ -6,6 +6,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_stateful import MaskInObservation, PreviousActionReward, StatefulPPO, evaluate_policy
 from tests.envs import Noise, Recall
+from tests.structure.tasks import AnyActions
 
 
 @pytest.mark.parametrize(
@@ -88,6 +89,9 @@ def test_wrapping_twice_is_refused():
         PreviousActionReward(PreviousActionReward(Noise()))
 
 
-def test_dict_actions_are_refused():
+def test_the_parts_of_an_action_are_shown_side_by_side_and_a_text_is_refused():
+    env = PreviousActionReward(AnyActions(action_space=spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (1,))])))
+    env.reset()
+    assert env.step((2, np.float32([0.5])))[0]["previous_action"].tolist() == [0, 0, 1, 0.5]
     with pytest.raises(ValueError, match="needs Box, Discrete"):
-        PreviousActionReward(Noise(action_space=spaces.Dict(a=spaces.Discrete(2))))
+        PreviousActionReward(Noise(action_space=spaces.Dict(a=spaces.Text(2))))
