@@ -57,7 +57,9 @@ class _Strip:
     def __init__(self, sizes: list[Value], scanned: list[Value], b: Value, v: Value, k: Value) -> None:
         self.n_steps, self._batch_size, self._n_values, self._n_keys = sizes
         self._starts, self.values, self.keys, self.queries, self.decay, self.memory = scanned
-        self._b, self._v, self._k = b, v, k
+        self._b = b
+        self._v = v
+        self._k = k
         n_left = (self._n_keys - k).to(np.dtype(np.int32)).spread(WIDTH)
         self._mask = n_left > range(WIDTH)
 
