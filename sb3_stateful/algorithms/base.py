@@ -42,6 +42,7 @@ from sb3_stateful.training.firing_penalty import FiringPenalty
 from sb3_stateful.training.log import AgentLog
 from sb3_stateful.training.opponents import Opponents
 from sb3_stateful.training.outcomes import AgentReturns
+from sb3_stateful.training.pruning import Pruning
 from sb3_stateful.training.ranks import Ranks
 from sb3_stateful.training.schedules import Schedules, progress_after
 from sb3_stateful.training.snapshots import Snapshots
@@ -255,6 +256,7 @@ class StatefulAlgorithm(BaseAlgorithm):
             self.set_random_seed(self.seed)
         self.policy = self._make_policy().to(self.device)
         self.policy.prepare()
+        self._pruning()  # It checks target_fan_in against the layers.
         self._returns = AgentReturns(self.n_envs, len(self.agents), self.config.stats_window_size)
         self._log = AgentLog(self.game)
         given = getattr(self.config, "fixed_agents", None)
@@ -450,6 +452,14 @@ class StatefulAlgorithm(BaseAlgorithm):
     def _own_extra_loss(self) -> Any:
         return None if getattr(self.extra_loss, "__func__", None) is StatefulAlgorithm.extra_loss else self.extra_loss
 
+    def _pruning(self) -> Pruning:
+        return Pruning(self.policy.groups, self.config.target_fan_in)
+
+    @property
+    def _run_remaining(self) -> float:
+        """SB3's remaining progress, but 0 for the last update."""
+        return 0.0 if self.num_timesteps >= self._total_timesteps > 0 else self._current_progress_remaining
+
     def _firing_weights(self) -> Tensor | None:
         """The weight of each group's firing rate in its loss, if any. As a tensor, it is an input of a plan."""
         config = self.config
@@ -462,8 +472,7 @@ class StatefulAlgorithm(BaseAlgorithm):
         """Call this after ``n_steps`` optimiser steps. ``rates`` measures each group's."""
         if (target := self.config.target_firing_rate) is not None:
             penalty = self._firing_penalty
-            remaining = 0.0 if self.num_timesteps >= self._total_timesteps > 0 else self._current_progress_remaining
-            penalty.steer(np.array(rates()), target, remaining, n_steps)
+            penalty.steer(np.array(rates()), target, self._run_remaining, n_steps)
             self.logger.record("train/allowed_firing_rate", float(penalty.allowed.mean()))
             self.logger.record("train/firing_rate_coef", self.config.firing_rate_coef + float(penalty.weight.mean()))
 

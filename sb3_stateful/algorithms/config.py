@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 from stable_baselines3.common.utils import get_device
 
 from sb3_stateful._options import Kwargs, Options, warn_of_no_effect
@@ -12,6 +12,12 @@ from sb3_stateful._values import Bound, Flag, Maybe, Natural, Number, Scheduled,
 
 LearningRate = Scheduled[Annotated[Number, Field(ge=0)]]
 GradientLimit = Annotated[Bound, Field(gt=0)]
+_FanIn = Annotated[Number, Field(ge=1)]
+_ByLayer = Annotated[_FanIn, Tag("one")] | Annotated[list[Maybe[_FanIn]], Tag("list")]
+
+
+def _kind_of(value: Any) -> str:
+    return "list" if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else "one"
 
 
 def _as_sets(groups: Any) -> Any:
@@ -41,6 +47,7 @@ class Config(Options):
 
     firing_rate_coef: Annotated[Maybe[Number], AfterValidator(lambda weight: weight or 0.0)] = 0.0
     target_firing_rate: Maybe[Scheduled[Annotated[Share, Field(gt=0)]]] = None
+    target_fan_in: Maybe[Annotated[_ByLayer, Discriminator(_kind_of)]] = None
     cuda_graphs: Flag = False
     stats_window_size: Maybe[Natural] = 100
     tensorboard_log: Maybe[Any] = None

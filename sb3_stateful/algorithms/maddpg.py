@@ -63,6 +63,7 @@ class MADDPG(OffPolicy):
         within ``burn_in + bptt_steps`` to be learned.
     :param firing_rate_coef: The weight of a spiking actor's mean firing rate in its loss, which is in units of return.
     :param target_firing_rate: As in :class:`StatefulPPO`. Each agent's weight is adjusted by itself.
+    :param target_fan_in: As in :class:`StatefulPPO`.
     :param cuda_graphs: Whether, on a GPU, to capture acting and the update as CUDA graphs.
     :param policy_kwargs: Those of the policy. Here the layers are SiLUs by default.
     """

@@ -248,9 +248,12 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
         self.policy.set_training_mode(True)
         self._update_learning_rate(list(self._optimizers().values()))
         descent = self._descent.begin(self.config.max_grad_norm)
+        pruning = self._pruning()
         for _ in range(gradient_steps):
             self._n_updates += 1
             self._update(self._sample(batch_size or self.batch_size), descent)
+            pruning.hold()
+        pruning.prune(self._run_remaining)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, values in descent.finish().items():
             pairs = zip(self._learners.groups, values, strict=True)

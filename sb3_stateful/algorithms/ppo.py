@@ -17,6 +17,7 @@ from sb3_stateful.algorithms.recommended.ppo import ppo_settings
 from sb3_stateful.cores import Core
 from sb3_stateful.envs.batched import as_vec_env, not_for_games, with_channels_first
 from sb3_stateful.envs.games import Game
+from sb3_stateful.networks.spiking import is_events
 from sb3_stateful.policies.adding_memory import carry_over, options_with_memory
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 
@@ -55,6 +56,8 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         return for fewer spikes.
     :param target_firing_rate: Spikes per neuron and tick to bring the actor down to. A further weight is then adjusted
         as it trains. A number is approached between 20% and 70% of the run, and a schedule is followed as it is.
+    :param target_fan_in: How many inputs a neuron of the actor keeps, on average. The weakest weights are removed
+        between 10% and 50% of the run. A list has a number or ``None`` for each of the actor's first Linear layers.
     :param cuda_graphs: Whether, on a GPU, to capture acting and the update as CUDA graphs.
     """
 
@@ -65,9 +68,10 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
     _recommended_settings = staticmethod(ppo_settings)
     _recommended_envs = 16
 
-    @staticmethod
-    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        return with_channels_first(as_vec_env(env, monitor_wrapper))
+    def _wrap_env(self, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:  # type: ignore[override]
+        """Bins of events may look like an image with its channels last, but their first axis is time."""
+        env = as_vec_env(env, monitor_wrapper)
+        return env if is_events(self.policy_kwargs.get("encoder")) else with_channels_first(env)
 
     def _check_game(self, game: Game, env: VecEnv) -> None:
         if not game.is_solo:

@@ -20,6 +20,7 @@ from sb3_stateful.networks.inference import look_ahead
 from sb3_stateful.networks.sequences import SequenceBatch
 from sb3_stateful.policies.recurrent import RecurrentPolicy
 from sb3_stateful.training.firing import firing_term
+from sb3_stateful.training.pruning import Pruning
 from sb3_stateful.training.steps import GuardedSteps
 
 _LARGEST_INPUT = 1e4
@@ -79,6 +80,7 @@ class PPOUpdate:
         if policy.value_scale is not None:
             policy.value_scale.update(self._rollout.returns[self._rollout.played], ranks.total)
         steps = GuardedSteps(policy.optimizer, model.max_grad_norm, ranks, policy=policy)
+        pruning = Pruning([policy], model.target_fan_in)
         target_kl = model.target_kl
         loss_of = None
         for epoch, batch in self._minibatches():
@@ -90,6 +92,8 @@ class PPOUpdate:
                     print(f"Stopping this update in epoch {epoch}: the KL divergence has passed its limit")
                 break
             steps.take(loss, gradients)
+            pruning.hold()
+        pruning.prune(model._run_remaining)
         steps.raise_if_any_was_skipped()
 
     def _minibatches(self) -> Iterator[tuple[int, Minibatch]]:

@@ -32,8 +32,8 @@ class StatefulTD3(OffPolicy):
     :param batch_size: The number of transitions in an update. With memory, it is rounded to whole windows.
     :param logit_penalty: The weight of the squared actions before tanh, where a saturated actor has no other gradient.
     :param max_grad_norm: Where each network's gradient is clipped.
-    :param bptt_steps: As in :class:`MADDPG`, and so are ``burn_in``, ``firing_rate_coef``, ``target_firing_rate`` and
-        ``cuda_graphs``.
+    :param bptt_steps: As in :class:`MADDPG`, and so are ``burn_in``, ``firing_rate_coef``, ``target_firing_rate``,
+        ``target_fan_in`` and ``cuda_graphs``.
     :param policy_kwargs: Those of the policy, with ``net_arch`` under the keys ``pi`` and ``qf``.
     """
 

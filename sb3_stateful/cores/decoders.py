@@ -65,16 +65,18 @@ class MembraneDecoder(Decoder):
 
     def __init__(self, input_size: int, output_size: int, beta: float = 0.5, weight_bits: int | None = None) -> None:
         super().__init__(input_size, output_size)
-        self.neurons = _LeakyIntegrator(input_size, output_size, beta, bit_count("weight_bits", weight_bits))
+        self.neurons = LeakyIntegrator(input_size, output_size, beta, bit_count("weight_bits", weight_bits))
 
     def forward(self, voltage: Tensor) -> Tensor:
         return voltage[:, -1]
 
 
-class _LeakyIntegrator(FusedCore):
+class LeakyIntegrator(FusedCore):
     def __init__(self, input_size: int, output_size: int, beta: float, weight_bits: int | None) -> None:
         super().__init__(input_size)
-        self.output_size, self.state_shapes = output_size, [(output_size,)]
+        self.output_size = output_size
+        self.state_shapes = [(output_size,)]
+        self.weight_bits = weight_bits
         self.linear = synapses(nn.Linear, input_size, output_size, True, weight_bits)
         self.beta = Decay("beta", beta, output_size, learn=True)
         nn.init.orthogonal_(self.linear.weight, gain=0.1)

@@ -39,6 +39,17 @@ class DirectEncoder(Encoder):
         return x.unsqueeze(1).expand(-1, self.ticks, -1, -1)
 
 
+class EventEncoder(Encoder):
+    """For an observation of ``[ticks, ...]`` bins of events. Each tick gets its own bin, as it is."""
+
+    def __init__(self, input_size: int, ticks: int) -> None:
+        super().__init__(input_size, ticks)
+        self.output_size = input_size // ticks
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.unflatten(2, (self.ticks, -1)).transpose(1, 2)
+
+
 class RangedEncoder(Encoder):
     """An encoder that covers ``input_range``, and treats a value beyond it as the nearer end."""
 
@@ -134,4 +145,9 @@ class RateEncoder(RangedEncoder):
         return self._fire(rate.repeat_interleave(self.population_size, -1), self.phase)
 
 
-ENCODERS: dict[str, type[Encoder]] = {"population": PopulationEncoder, "direct": DirectEncoder, "rate": RateEncoder}
+ENCODERS: dict[str, type[Encoder]] = {
+    "population": PopulationEncoder,
+    "direct": DirectEncoder,
+    "rate": RateEncoder,
+    "events": EventEncoder,
+}

@@ -17,8 +17,13 @@ def quantized(weight: Tensor, bits: int | None) -> Tensor:
     if bits is None:
         return weight
     exact = weight.detach()
-    step = exact.abs().max().clamp(min=1e-12) / (2 ** (bits - 1) - 1)
+    step = step_of(exact, bits)
     return (exact / step).round() * step + (weight - exact)
+
+
+def step_of(weight: Tensor, bits: int) -> Tensor:
+    """It is the same before and after rounding, since the largest weight stays as it is."""
+    return weight.abs().max().clamp(min=1e-12) / (2 ** (bits - 1) - 1)
 
 
 class QuantizedLinear(kernels.Linear):
@@ -32,6 +37,31 @@ class QuantizedLinear(kernels.Linear):
         return kernels.linear(x, applied_weight(self), self.bias)
 
 
+class _QuantizedConvolution(nn.modules.conv._ConvNd):
+    def forward(self, x: Tensor) -> Tensor:
+        return self._conv_forward(x, applied_weight(self), self.bias)
+
+
+class QuantizedConv1d(_QuantizedConvolution, nn.Conv1d):  # type: ignore[misc]
+    pass
+
+
+class QuantizedConv2d(_QuantizedConvolution, nn.Conv2d):  # type: ignore[misc]
+    pass
+
+
+QUANTIZED: dict[type, type] = {nn.Linear: QuantizedLinear, nn.Conv1d: QuantizedConv1d, nn.Conv2d: QuantizedConv2d}
+
+
+def quantize(network: nn.Module, weight_bits: int) -> None:
+    """Make each of torch's plain layers apply its weights rounded. Their names in a ``state_dict`` stay."""
+    layer: Any
+    for layer in network.modules():
+        if type(layer) in QUANTIZED:
+            layer.__class__ = QUANTIZED[type(layer)]
+            layer.weight_bits = weight_bits
+
+
 def applied_weight(layer: Any) -> Tensor:
     return quantized(layer.weight, getattr(layer, "weight_bits", None))
 
@@ -39,8 +69,9 @@ def applied_weight(layer: Any) -> Tensor:
 @torch.no_grad()
 def round_for_good(network: nn.Module) -> None:
     """Replace each quantised layer's weights with those that it applies, in a copy that will not train."""
+    layer: Any
     for layer in network.modules():
         # A pruned or parametrised weight is computed anew at each call, so it goes on being rounded there.
-        if isinstance(layer, QuantizedLinear) and "weight" in layer._parameters:
+        if isinstance(layer, tuple(QUANTIZED.values())) and "weight" in layer._parameters:
             layer.weight.copy_(applied_weight(layer))
-            layer.weight_bits = None  # type: ignore[assignment]
+            layer.weight_bits = None

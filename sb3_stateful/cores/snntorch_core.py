@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from sb3_stateful._values import positive_ints
 from sb3_stateful.cores.base import FusedCore, State, Unrolled
-from sb3_stateful.cores.snntorch_stack import SPATIAL, Stack, chain, use_stable_surrogate
+from sb3_stateful.cores.quantized import bit_count, quantize
+from sb3_stateful.cores.snntorch_stack import SPATIAL, Stack, chain, use_stable_surrogate, with_stock_surrogates
 from sb3_stateful.cores.snntorch_state import Stepper, held_tensors, neurons_in, state_buffers, state_parameters
 from sb3_stateful.cores.snntorch_weights import make_state_dict_averageable
 
@@ -40,13 +41,19 @@ class SnnTorchCore(FusedCore):
     :param net: A module, which is copied and never changed, or a function from ``input_size`` to a module.
     :param input_shape: The shape in which ``net`` gets those features, such as ``(C, H, W)``. For a network that starts
         with a convolution, a spiking policy fills in the observation's.
+    :param weight_bits: As in :class:`SpikingCore`, for the Linear layers and convolutions of a network that is
+        :attr:`fused`.
     """
 
     net: nn.Module
     """The copy, which is what trains."""
 
     def __init__(
-        self, input_size: int, net: nn.Module | Callable[[int], nn.Module], input_shape: Sequence[int] | None = None
+        self,
+        input_size: int,
+        net: nn.Module | Callable[[int], nn.Module],
+        input_shape: Sequence[int] | None = None,
+        weight_bits: int | None = None,
     ) -> None:
         super().__init__(input_size)
         self.input_shape = tuple(positive_ints("input_shape", [input_size] if input_shape is None else input_shape))
@@ -54,10 +61,20 @@ class SnnTorchCore(FusedCore):
             raise ValueError(f"input_shape={input_shape!r} must hold the {self.input_size} features of the input.")
         self.net = _own_copy(net, self.input_size)
         _prepare(self.net)
+        self._weight_bits = bit_count("weight_bits", weight_bits)
+        if self._weight_bits is not None:
+            quantize(self.net, self._weight_bits)
         self._stepper = Stepper(self.net, self.input_shape)
         self.output_size, self.state_shapes = self._stepper.output_size, self._stepper.shapes
         self._stack = Stack(self.net, self._stepper)
         make_state_dict_averageable(self)
+        with with_stock_surrogates(self.net):
+            if self._weight_bits is not None and not self.fused:  # Other code could read the weights unrounded.
+                raise ValueError(f"weight_bits needs a plain stack of layers and neurons, but {self.reason}.")
+
+    @property
+    def weight_bits(self) -> int | None:
+        return self._weight_bits
 
     @property
     def fused(self) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from sb3_stateful import kernels
 from sb3_stateful.cores.base import State, Unrolled
 from sb3_stateful.cores.plain import is_plain
+from sb3_stateful.cores.quantized import QUANTIZED, QuantizedLinear, applied_weight
 from sb3_stateful.cores.snntorch_state import Stepper, neurons_in, state_buffers
 from sb3_stateful.cores.spikes import spike_stats
 from sb3_stateful.kernels.neuron import Neuron, NeuronState, NeuronWeights
@@ -20,7 +21,7 @@ from sb3_stateful.kernels.neuron import Neuron, NeuronState, NeuronWeights
 _NEURONS = (snn.Leaky, snn.Synaptic, snn.RLeaky, snn.RSynaptic)
 _STATE_NAMES = ("mem", "syn", "spk")  # These are snntorch's names for the first parts of a NeuronState.
 _WINDOWED = (nn.Conv1d, nn.Conv2d, nn.AvgPool1d, nn.AvgPool2d, nn.MaxPool1d, nn.MaxPool2d)
-_STATELESS = (nn.Linear, nn.Identity, nn.Flatten, nn.Unflatten, *_WINDOWED)
+_STATELESS = (nn.Linear, nn.Identity, nn.Flatten, nn.Unflatten, *_WINDOWED, *QUANTIZED.values())
 SPATIAL = (*_WINDOWED, nn.Conv3d, nn.BatchNorm2d, nn.AdaptiveAvgPool2d, nn.Upsample, snn.SConv2dLSTM)
 """The layers that can only be meant for input with channels."""
 _RESET_FUNCTIONS = {"subtract": "_base_sub", "zero": "_base_zero", "none": "_base_int"}
@@ -123,7 +124,7 @@ def _obstacle(net: nn.Module, shapes: dict[Any, tuple[int, ...]]) -> str | None:
                 return f"{name} ({kind}) is used twice"
             if _is_graded(layer):
                 return f"{name} ({kind}) has graded spikes"
-            if getattr(layer, "all_to_all", False) and type(layer.recurrent) is not nn.Linear:
+            if getattr(layer, "all_to_all", False) and type(layer.recurrent) not in (nn.Linear, QuantizedLinear):
                 return f"{name} ({kind}) has recurrent synapses other than a Linear layer"
         elif isinstance(layer, snn.SpikingNeuron):
             return f"{name} ({kind}) is not a Leaky, Synaptic, RLeaky or RSynaptic"
@@ -168,7 +169,8 @@ def _scan_neuron(layer: Any, drive: Tensor, starts: Tensor, state: dict[str, Ten
 
     recurrent = None
     if "spk" in state and layer.all_to_all:
-        recurrent, bias = layer.recurrent.weight, layer.recurrent.bias
+        recurrent = applied_weight(layer.recurrent)
+        bias = layer.recurrent.bias
         drive = drive if bias is None else drive + bias
     elif "spk" in state:
         recurrent = torch.diag(per_neuron(layer.V))

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sb3_stateful.cores import AttentionCore, GRUCore, LRUCore, LSTMCore, MatrixCore, MinGRUCore
-from sb3_stateful.cores.decoders import PopulationDecoder
+from sb3_stateful.cores.decoders import LeakyIntegrator, PopulationDecoder
 from sb3_stateful.cores.encoders import PopulationEncoder, RangedEncoder
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.cores.spiking_layer import SpikingLayer
@@ -54,6 +54,8 @@ class OperationCounter(TorchDispatchMode):
         self._weights = {_address(weight): (name, weight.numel()) for name, weight in reversed(named)}
         self._counts: Counter[str] = Counter()
         self._multiplying: set[str] = set()
+        self._noise = {_address(weight): weight for name, weight in named if name.startswith(_SPREAD)}
+        """What depends on the spread. Each is kept alive, so that no other tensor gets its address."""
         self.n_reads = 0
         self.parameters: dict[str, int] = {}
         """The size of each that was used."""
@@ -64,8 +66,6 @@ class OperationCounter(TorchDispatchMode):
 
     def add(self, layer: str, count: int, inputs: Tensor | None, n_reads: int | None = None) -> None:
         """:param inputs: What the layer got, or ``None`` if it multiplies whatever it gets."""
-        if layer.startswith(_SPREAD):
-            return
         self._counts[layer] += count
         self.n_reads += count if n_reads is None else n_reads
         if inputs is None or ((inputs != 0) & ((inputs.abs() - 1).abs() > _ROUNDING)).any():
@@ -80,8 +80,13 @@ class OperationCounter(TorchDispatchMode):
         }
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        used = (self._weights.get(_address(each)) for each in tree_leaves(args) if isinstance(each, Tensor))
-        self.parameters.update(pair for pair in used if pair and not pair[0].startswith(_SPREAD))
+        result = func(*args, **(kwargs or {}))
+        addresses = _by_address(args).keys()
+        if addresses & self._noise.keys():
+            # A result that is a view of something else, as a mean is when it is broadcast, stays what it was.
+            self._noise |= {address: x for address, x in _by_address(result).items() if address not in addresses}
+            return result
+        self.parameters.update(self._weights[address] for address in addresses & self._weights.keys())
         if func.overloadpacket in _PRODUCTS:
             left, right = args[-2:]
             count = ((left != 0).sum(-2) * (right != 0).sum(-1)).sum()
@@ -101,10 +106,14 @@ class OperationCounter(TorchDispatchMode):
             if "recurrent" not in layer and not layer.startswith("features."):
                 self.convolutions[layer] = count_of(torch.ones_like(inputs[:1]), torch.ones_like(weight))
             self.products.clear()
-        return func(*args, **(kwargs or {}))
+        return result
 
     def _layer(self, weight: Tensor) -> str:
         return self._weights.get(_address(weight), ("other",))[0].removesuffix(".weight")
+
+
+def _by_address(tree: Any) -> dict[int, Tensor]:
+    return {_address(each): each for each in tree_leaves(tree) if isinstance(each, Tensor) and each.numel()}
 
 
 def _address(tensor: Tensor) -> int:
@@ -160,12 +169,14 @@ def _in_batches(episodes: list[list[Any]]) -> Iterator[list[Any]]:
 
 
 def elementwise_products(core: nn.Module, ticks: int) -> int:
-    """Those of gates and of adaptation in one action. No matrix product holds them, and no neuron's leak."""
+    """Those of gates, of adaptation and of a membrane readout's leak, in one action."""
     total = 0
     part: Any
     for part in core.modules():
         if isinstance(part, SpikingLayer):
             total += ticks * part.linear.out_features * _PRODUCTS_OF_ADAPTATION[part.neuron.adaptation]
+        if isinstance(part, LeakyIntegrator):
+            total += ticks * part.output_size
         if isinstance(part, MatrixCore):  # An entry decays, is written and is read. A hand turns, and joins the query.
             total += part.key.out_features * (3 * part.value.out_features + 4)
         for cls, per_unit in _PRODUCTS_PER_UNIT.items():

@@ -41,7 +41,7 @@ class SpikeReport:
     membranes: dict[str, np.ndarray] = field(repr=False)
     """The voltages after those ticks, for our layers and snntorch's."""
     elementwise_products: int
-    """Those of the neurons' adaptation."""
+    """Those of the neurons' adaptation, and the leak of a membrane readout."""
     n_parameters: int
     """Those that acting uses."""
     state_bytes: int

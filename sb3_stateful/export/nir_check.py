@@ -17,13 +17,16 @@ _TOLERATED_SHARE = 0.25  # Rounding flips a spike in a few rows at most.
 
 
 def check_stages(stages: list[Stage], cores: Sequence[Core], shape: tuple[int, ...], n_steps: int, ticks: int) -> None:
-    """Raise unless NIR's equations, read at the last of each step's ``ticks``, give the output of ``cores`` in turn."""
-    x = torch.from_numpy(np.random.default_rng(0).random((n_steps, _BATCH_SIZE, *shape)) < 0.3).float()
-    expected = x.flatten(2)
-    actual = x.repeat_interleave(ticks, 0)
+    """Raise unless NIR's equations, read at the last of each step's ``ticks``, give the output of ``cores`` in turn.
+
+    :param shape: That of one tick's input. A step's holds one for all its ticks, or one for each.
+    """
+    x = torch.from_numpy(np.random.default_rng(0).random((n_steps, _BATCH_SIZE, cores[0].input_size)) < 0.3).float()
+    expected = x
+    actual = x.unflatten(2, (-1, *shape)).transpose(1, 2).expand(-1, ticks, -1, *shape).flatten(0, 1)
     for core in cores:
-        expected = core.unroll(expected, core.initial_state(_BATCH_SIZE), torch.zeros(x.shape[:2])).output
-    for node, feedback in stages:
+        expected = core.unroll(expected, core.initial_state(_BATCH_SIZE), torch.zeros(n_steps, _BATCH_SIZE)).output
+    for node, feedback, _ in stages:
         if hasattr(node, "r"):
             actual = _simulated(node, feedback, actual)
         else:

@@ -1,5 +1,6 @@
 """A spiking actor's nodes, and the scale and shift before them, as a NIR graph."""
 
+import math
 import warnings
 from typing import Any
 
@@ -9,11 +10,12 @@ import torch
 
 from sb3_stateful.cores import Core
 from sb3_stateful.cores.decoders import MembraneDecoder
-from sb3_stateful.cores.encoders import DirectEncoder
+from sb3_stateful.cores.encoders import DirectEncoder, EventEncoder
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.envs.rows import columns_of
 from sb3_stateful.export.nir_check import check_stages
 from sb3_stateful.export.nir_nodes import REFUSED, TICK, Stage, readout_stages, refusal, stages_of
+from sb3_stateful.export.nir_targets import Target
 from sb3_stateful.networks.actor import Actor, RowFeatures, row_units
 from sb3_stateful.networks.features import channels_first
 
@@ -22,8 +24,7 @@ _FAR = 2.0**60  # A probe this far from zero loses none of the scale to rounding
 _LARGEST_FLOAT32_SHIFT = 1e4
 
 
-def graph_of(actor: Actor, whole: bool) -> nir.NIRGraph:
-    """A node is named for its kind: ``affine``, ``affine_1`` and so on."""
+def graph_of(actor: Actor, whole: bool, target: Target | None) -> nir.NIRGraph:
     core = actor.core
     cores = _spiking_cores(core)
     shape = getattr(cores["core_kwargs"], "input_shape", (cores["core_kwargs"].input_size,))
@@ -34,15 +35,24 @@ def graph_of(actor: Actor, whole: bool) -> nir.NIRGraph:
         check_stages(stages, [core], shape, _CHECKED_STEPS if carry_state else 1, ticks)
         stages = _input_stages(actor, shape) + stages
     else:
-        stages = [stage for where, each in cores.items() for stage in stages_of(each, where, whole)]
+        stages = [stage for where, each in cores.items() for stage in stages_of(each, where, target is not None)]
         check_stages(stages, list(cores.values()), shape, _CHECKED_STEPS, 1)
+    metadata = {"dt": TICK if target is None else target.dt, "ticks": ticks, "carry_state": carry_state}
+    return _joined(stages if target is None else target.lower(stages), shape, metadata)
 
-    graph = nir.NIRGraph.from_list(nir.Input(np.array(shape)), *(node for node, _ in stages))
-    for name, (_, feedback) in zip(list(graph.nodes)[1:], stages, strict=False):
+
+def _joined(stages: list[Stage], shape: tuple[int, ...], metadata: dict[str, Any]) -> nir.NIRGraph:
+    """A node is named for its kind: ``affine``, ``affine_1`` and so on."""
+    graph = nir.NIRGraph.from_list(nir.Input(np.array(shape)), *(stage.node for stage in stages))
+    names = list(graph.nodes)[1:]
+    cycles = []
+    for index, (_, feedback, reach) in enumerate(stages):
         if feedback is not None:
-            graph.nodes[f"{name}_recurrent"] = feedback
-            graph.edges += [(name, f"{name}_recurrent"), (f"{name}_recurrent", name)]
-    return nir.NIRGraph(graph.nodes, graph.edges, {"dt": TICK, "ticks": ticks, "carry_state": carry_state})
+            name = f"{names[index]}_recurrent"
+            graph.nodes[name] = feedback
+            cycles += [(names[index], name), (name, names[index - reach])]
+    # nirtorch follows a node's edges in their order, and gives the output of the last node that it comes to.
+    return nir.NIRGraph(graph.nodes, cycles + graph.edges, metadata)
 
 
 def _spiking_cores(core: Core) -> dict[str, Core]:
@@ -62,7 +72,7 @@ def _from_features_to_values(core: Core, cores: dict[str, Core]) -> list[Stage]:
         )
     stages: list[Stage] = []
     faults: list[ValueError] = []
-    if type(core.encoder) is not DirectEncoder:
+    if type(core.encoder) not in (DirectEncoder, EventEncoder):
         faults.append(refusal("encoder", f"{type(core.encoder).__name__} has no node; train with encoder='direct'."))
     parts = [stages_of(each, where, True) for where, each in cores.items()]
     for part in (*parts, readout_stages(core.decoder, core.ticks)):
@@ -84,7 +94,11 @@ def _input_stages(actor: Actor, shape: tuple[int, ...]) -> list[Stage]:
             stacklevel=4,
         )
     unclipped = [(key, scaling._replace(limit=np.inf)) for key, scaling in actor.scalings]
-    pair = _scale_and_shift(actor._replace(scalings=unclipped), is_convolutional=len(shape) > 1)
+    has_pixels = len(shape) > 1 and not isinstance(actor.core.encoder, EventEncoder)
+    by_tick = _scale_and_shift(actor._replace(scalings=unclipped), has_pixels).reshape(2, -1, math.prod(shape))
+    pair = by_tick[:, 0]
+    if (by_tick != pair[:, None]).any():
+        raise refusal("the observation", "each tick's events have a scale of their own; train without normalising.")
     scale, shift = pair.astype(np.float32) if np.abs(pair[1]).max() < _LARGEST_FLOAT32_SHIFT else pair
     if not shift.any():
         return [] if (scale == 1).all() else [Stage(nir.Scale(scale.reshape(shape)))]
@@ -93,13 +107,13 @@ def _input_stages(actor: Actor, shape: tuple[int, ...]) -> list[Stage]:
     return [Stage(nir.Affine(np.diag(scale), shift))]
 
 
-def _scale_and_shift(actor: Actor, is_convolutional: bool) -> np.ndarray:
+def _scale_and_shift(actor: Actor, has_pixels: bool) -> np.ndarray:
     """What the policy does to each entry of the graph's input, which is found by trying."""
     space = actor.policy.observation_space
     extract = RowFeatures(actor, "export_nir(whole=True)")
     units = row_units(space)
     columns = np.flatnonzero(columns_of(lambda key, _: key not in actor.policy.spec.options.critic_only_keys, space))
-    if is_convolutional and channels_first(space) != space:
+    if has_pixels and channels_first(space) != space:
         columns = columns.reshape(space.shape).transpose(2, 0, 1).ravel()
 
     def features(values: Any) -> np.ndarray:

@@ -41,7 +41,7 @@ def build_networks(policy: Any) -> None:
         )
     _build_inputs(policy, for_actor, for_critic)
     policy.actor_core = spec.actor_core(policy.features_dim, policy.head.n_outputs, for_actor)
-    memory_size = _width_after(policy, policy.actor_core.core if spec.spiking else policy.actor_core)
+    memory_size = policy.actor_core.core.output_size if spec.spiking else _width_after(policy, policy.actor_core)
     critic_size = _build_value_core(policy, memory_size)
 
     widths = [] if spec.spiking else spec.layers("actor", for_actor)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import NatureCNN
+from stable_baselines3.common.torch_layers import FlattenExtractor, NatureCNN
 from torch import nn
 
 from sb3_stateful._options import as_declared, merged, reject_unknown, warn_of_no_effect
@@ -20,7 +20,9 @@ from sb3_stateful.networks.named_cores import build_core, default_core_kwargs
 from sb3_stateful.networks.normalizer import ObservationNormalizer
 from sb3_stateful.networks.options import PolicyOptions, Role
 from sb3_stateful.networks.sets import SetExtractor, sets_in
-from sb3_stateful.networks.spiking import SpikingRecipe
+from sb3_stateful.networks.spiking import SpikingRecipe, is_events
+
+_FOR_EVENTS = {"features_extractor_class": FlattenExtractor, "normalize_images": False, "normalize_observations": False}
 
 
 class NetworkSpec:
@@ -40,14 +42,16 @@ class NetworkSpec:
         defaults = dict(role.defaults)
         core_defaults = defaults.pop("core_kwargs", {})
         self._default_layers = self._by_network(defaults.pop("net_arch", {}))
+        if spiking is not None and is_events(self.given.get("encoder")):
+            defaults |= _FOR_EVENTS
         self.options = options = PolicyOptions.read(owner, merged(defaults, self.given))
-        self._refuse_what_cannot_work(role, spiking)
+        self._refuse_what_cannot_work(role)
         self._layers = None if options.net_arch is None else self._by_network(options.net_arch)
         self.spiking = None if spiking is None else spiking.with_options(options.given)
         self._core = "lstm" if spiking else options.core
         self._core_kwargs = default_core_kwargs(self._core, core_defaults) | _core_kwargs(options, bool(spiking))
 
-    def _refuse_what_cannot_work(self, role: Role, spiking: SpikingRecipe | None) -> None:
+    def _refuse_what_cannot_work(self, role: Role) -> None:
         options = self.options
         for name, reason in role.refused().items():
             if value := self.given.get(name):
@@ -55,8 +59,6 @@ class NetworkSpec:
                 raise ValueError(f"This algorithm does not take {shown}, because {reason}.")
         if isinstance(options.net_arch, dict):
             reject_unknown("net_arch", options.net_arch, ("pi", "vf", "qf") if role.critic else ("pi",))
-        if spiking and options.skip_connection:
-            raise ValueError("A spiking actor has no layers after its core for skip_connection to feed. Leave it out.")
         if options.entities and options.features_extractor_class is not None:
             raise ValueError(
                 "entities chooses the features extractor. Leave out features_extractor_class, or entities."

@@ -10,10 +10,10 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_stateful._options import as_declared, choose, construct, warn_of_no_effect
-from sb3_stateful._values import plain_number
+from sb3_stateful._values import is_none, plain_number
 from sb3_stateful.cores import Core, Decoder, Encoder, SnnTorchCore, SpikingCore
 from sb3_stateful.cores.decoders import DECODERS, MembraneDecoder, PopulationDecoder
-from sb3_stateful.cores.encoders import ENCODERS, PopulationEncoder
+from sb3_stateful.cores.encoders import ENCODERS, EventEncoder, PopulationEncoder
 from sb3_stateful.cores.snntorch_core import needs_shaped_input
 from sb3_stateful.cores.spiking_actor import SpikingActor
 from sb3_stateful.networks.named_cores import build_core
@@ -28,7 +28,7 @@ SPIKING_OPTIONS = ("core", "core_kwargs", "encoder", "encoder_kwargs", "decoder"
 class SpikingRecipe:
     """How to build a :class:`SpikingActor`. :class:`SpikingPolicy` documents the users' options."""
 
-    ticks: int
+    default_ticks: int
     carry_state: bool
     most_populations: float
     """With more features than this, the default encoder is the direct one."""
@@ -41,6 +41,7 @@ class SpikingRecipe:
     encoder_kwargs: dict[str, Any] | None = None
     decoder: str | type[Decoder] = "population"
     decoder_kwargs: dict[str, Any] | None = None
+    ticks: int | None = None
     net_arch: Any = None
 
     def with_options(self, options: dict[str, Any]) -> Self:
@@ -65,18 +66,21 @@ class SpikingRecipe:
         :param space: The observation space, for ``input_range="space"``.
         :param widths: The actor's part of ``net_arch``. ``core_kwargs`` takes precedence over it.
         """
-        reads_images = self.reads_images(space)
+        has_events = is_events(self.encoder)
+        ticks = self._ticks_of_events(input_size, space) if has_events else self.ticks or self.default_ticks
+        at_a_tick = spaces.Box(0, 1, (space.shape or ())[1:]) if has_events else space
+        reads_images = self.reads_images(at_a_tick)
         if reads_images and (input_size != spaces.flatdim(space) or self.encoder in ("population", "rate")):
             raise ValueError(
                 "net starts with a convolution, so it must get the image itself. Leave out encoder and "
                 "features_extractor_class, or start net with nn.Unflatten."
             )
-        encoder = self._build_encoder(int(input_size), space, reads_images)
+        encoder = self._build_encoder(int(input_size), ticks, space, reads_images)
         core_class = choose("core", self.core, _CORES, Core)
         core_kwargs = dict(self.core_kwargs or {})
         neuron = self.layer_defaults
         if reads_images:
-            core_kwargs["input_shape"] = core_kwargs.get("input_shape") or space.shape
+            core_kwargs["input_shape"] = core_kwargs.get("input_shape") or at_a_tick.shape
         if issubclass(core_class, SpikingCore):
             core_kwargs = as_declared(core_class, core_kwargs)
             if widths and "hidden_size" in core_kwargs and isinstance(self.net_arch, dict):
@@ -84,6 +88,8 @@ class SpikingRecipe:
             widths = list(widths) or neuron["hidden_size"]
             repeated = "n_layers" in core_kwargs and len(set(widths)) == 1
             neuron = core_kwargs = neuron | {"hidden_size": widths[0] if repeated else widths} | core_kwargs
+        elif "weight_bits" in core_kwargs:
+            neuron = neuron | {"weight_bits": core_kwargs["weight_bits"]}
         core = build_core(core_class, encoder.output_size, core_kwargs)
 
         decoder_class = choose("decoder", self.decoder, DECODERS, Decoder)
@@ -97,7 +103,22 @@ class SpikingRecipe:
         decoder = construct(decoder_class, core.output_size, int(output_size), **decoder_kwargs)
         return SpikingActor(encoder, core, decoder, bool(self.carry_state))
 
-    def _build_encoder(self, input_size: int, space: spaces.Space, reads_images: bool) -> Encoder:
+    def _ticks_of_events(self, input_size: int, space: spaces.Space) -> int:
+        shape = space.shape or ()
+        if not isinstance(space, spaces.Box | spaces.MultiBinary) or len(shape) < 2:
+            raise ValueError(
+                f"encoder='events' needs a Box or a MultiBinary observation of shape [ticks, ...], but got {space}."
+            )
+        if input_size != spaces.flatdim(space):
+            raise ValueError("encoder='events' must get the observation itself. Leave out features_extractor_class.")
+        if self.ticks not in (None, shape[0]):
+            raise ValueError(
+                f"ticks={self.ticks}, but with encoder='events' the observation's first axis gives {shape[0]}. "
+                "Leave out ticks."
+            )
+        return shape[0]
+
+    def _build_encoder(self, input_size: int, ticks: int, space: spaces.Space, reads_images: bool) -> Encoder:
         kwargs = dict(self.encoder_kwargs or {})
         default = "direct" if reads_images or (input_size > self.most_populations and not kwargs) else "population"
         encoder_class = choose("encoder", default if self.encoder is None else self.encoder, ENCODERS, Encoder)
@@ -114,7 +135,12 @@ class SpikingRecipe:
             kwargs["input_range"] = (flat.low, flat.high)
         elif isinstance(ends := kwargs.get("input_range"), list | tuple):
             kwargs["input_range"] = [plain_number(end) for end in ends]
-        return construct(encoder_class, input_size, self.ticks, **kwargs)
+        return construct(encoder_class, input_size, ticks, **kwargs)
+
+
+def is_events(encoder: Any) -> bool:
+    """Whether that value of the option ``encoder`` takes the observation's first axis for time."""
+    return not is_none(encoder) and issubclass(choose("encoder", encoder, ENCODERS, Encoder), EventEncoder)
 
 
 def _for_any_width(name: str, value: Any) -> Any:
@@ -126,7 +152,7 @@ def _for_any_width(name: str, value: Any) -> Any:
 
 
 WITH_MEMORY = SpikingRecipe(
-    ticks=1,
+    default_ticks=1,
     carry_state=True,
     # A population fires for a 0 too. Past this many features those spikes drown a one-hot input's single 1.
     most_populations=24,
@@ -146,7 +172,7 @@ WITH_MEMORY = SpikingRecipe(
 
 # Tang et al., arXiv 2010.09635.
 POPSAN = SpikingRecipe(
-    ticks=5,
+    default_ticks=5,
     carry_state=False,
     most_populations=math.inf,
     population_encoder_defaults={"initial_charge": 0.0},

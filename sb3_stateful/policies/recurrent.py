@@ -170,7 +170,7 @@ class RecurrentPolicy(Picklable):
     def actor_network(self) -> Network:
         layers = self.mlp_extractor.policy_net, self.action_net
         parts = self.normalizer, self.pi_features_extractor, self.actor_core
-        return Network(self.extractions[0], *parts, layers, self.skip_connection)
+        return Network(self.extractions[0], *parts, layers, self.skip_connection and not self.spec.spiking)
 
     @property
     def critic_networks(self) -> list[Network]:

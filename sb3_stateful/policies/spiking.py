@@ -23,8 +23,9 @@ class SpikingPolicy(RecurrentPolicy):
         class.
     :param core_kwargs: The core's arguments. Those of ``SpikingCore`` start from one layer of 128 neurons
         with recurrent synapses and learned decays.
-    :param encoder: ``"population"``, ``"rate"``, ``"direct"``, or an :class:`Encoder` subclass. ``None`` is
-        the first, but ``"direct"`` if there are over 24 features and no ``encoder_kwargs``.
+    :param encoder: ``"population"``, ``"rate"``, ``"direct"``, ``"events"``, or an :class:`Encoder` subclass. ``None``
+        is the first, but ``"direct"`` if there are over 24 features and no ``encoder_kwargs``. With ``"events"``, the
+        observation is ``[ticks, ...]``, and each tick gets its own bin as it is.
     :param encoder_kwargs: Its arguments, such as ``input_range``, which suits normalised input by default.
     :param decoder: ``"population"``, the default, ``"membrane"``, or a :class:`Decoder` subclass.
     :param decoder_kwargs: Its arguments, such as ``population_size``.
@@ -32,8 +33,8 @@ class SpikingPolicy(RecurrentPolicy):
         more cost.
     :param carry_state: Whether membranes last through the episode, as by default. If not, the actor has no memory.
     :param lstm_hidden_size: The width of the critic's LSTM, 64 by default.
-    :param options: Those of :class:`RecurrentPolicy`. Its ``lstm`` options describe the critic alone. The
-        actor's part of ``net_arch`` gives the widths of the spiking layers, unless ``core_kwargs`` does.
+    :param options: Those of :class:`RecurrentPolicy`. Its ``lstm`` options and ``skip_connection`` describe the critic
+        alone. The actor's part of ``net_arch`` gives the widths of the spiking layers, unless ``core_kwargs`` does.
     """
 
     actor_core: SpikingActor

@@ -21,6 +21,7 @@ from sb3_stateful import (
     PopSANTD3Policy,
     SpikingDQNPolicy,
     SpikingPolicy,
+    StatefulDQN,
     StatefulPPO,
 )
 from sb3_stateful.cores import SnnTorchCore
@@ -75,11 +76,12 @@ def test_counts_equal_those_by_formula(core):
     inputs = 2 * (2 * 4 - 1)  # ticks x (non-zero features x neurons - the zero weight)
     recurrent = 7 * 3 * 3 / 4  # 7 of an episode's 8 ticks hear 3 spikes, each by 3 synapses; 4 actions
     readout = 2 * 3 * 2  # ticks x spikes x outputs
+    leaks = 2 * 2  # ticks x outputs
     assert list(report.operations.values()) == [(0, inputs), (recurrent, 0), (readout, 0)]
     assert (report.accumulates, report.multiply_accumulates) == (recurrent + readout, inputs)
     assert (report.firing_rates, report.dead_neurons) == ({"layer_0": 0.75}, {"layer_0": 1})
     assert (report.n_actions, report.mean_return, report.neuron_updates) == (12, 4, 8)
-    assert report.energy_pj == pytest.approx(0.9 * (recurrent + readout) + 4.6 * (inputs + 8))
+    assert report.energy_pj == pytest.approx(0.9 * (recurrent + readout) + 4.6 * (inputs + 8 + leaks))
     assert report.mlp_energy_pj == pytest.approx(4.6 * (3 * 4 + 4 * 2))
     assert report.raster["layer_0"].tolist() == [[True, True, True, False]] * 8
 
@@ -289,11 +291,25 @@ def test_a_baseline_is_counted_by_the_same_rules(algorithm, policy, options, pro
     assert "the baseline's is 4" in str(report) and "hypothetical" not in str(report)
 
 
-def test_a_baseline_is_not_charged_for_exploring():
+@pytest.mark.parametrize("algorithm", [SAC, PPO, StatefulPPO])
+@pytest.mark.parametrize("use_sde", [False, True])
+def test_a_baseline_is_not_charged_for_exploring(algorithm, use_sde):
     env = Noise(action_space=spaces.Box(-1, 1, (2,)))
-    baseline = SAC("MlpPolicy", env, buffer_size=8, policy_kwargs={"net_arch": [5], "activation_fn": nn.Tanh})
+    settings = {"buffer_size": 8} if algorithm is SAC else {}
+    layers = {"net_arch": [5], "activation_fn": nn.Tanh}
+    baseline = algorithm("MlpPolicy", env, use_sde=use_sde, policy_kwargs=layers, **settings)
     report = spike_report(PPO(PopSANPolicy, env), env, baseline=baseline)
     assert report.baseline_energy_pj == pytest.approx(4.6 * (3 * 5 + 5 * 2))
+
+
+@pytest.mark.parametrize("algorithm", [StatefulPPO, StatefulDQN])
+def test_a_box_of_0s_and_1s_stays_sparse_under_recommended(algorithm):
+    def flags():
+        return Noise(spaces.Box(0, 1, (40,), np.int8))
+
+    settings = {"n_steps": 16} if algorithm is StatefulPPO else {"learning_starts": 16}
+    model = algorithm.recommended("SpikingPolicy", flags, 1, **settings).learn(48)
+    assert model.policy.normalizer.parts[0].count > 0 and spike_report(model, flags()).multiply_accumulates == 0
 
 
 @pytest.mark.parametrize("mean", [None, 0.5])

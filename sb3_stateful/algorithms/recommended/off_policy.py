@@ -3,7 +3,8 @@
 from sb3_stateful._options import merged
 from sb3_stateful._values import rule
 from sb3_stateful.algorithms.off_policy_config import Frequency
-from sb3_stateful.algorithms.recommended.task import Settings, Task, falling, spiking_options
+from sb3_stateful.algorithms.recommended.spiking import spiking_settings
+from sb3_stateful.algorithms.recommended.task import Settings, Task, falling
 
 _FOR_PICTURES = {"learning_rate": 1e-4, "buffer_size": 100_000, "batch_size": 32}  # RL Zoo's for Atari
 
@@ -44,7 +45,7 @@ def _settings(task: Task, own: Settings, steps_per_update: int) -> Settings:
     }
     settings = merged(settings, own)
     if task.spikes:
-        settings["policy_kwargs"] |= spiking_options(task.options)
+        settings = merged(settings, spiking_settings(task))
     if task.has_pictures:
         settings |= _FOR_PICTURES
         settings["policy_kwargs"].pop("net_arch", None)

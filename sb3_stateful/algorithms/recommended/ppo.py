@@ -5,7 +5,8 @@ from typing import Any
 
 from sb3_stateful._options import Kwargs, choose, merged
 from sb3_stateful._values import Count, flag, positive_int, rule
-from sb3_stateful.algorithms.recommended.task import Settings, Task, falling, spiking_options
+from sb3_stateful.algorithms.recommended.spiking import spiking_settings
+from sb3_stateful.algorithms.recommended.task import Settings, Task, falling
 from sb3_stateful.cores import AttentionCore, Core, MatrixCore
 from sb3_stateful.envs.actions import action_map
 from sb3_stateful.masking.parts import sizes_of
@@ -18,6 +19,7 @@ _LEAST_BATCH = 32
 _FEW_ACTIONS = 8
 _FEW_AXES = 3
 _RATE_FOR_PICTURES = 2.5e-4  # RL Zoo's for Atari
+_SPIKING_CRITIC = {"lstm_hidden_size": 32, "skip_connection": True, "net_arch": {"vf": [128, 128]}}
 
 
 def ppo_settings(task: Task) -> Settings:
@@ -36,6 +38,8 @@ def ppo_settings(task: Task) -> Settings:
     if task.has_pictures:
         settings["learning_rate"] = falling(_RATE_FOR_PICTURES)
     settings["policy_kwargs"] = task.inputs() | {"normalize_values": True} | _network(task)
+    if task.spikes:
+        settings = merged(settings, spiking_settings(task))
     if log_std := _log_std(task):
         settings["policy_kwargs"]["log_std_init"] = log_std
     if task.has_sets:
@@ -50,7 +54,7 @@ def ppo_settings(task: Task) -> Settings:
 
 def _for_box(task: Task) -> Settings:
     return {
-        "learning_rate": falling(3e-3 if task.spikes else 5e-4),
+        "learning_rate": falling(1.5e-3 if task.spikes else 5e-4),
         "n_epochs": 6 if task.has_core else 10,
         "gamma": task.gamma(least=0.97),
         "gae_lambda": 0.95,
@@ -94,7 +98,7 @@ def _attends(task: Task) -> bool:
 
 def _network(task: Task) -> Settings:
     if task.spikes:
-        return spiking_options(task.options)
+        return _SPIKING_CRITIC
     width = 128 if _has_many_actions(task) else 64
     layers: Settings = {"net_arch": {"pi": [width, width], "vf": [128, 128]}, "activation_fn": "tanh"}
     if not task.has_core:

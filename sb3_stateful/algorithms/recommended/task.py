@@ -14,6 +14,7 @@ from sb3_stateful.envs.batched import time_limit
 from sb3_stateful.envs.spaces import check_action_space, parts_of
 from sb3_stateful.masking.parts import sizes_of
 from sb3_stateful.networks.features import channels_first, default_extractor, has_only_small_images
+from sb3_stateful.networks.spiking import is_events
 from sb3_stateful.networks.symbols import SymbolExtractor
 from sb3_stateful.policies.feed_forward import FeedForwardPolicy
 from sb3_stateful.policies.spiking import SpikingPolicy
@@ -65,10 +66,17 @@ class Task(NamedTuple):
     @property
     def has_pictures(self) -> bool:
         """Whether an image is large enough for SB3's CNN."""
-        return NatureCNN in map(default_extractor, parts_of(channels_first(self.observation_space)).values())
+        parts = parts_of(channels_first(self.observation_space)).values()
+        return NatureCNN in map(default_extractor, parts) and not self.has_events
+
+    @property
+    def has_events(self) -> bool:
+        return self.spikes and is_events(self.options.get("encoder"))
 
     def inputs(self) -> Settings:
         """The options for reading observations."""
+        if self.has_events:
+            return {}
         has_own = bool(
             self.options.keys() & {"features_extractor_class", "features_extractor_kwargs", "normalize_images"}
         )
@@ -85,9 +93,3 @@ class Task(NamedTuple):
 
 def falling(first: float, last: float = 0.0) -> LinearSchedule:
     return LinearSchedule(first, last, 1.0)
-
-
-def spiking_options(given: Settings) -> Settings:
-    coding = {} if given.keys() & {"encoder", "encoder_kwargs"} else {"encoder": "direct"}
-    readout = {} if "decoder" in given else {"decoder": "membrane", "decoder_kwargs": {"beta": 0.35}}
-    return coding | readout

@@ -1,0 +1,47 @@
+"""The recommended spiking actor: narrow, pruned, and made only of what NIR has."""
+
+from gymnasium import spaces
+
+from sb3_stateful.algorithms.recommended.task import Settings, Task
+from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.masking.parts import sizes_of
+
+_NEURONS = {"reset_mechanism": "zero", "reset_delay": False}
+_WIDTH_FOR_BOX = 56
+_WIDEST = 128
+_LEAST_INPUTS = 4
+_AFTER_THE_INPUT = [16, 24, 16]  # The first layer's recurrent synapses, and the second's two matrices
+
+
+def spiking_settings(task: Task) -> Settings:
+    """Whatever the user has chosen of the actor stays, and then so do its weights."""
+    given = task.options
+    options: Settings = {} if given.keys() & {"encoder", "encoder_kwargs"} else {"encoder": "direct"}
+    if "decoder" not in given:
+        options |= {"decoder": "membrane", "decoder_kwargs": {"beta": 0.35}}
+    if given.get("core", "spiking") != "spiking":
+        return {"policy_kwargs": options}
+    if _has_own_widths(given):
+        return {"policy_kwargs": options | {"core_kwargs": _NEURONS}}
+    options["core_kwargs"] = _NEURONS | {"hidden_size": _widths(task)}
+    return {"policy_kwargs": options} | ({"target_fan_in": _fan_in(task)} if task.is_continuous else {})
+
+
+def _has_own_widths(given: Settings) -> bool:
+    net_arch = given.get("net_arch", {})
+    has_layers = bool((given.get("core_kwargs") or {}).keys() & {"hidden_size", "n_layers"})
+    return has_layers or not isinstance(net_arch, dict) or "pi" in net_arch
+
+
+def _widths(task: Task) -> list[int]:
+    if task.is_continuous:
+        return [_WIDTH_FOR_BOX] * 2
+    n_inputs = spaces.flatdim(task.observation_space)
+    return [min(max(8 * sum(sizes_of(task.action_space)), 4 * n_inputs), _WIDEST)]
+
+
+def _fan_in(task: Task) -> list[float | None]:
+    """A number that comes in costs as much as 15 synapses from a neuron. One-hot inputs and events are cheap."""
+    parts = parts_of(task.observation_space).values()
+    are_numbers = all(isinstance(part, spaces.Box) and len(part.shape) < 2 for part in parts)
+    return [max(spaces.flatdim(task.observation_space) // 4, _LEAST_INPUTS) if are_numbers else None, *_AFTER_THE_INPUT]
