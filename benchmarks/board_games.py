@@ -14,24 +14,37 @@ def game(name: str) -> MultiAgentEnv:
     return MultiAgentEnv(importlib.import_module(f"pettingzoo.classic.{name}").raw_env())
 
 
-def _wins(stones: np.ndarray) -> bool:
-    padded = np.pad(stones, 3)
-    lines = (
-        [np.roll(padded, (k * dy, k * dx), (0, 1)) for k in range(4)] for dy, dx in ((0, 1), (1, 0), (1, 1), (1, -1))
-    )
-    return any(np.logical_and.reduce(line).any() for line in lines)
-
-
-def takes_and_blocks(observation: dict[str, np.ndarray], _: Any) -> int:
+def takes_and_blocks(observation: dict[str, np.ndarray], info: Any) -> int:
     """A Connect Four player that wins at once if it can, or else stops such a win, or else moves at random."""
-    board, legal = observation["observation"], np.random.permutation(np.flatnonzero(observation["action_mask"]))
-    for side in (0, 1):
-        for column in legal:
-            stones = board[..., side].copy()
-            stones[np.flatnonzero(~board[:, column].any(1))[-1], column] = 1
-            if _wins(stones):
-                return column
-    return legal[0]
+    own, other = (_bits(observation["observation"][..., side]) for side in (0, 1))
+    legal = np.random.permutation(np.flatnonzero(observation["action_mask"])).tolist()
+    return max(legal, key=lambda column: (_value_of(column, own, other, 1), _value_of(column, other, own, 1)))
+
+
+def searches(observation: dict[str, np.ndarray], _: Any, depth: int = 4) -> int:
+    """A Connect Four player that sees every win and loss within four plies, and else moves at random."""
+    own, other = (_bits(observation["observation"][..., side]) for side in (0, 1))
+    legal = np.random.permutation(np.flatnonzero(observation["action_mask"])).tolist()
+    return max(legal, key=lambda column: _value_of(column, own, other, depth))
+
+
+def _value_of(column: int, own: int, other: int, depth: int) -> int:
+    """For the player who moves. A sooner win is worth more."""
+    own |= ((own | other) + (1 << 7 * column)) & 63 << 7 * column
+    if _has_four(own):
+        return depth
+    replies = [each for each in range(7) if depth > 1 and not (own | other) >> 7 * each & 32]
+    return -max((_value_of(reply, other, own, depth - 1) for reply in replies), default=0)
+
+
+def _bits(stones: np.ndarray) -> int:
+    """Seven bits for each column, from the bottom up. The seventh is never set, so no line wraps around."""
+    return sum(1 << 7 * int(column) + 5 - int(row) for row, column in np.argwhere(stones))
+
+
+def _has_four(bits: int) -> bool:
+    pairs = ((bits & bits >> shift, shift) for shift in (1, 6, 7, 8))
+    return any(pair & pair >> 2 * shift for pair, shift in pairs)
 
 
 def outcomes(model: MAPPO, name: str, opponent: Any, games: int) -> np.ndarray:
@@ -48,4 +61,5 @@ def evaluate(model: MAPPO, settings: Settings, games: int) -> dict[str, float]:
     scores = {"score": np.mean(against_random > 0), "lost": np.mean(against_random < 0)}
     if name.startswith("connect_four"):
         scores["won_against_a_blocker"] = np.mean(outcomes(model, name, takes_and_blocks, games // 2) > 0)
+        scores["won_against_4_plies"] = np.mean(outcomes(model, name, searches, games // 2) > 0)
     return scores

@@ -4,7 +4,7 @@
 one changes:
 
     env          a Gymnasium id, or "module:function" called with env_kwargs
-    n_envs       the number of copies
+    n_envs       the number of copies; with is_batch, env makes them all when it is given num_envs
     frames       how many observations are stacked; left out, one
     normalize    VecNormalize's arguments; left out, there is none
     algorithm    "module:Class" or "module:function", called with the table `model`
@@ -76,6 +76,8 @@ def _resolved(value: Any) -> Any:
 def make_env(settings: Settings, seed: int, n_envs: int | None = None) -> VecEnv:
     name, kwargs = settings["env"], settings.get("env_kwargs", {})
     make = (lambda: pkgutil.resolve_name(name)(**kwargs)) if ":" in name else lambda: gym.make(name, **kwargs)
+    if settings.get("is_batch"):
+        return pkgutil.resolve_name(name)(num_envs=n_envs or settings["n_envs"], seed=seed, **kwargs)
     stacked = partial(FrameStackObservation, stack_size=settings["frames"]) if "frames" in settings else None
     env = make_vec_env(make, n_envs or settings["n_envs"], seed, wrapper_class=stacked)
     if "normalize" not in settings:

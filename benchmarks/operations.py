@@ -22,10 +22,10 @@ def evaluate(model: BaseAlgorithm, settings: Settings, episodes: int) -> dict[st
     return scores
 
 
-def with_small_gru(policy: str, env: VecEnv, width: int, policy_kwargs: dict[str, Any], **options: Any) -> StatefulPPO:
-    """An actor that is a GRU and a head. Its critic is a spiking actor's, since one as narrow would hold it back."""
-    critic = {"lstm_hidden_size": 64, "net_arch": {"pi": [], "vf": [64]}}
-    model = StatefulPPO(policy, env, policy_kwargs=policy_kwargs | critic, **options)
+def with_small_gru(policy: str, env: VecEnv, width: int, **overrides: Any) -> StatefulPPO:
+    """An actor that is a GRU and a head. Its critic is wider, since one as narrow would hold it back."""
+    options = {"core": "gru", "skip_connection": False, "net_arch": {"pi": [], "vf": [64]}}
+    model = StatefulPPO.recommended(policy, env, policy_kwargs=options, **overrides)
     networks = model.policy
     networks.actor_core = GRUCore(networks.features_dim, width)
     networks.action_net = nn.Linear(width, networks.action_net.out_features)

@@ -14,18 +14,21 @@ _DT, _DAMPING, _DIAMETER, _STIFFNESS, _LENGTH = 0.1, 0.25, 0.3, 100.0, 25
 
 
 class Spread(ParallelEnv):
-    """Three agents with discrete actions. Points in the plane are complex numbers."""
+    """Three agents. Points in the plane are complex numbers."""
 
+    max_cycles = _LENGTH
     metadata: ClassVar = {"render_modes": []}
     possible_agents: ClassVar = ["agent_0", "agent_1", "agent_2"]
     observation_spaces: ClassVar = dict.fromkeys(possible_agents, spaces.Box(-np.inf, np.inf, (18,)))
-    action_spaces: ClassVar = dict.fromkeys(possible_agents, spaces.Discrete(5))
+
+    def __init__(self, continuous_actions: bool = False) -> None:
+        self._action_space = spaces.Box(0, 1, (5,)) if continuous_actions else spaces.Discrete(5)
 
     def observation_space(self, agent: str) -> spaces.Space:
         return self.observation_spaces[agent]
 
     def action_space(self, agent: str) -> spaces.Space:
-        return self.action_spaces[agent]
+        return self._action_space
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict, dict]:
         self.rng = self.rng if seed is None and hasattr(self, "rng") else np.random.default_rng(seed)
@@ -34,7 +37,7 @@ class Spread(ParallelEnv):
         return self._observe(), {}
 
     def step(self, actions: dict) -> tuple[dict, ...]:
-        forces = [_PUSHES[actions[agent]] for agent in self.agents]
+        forces = [_force_of(actions[agent]) for agent in self.agents]
         for a, b in combinations(range(3), 2):
             gap = self.places[a] - self.places[b]
             if (overlap := _DIAMETER - abs(gap)) > -0.03:
@@ -57,6 +60,12 @@ class Spread(ParallelEnv):
         return dict(zip(self.possible_agents, np.array(rows, np.complex64).view(np.float32), strict=True))
 
 
-def game(**_: Any) -> MultiAgentEnv:
+def _force_of(action: Any) -> complex:
+    if not np.ndim(action):
+        return _PUSHES[action]
+    return sum(share * push for share, push in zip(action.tolist(), _PUSHES, strict=True))
+
+
+def game(continuous_actions: bool = False, **_: Any) -> MultiAgentEnv:
     """The ``env_kwargs`` that this ignores describe the stock game, for the evaluation."""
-    return MultiAgentEnv(Spread())
+    return MultiAgentEnv(Spread(continuous_actions))

@@ -62,6 +62,11 @@ def _named_in(classes: Mapping[str, Any]) -> BeforeValidator:
 Activation = Annotated[Any, _named_in({name: getattr(nn, name) for name in nn.modules.activation.__all__})]
 OptimizerClass = Annotated[Any, _named_in(vars(torch.optim))]
 Kwargs = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if is_none(value) else value)]
+KwargsByAgent = Annotated[
+    Kwargs,
+    BeforeValidator(lambda value: {str(k): x for k, x in value.items()} if isinstance(value, Mapping) else value),
+]
+"""An agent's name may be a number."""
 Repeats = Annotated[Count, Field(le=10_000)]
 """A number of layers or of ticks. Each is a turn of a loop, so a check of memory would come too late."""
 

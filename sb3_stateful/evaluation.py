@@ -16,8 +16,9 @@ from sb3_stateful._process import rank_and_size
 from sb3_stateful._values import Bound, Natural, Steps, flag, positive_int, rule
 from sb3_stateful.algorithms.base import StatefulAlgorithm
 from sb3_stateful.algorithms.resizing import refuse_resized
-from sb3_stateful.envs.batched import as_vec_env, envs_have, overlap
+from sb3_stateful.envs.batched import as_vec_env, as_vec_game, envs_have, overlap
 from sb3_stateful.envs.episodes import ONLY_RESET
+from sb3_stateful.envs.listed import has_spaces_by_agent
 from sb3_stateful.envs.masks import MaskReader
 from sb3_stateful.envs.multi_agent import is_game
 from sb3_stateful.envs.normalization import Statistics, as_in_training
@@ -45,7 +46,7 @@ def evaluate_policy(
 ) -> tuple[float, float] | tuple[list[float], list[int]]:
     """SB3's ``evaluate_policy``, with its arguments and results, which also passes on the env's action masks.
 
-    :param env: A Gymnasium env, its id, a vector env or a PettingZoo game. Unless it has statistics of its own,
+    :param env: A Gymnasium env, its id, a vector env or a game. Unless it has statistics of its own,
         those that the model was trained under are applied. None move. A model that learns from it resets it next.
     :param use_masking: Whether to find and apply masks, as ``learn`` does.
     """
@@ -65,7 +66,7 @@ def evaluate_policy(
 
 
 def _vec_env_for(model: Any, env: Any) -> VecEnv:
-    return as_vec_env(env, depends_on=model.game.team.depends_on if is_team(model) else None)
+    return as_vec_game(env, model.game.team.depends_on, monitor=False) if is_team(model) else as_vec_env(env)
 
 
 def _opened(model: Any, env: Any, render: bool) -> contextlib.AbstractContextManager[VecEnv]:
@@ -73,7 +74,7 @@ def _opened(model: Any, env: Any, render: bool) -> contextlib.AbstractContextMan
     if not isinstance(env, str):
         return contextlib.nullcontext(_vec_env_for(model, env))
     made = gym.make(env, render_mode="human") if render else env
-    return contextlib.closing(as_vec_env(made, monitor=True))
+    return contextlib.closing(as_vec_game(made) if is_team(model) else as_vec_env(made, monitor=True))
 
 
 def evaluate_agents(
@@ -82,11 +83,14 @@ def evaluate_agents(
     n_eval_episodes: int = 10,
     deterministic: bool = True,
     fixed_agents: Mapping[Agent, Any] | None = None,
-) -> dict[Agent, np.ndarray]:
+) -> "ReturnsByAgent":
     """Play a game, and return each agent's return in each episode.
 
+    The result's ``n_distinct`` is the number of different games among them. Deterministic players in a game without
+    chance repeat one.
+
     :param model: A :class:`MAPPO`, :class:`MADDPG` or :class:`MATD3`.
-    :param env: A PettingZoo game, a :class:`MultiAgentEnv`, or a VecEnv of those.
+    :param env: A game, as that algorithm takes it.
     :param deterministic: Whether models take their most likely actions, those among ``fixed_agents`` too.
     :param fixed_agents: Players, as in :class:`MADDPG`, in the place of some agents. The model's own fixed agents keep
         their players unless this names them.
@@ -96,7 +100,22 @@ def evaluate_agents(
     with as_in_training(model, _vec_env_for(model, env)) as played:
         player = _Player(model, played, True, scores)
         evaluation.evaluate_policy(player, played, *options, callback=player.observe, warn=False)
-    return scores.by_agent()
+    returns = ReturnsByAgent(scores.by_agent())
+    returns.n_distinct = len(scores.games)
+    if returns.n_distinct == 1 < options[0]:
+        warnings.warn(
+            f"All {options[0]} episodes were the same game, so they count as one. Pass deterministic=False, or a "
+            "player with chance in it.",
+            stacklevel=2,
+        )
+    return returns
+
+
+class ReturnsByAgent(dict[Agent, np.ndarray]):
+    n_distinct: int
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()} in {self.n_distinct} distinct game{'s' * (self.n_distinct > 1)}"
 
 
 class EvalCallback(callbacks.EvalCallback):
@@ -121,7 +140,7 @@ class EvalCallback(callbacks.EvalCallback):
         **kwargs: Any,
     ) -> None:
         super().__init__(as_vec_env(eval_env), *args, **kwargs)
-        self._game = eval_env if is_game(eval_env) else None
+        self._game = eval_env if is_game(eval_env) or has_spaces_by_agent(eval_env) else None
         self.fixed_agents = fixed_agents
         self.best_for = best_for
         self.use_masking = flag("use_masking", use_masking)
@@ -131,7 +150,8 @@ class EvalCallback(callbacks.EvalCallback):
         self._has_begun = False
 
     def _init_callback(self) -> None:
-        if self._game is not None and not self._has_begun:  # Only the model knows what room its masks need.
+        # Only the model knows whether a game is expected, and what room its masks need.
+        if self._game is not None and is_team(self.model) and not self._has_begun:
             self.eval_env = _vec_env_for(self.model, self._game)
         if isinstance(self.model, StatefulAlgorithm):
             refuse_resized(self.model, self.eval_env)
@@ -263,13 +283,19 @@ class _AgentScores:
             raise ValueError(f"best_for must name at least one of {team.agents}, but is empty.")
         self._running: dict[int, Any] = {}
         self._episodes: list[np.ndarray] = []
+        self._histories: dict[int, int] = {}
+        self.games: set[int] = set()
+        """A hash of all that happened in each."""
 
     def add(self, step: dict[str, Any]) -> None:
         """Count a step of SB3's loop, and at an episode's end make the counted agents' return the one that it sees."""
         env = step["i"]
         info = step["info"]
         self._running[env] = self._running.get(env, 0) + info["rewards"].astype(float)
+        shown = step["observations"][env], step["actions"][env], info["rewards"]
+        self._histories[env] = hash((self._histories.get(env), *(each.tobytes() for each in shown)))
         if step["done"]:
+            self.games.add(self._histories.pop(env))
             self._episodes.append(self._running.pop(env))
             if len(self._counted) < self._team.n_agents:
                 step["current_rewards"][env] = info.get("episode", {})["r"] = self._episodes[-1][self._counted].mean()

@@ -18,7 +18,7 @@ LEVELS = [
     ["compat"],
     ["policies", "training"],
     ["algorithms"],
-    ["evaluation"],
+    ["evaluation", "rating"],
     ["diagnostics", "export", "zoo"],
     ["selftest"],
 ]
@@ -47,6 +47,7 @@ PERMANENT_MODULES = {
     "envs.team": "Team",
     "evaluation": "EvalCallback",
     "masking.categorical": "MaskedCategorical",
+    "networks.boards": "BoardExtractor",
     "networks.features": "DictExtractor",
     "networks.symbols": "SymbolExtractor",
     "policies.feed_forward": "FeedForwardPolicy",

@@ -21,12 +21,21 @@ from sb3_stateful._options import warn_of_no_effect
 from sb3_stateful._random import Generators
 from sb3_stateful._values import Steps, Whole, flag, rule
 from sb3_stateful.algorithms import files, loop, playing
-from sb3_stateful.algorithms.config import Option
-from sb3_stateful.algorithms.policy_classes import ALIASES, class_named, our_class, our_options, refuse_overrides
+from sb3_stateful.algorithms.casting import classes_in, policies_by_agent
+from sb3_stateful.algorithms.config import GameOptions, Option
+from sb3_stateful.algorithms.policy_classes import (
+    ALIASES,
+    class_named,
+    has_core,
+    our_class,
+    our_options,
+    refuse_overrides,
+)
 from sb3_stateful.algorithms.resizing import refuse_resized
-from sb3_stateful.envs.batched import as_vec_env
+from sb3_stateful.envs.batched import as_vec_env, as_vec_game
 from sb3_stateful.envs.copies import copies_of
-from sb3_stateful.envs.games import Game
+from sb3_stateful.envs.games import SOLO_AGENT, Game
+from sb3_stateful.envs.multi_agent import as_game
 from sb3_stateful.envs.normalization import UNKNOWN, KeptFinite, Statistics
 from sb3_stateful.envs.team import Agent
 from sb3_stateful.networks.features import has_only_small_images
@@ -34,7 +43,7 @@ from sb3_stateful.networks.options import ON_POLICY, Role
 from sb3_stateful.networks.sequences import SequenceBatch, SequenceOutput
 from sb3_stateful.plans import graphs
 from sb3_stateful.plans.planner import planners_in
-from sb3_stateful.policies.feed_forward import FeedForwardPolicy
+from sb3_stateful.policies.spiking import SpikingPolicy
 from sb3_stateful.policies.team import TeamPolicy
 from sb3_stateful.training.acting import Acting, TeamActing
 from sb3_stateful.training.collector import Collector, Record
@@ -133,10 +142,10 @@ class StatefulAlgorithm(BaseAlgorithm):
 
     def __init__(self, policy: str | type[BasePolicy], env: Any, *args: Any, **options: Any) -> None:
         options = self.Config.signature().bind(self, policy, env, *args).arguments | options
-        named = class_named(options.pop("policy"), self.policy_aliases)
+        named = self._named(options.pop("policy"))
         is_built_now = options.pop("_init_setup_model", True)
         del options["self"], options["env"]
-        defaults = self.Config.without_memory if issubclass(our_class(named), FeedForwardPolicy) else {}
+        defaults = {} if any(map(has_core, classes_in(named))) else self.Config.without_memory
         config = self.Config.read(self.algorithm_name, {"device": "auto"} | defaults | options)
         self.collector = Collector()
         self._shown: Record | None = None
@@ -157,9 +166,21 @@ class StatefulAlgorithm(BaseAlgorithm):
         if env is not None:
             self._take_env(env)
         if is_built_now:
-            refuse_overrides(named)
+            for policy_class in classes_in(named):
+                refuse_overrides(policy_class)
             self._setup_model()
             self._warn_of_unused(config.given)
+
+    @classmethod
+    def _named(cls, policy: Any) -> Any:
+        """The class that ``policy`` stands for, or in a game perhaps one for each agent."""
+        if cls._plays_games() and isinstance(policy, Mapping):
+            return {agent: class_named(each, cls.policy_aliases) for agent, each in policy.items()}
+        return class_named(policy, cls.policy_aliases)
+
+    @classmethod
+    def _plays_games(cls) -> bool:
+        return issubclass(cls.Config, GameOptions)
 
     # Options
 
@@ -191,11 +212,12 @@ class StatefulAlgorithm(BaseAlgorithm):
 
     def _vec_env_of(self, env: Any) -> VecEnv:
         """Of an id, a model that has had envs makes as many again."""
-        if "game" not in vars(self):
-            return as_vec_env(env, True, self.policy_kwargs.get("depends_on"))
-        if isinstance(env, str):
-            return copies_of(env, None, self.n_envs)
-        return as_vec_env(env, True, self.game.team.depends_on)
+        is_new = "game" not in vars(self)
+        depends_on = self.policy_kwargs.get("depends_on") if is_new else self.game.team.depends_on
+        if isinstance(env, str) and not is_new:
+            joined = None if self.game.is_solo else functools.partial(as_game, depends_on=depends_on)
+            return copies_of(env, None, self.n_envs, as_game=joined)
+        return as_vec_game(env, depends_on) if self._plays_games() else as_vec_env(env, True)
 
     def _take_env(self, env: Any) -> None:
         """Wrap ``env``, check that it is the model's game, and put it under the model's statistics."""
@@ -282,22 +304,45 @@ class StatefulAlgorithm(BaseAlgorithm):
         return {}
 
     def _make_policy(self) -> Any:
-        observed = [member.observation_space for member in self.game.team.members]
-        self.config.policy_kwargs = our_options(self.policy_class, self.policy_kwargs, observed, self._flattens_images)
-        cls: Any = our_class(self.policy_class)
-        self.policy_class = cls
-        if self._policy_defaults is None:  # A file keeps the defaults that it was built with.
-            self._policy_defaults = defaults = self._default_networks(cls)
-            # A small image is often a grid of symbols, which dividing by 255 would make all alike.
-            is_normalized = (defaults | self.policy_kwargs).get("normalize_observations") in (True, "continuous")
-            defaults |= {"normalize_images": False} if is_normalized and has_only_small_images(observed) else {}
-        role = self._role()._replace(defaults=self._policy_defaults)
-        options = self.policy_kwargs | ({"use_sde": self.use_sde} if role.critic == "v" else {})
+        self._complete_the_choice_of_policy()
+        role = self._role()._replace(defaults=self._policy_defaults or {})
         arguments = self.observation_space, self.action_space, self.lr_schedule
+        for_all = {"use_sde": self.use_sde} if role.critic == "v" else {}
+        if isinstance(self.policy_class, dict):
+            options = {name: own | for_all for name, own in self.policy_kwargs.items()}
+        else:
+            options = self.policy_kwargs | for_all
         if self.game.is_solo:
-            return cls(*arguments, **options, **({} if role == ON_POLICY else {"role": role}))
+            return self.policy_class(*arguments, **options, **({} if role == ON_POLICY else {"role": role}))
         sharing = self.config.share_parameters, getattr(self.config, "centralized_critic", True)
-        return TeamPolicy(*arguments, self.game.as_data(), cls, options, role, *sharing)
+        return TeamPolicy(*arguments, self.game.as_data(), self.policy_class, options, role, *sharing)
+
+    def _complete_the_choice_of_policy(self) -> None:
+        """Put it in our terms. If agents differ, the class, the options and the defaults become dicts by agent."""
+        chosen = self.policy_class, self.policy_kwargs
+        by_agent = policies_by_agent(*chosen, self.game.team) if self._plays_games() else None
+        if by_agent is None or self.game.is_solo:
+            cls, options, defaults = self._in_our_terms(*(by_agent[SOLO_AGENT] if by_agent else chosen))
+        else:
+            columns = zip(*(self._in_our_terms(*each) for each in by_agent.values()), strict=True)
+            cls, options, defaults = (dict(zip(by_agent, column, strict=True)) for column in columns)
+        self.policy_class = cls
+        self.config.policy_kwargs = options
+        if self._policy_defaults is None:  # A file keeps the defaults that it was built with.
+            self._policy_defaults = defaults
+
+    def _in_our_terms(self, named: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        observed = [member.observation_space for member in self.game.team.members]
+        options = our_options(named, given, observed, self._flattens_images)
+        cls = our_class(named)
+        defaults = self._default_networks(cls)
+        if not self.game.is_solo and not issubclass(cls, SpikingPolicy):
+            defaults["agent_ids"] = True
+        # A small image is often a grid of symbols, which dividing by 255 would make all alike.
+        is_normalized = (defaults | options).get("normalize_observations") in (True, "continuous")
+        if is_normalized and has_only_small_images(observed):
+            defaults["normalize_images"] = False
+        return cls, options, defaults
 
     def _choose_graphs(self) -> None:
         for planner in planners_in(self.policy):

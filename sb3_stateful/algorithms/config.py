@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 from stable_baselines3.common.utils import get_device
 
-from sb3_stateful._options import Kwargs, Options, warn_of_no_effect
+from sb3_stateful._options import KwargsByAgent, Options, warn_of_no_effect
 from sb3_stateful._values import Bound, Flag, Maybe, Natural, Number, Scheduled, Share, Whole
 
 LearningRate = Scheduled[Annotated[Number, Field(ge=0)]]
@@ -51,7 +51,7 @@ class Config(Options):
     cuda_graphs: Flag = False
     stats_window_size: Maybe[Natural] = 100
     tensorboard_log: Maybe[Any] = None
-    policy_kwargs: Kwargs = {}
+    policy_kwargs: KwargsByAgent = {}
     verbose: Whole = 0
     seed: Maybe[Annotated[Natural, Field(lt=2**32)]] = None
     device: Annotated[Any, AfterValidator(get_device)] = "auto"

@@ -1,5 +1,6 @@
 """A model's ``save``, ``load`` and ``set_parameters``. ``docs/saving.md`` describes the file."""
 
+import copy
 import itertools
 import math
 import warnings
@@ -19,6 +20,7 @@ from sb3_stateful._files import PathOrFile, atomic_write
 from sb3_stateful._options import reject_unknown
 from sb3_stateful._random import leaving_no_trace
 from sb3_stateful._values import flag
+from sb3_stateful.algorithms.other_team import fitted_weights, groups_for, sources_in
 from sb3_stateful.algorithms.resizing import is_resized
 from sb3_stateful.compat.upgrade import SavedModel, fit_progress, upgrade_parameters
 from sb3_stateful.envs.games import Game
@@ -112,7 +114,8 @@ def load(
     """Load a saved model, with SB3's arguments.
 
     :param env: Unless it has statistics of its own, it gets those of the ``VecNormalize`` that the model had. Of an id,
-        as many copies are made as the model had. For one agent with ``entities``, its sets may have other sizes.
+        as many copies are made as the model had. With ``entities``, its sets may have other sizes. A team that shares
+        its actors may have another number of agents, and its critics' first layers then start afresh.
     :param custom_objects: What is to replace entries of the file, and classes and functions that it may name.
     :param trusted: Whether any code in the file may run.
     :param force_reset: With ``False``, the episodes that were in progress go on, memory included.
@@ -137,7 +140,9 @@ def load(
     with leaving_no_trace(model.device, model.seed):
         if env_to_take is not None:
             env_to_take = model._vec_env_of(env_to_take)
-            if is_resized(model, model._wrap_env(env_to_take)):
+            if _is_other_team(model, env_to_take):
+                return _for_other_team(model, saved, env_to_take, device)
+            if model.game.is_solo and is_resized(model, model._wrap_env(env_to_take)):
                 del model.game
                 saved = saved._replace(parts=saved.parts | _WITHOUT_EXPERIENCE)
                 force_reset = True
@@ -150,6 +155,40 @@ def load(
     if goes_on and not model.ranks.rank:
         model.collector.record = saving.record_from_data(saved.attributes, model)
     return model
+
+
+def _is_other_team(model: Any, env: VecEnv) -> bool:
+    game = Game.of(env)
+    return not (game.is_solo or model.game.is_solo) and game.team != model.game.team
+
+
+def _for_other_team(model: Any, saved: SavedModel, env: VecEnv, device: torch.device | str) -> Any:
+    """A new model for ``env``, with the actors of the file. ``model`` is built for the file's own game on the way."""
+    if model._statistics is not None and model._statistics.observations is not None:
+        raise ValueError(
+            f"The model plays {model.game.team}, and the env is another game, which its VecNormalize statistics do not "
+            "fit. Train with normalize_observations=True in their place."
+        )
+    players = model.config.fixed_agents
+    model.config.fixed_agents = None  # They are the new game's.
+    model._setup_model()
+    _restore(model, saved._replace(parts=saved.parts | _WITHOUT_EXPERIENCE), device)
+
+    twin = unbuilt_twin(model)
+    twin._was_loaded = True
+    twin.config.fixed_agents = players
+    del twin.game
+    twin._take_env(env)
+    sources = sources_in(model.policy, twin.game.team)
+    twin._fixed = frozenset(agent for agent, source in sources.items() if source in model._fixed)
+    if isinstance(model.policy_class, dict):
+        parts = model.policy_class, model.policy_kwargs, model._policy_defaults
+        renamed = ({str(agent): part[str(source)] for agent, source in sources.items()} for part in parts)
+        twin.policy_class, twin.config.policy_kwargs, twin._policy_defaults = renamed
+    twin.config.share_parameters = groups_for(model.policy, sources)
+    twin._setup_model()
+    twin.policy.load_state_dict(fitted_weights(model.policy, twin.policy, sources))
+    return twin
 
 
 def _restore(model: Any, saved: SavedModel, device: torch.device | str) -> None:
@@ -184,6 +223,29 @@ def unbuilt(cls: Any, attributes: Mapping[str, Any], device: Any) -> Any:
     model = cls(policy=attributes["policy_class"], env=None, device=device, _init_setup_model=False)
     vars(model).update(attributes)
     return model
+
+
+def unbuilt_twin(model: Any) -> Any:
+    """It has the settings, the counters and the game of ``model``."""
+    twin = unbuilt(type(model), copy.deepcopy(attributes_of(model, ["_custom_logger"])), model.device)
+    twin.config = model.config.model_copy()
+    twin.game = model.game
+    twin._policy_defaults = model._policy_defaults
+    twin._statistics = model._statistics
+    return twin
+
+
+def without_env(model: Any) -> Any:
+    """A copy that acts as ``model`` does."""
+    twin = unbuilt_twin(model)
+    twin._statistics = model.statistics
+    twin._fixed = model._fixed
+    twin._was_loaded = True  # Building it must not seed the program.
+    with leaving_no_trace(model.device):
+        twin._setup_model()
+        saving.restore_structure(twin.policy, saving.structure_of(model))
+    twin.policy.load_state_dict(model.policy.state_dict())
+    return twin
 
 
 def _take_options(model: Any, saved: dict[str, Any], custom_objects: Mapping[str, Any], given: dict[str, Any]) -> None:

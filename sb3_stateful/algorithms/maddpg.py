@@ -9,6 +9,8 @@ from sb3_stateful.algorithms.config import GameOptions, GradientLimit, LearningR
 from sb3_stateful.algorithms.ddpg_update import SmoothingOptions, ddpg_update
 from sb3_stateful.algorithms.off_policy import OffPolicy
 from sb3_stateful.algorithms.off_policy_config import NOISY_POSITIONAL, Frequency, OffPolicyConfig, Tau
+from sb3_stateful.algorithms.recommended.building import recommended
+from sb3_stateful.algorithms.recommended.games import maddpg_settings
 from sb3_stateful.data.windows import Batch
 from sb3_stateful.envs.games import Game, refuse_supersuit
 from sb3_stateful.networks.options import Role
@@ -41,9 +43,10 @@ class MADDPG(OffPolicy):
     Each has its own reward too, so games may be cooperative, competitive or mixed. The arguments that are not
     described here mean what they do in SB3's ``TD3``. A timestep is one step of one env.
 
-    :param policy: ``"MlpPolicy"``, or :class:`RecurrentPolicy` or :class:`SpikingPolicy` as a class or a name.
-    :param env: A PettingZoo ``ParallelEnv``, a :class:`MultiAgentEnv`, or a VecEnv of those. Any other Gymnasium
-        env is a game with one agent, named ``"agent"``.
+    :param policy: ``"MlpPolicy"``, or :class:`RecurrentPolicy` or :class:`SpikingPolicy` as a class or a name. It may
+        be a dict by agent, and so may ``policy_kwargs``. A name without its final number stands for all who have it.
+    :param env: A PettingZoo ``ParallelEnv``, a Gymnasium env with Tuple spaces and a list of rewards, a VMAS env, a
+        :class:`MultiAgentEnv`, or a VecEnv of those. Any other Gymnasium env is a game with one agent, ``"agent"``.
     :param buffer_size: The number of observations that replay holds. An episode has one more than its length.
     :param batch_size: The number of transitions in an update. With memory, it is rounded to whole windows.
     :param action_noise: Exploration for Box actions, on their scale of [-1, 1]: the standard deviation of Gaussian
@@ -51,9 +54,11 @@ class MADDPG(OffPolicy):
     :param n_steps: The number of rewards in a target before it bootstraps. More carry a reward back faster, but
         count the exploration of older policies in.
     :param share_parameters: Groups of agents that have one actor and one critic between them, as a list of lists.
-        ``True`` groups those with the same spaces whose names differ only in a final number.
+        ``True`` groups those with the same spaces whose names differ only in a final number, or if there are none,
+        those with the same spaces.
     :param fixed_agents: Agents that play but do not learn, each with its player: ``"random"``, a model, or a function
-        ``(observation, info) -> action``. A file does not keep the players, so give them to ``load`` again.
+        ``(observation, info) -> action``. Of a list of players, one is drawn for each game. A file does not keep the
+        players, so give them to ``load`` again.
     :param max_grad_norm: Where each network's gradient is clipped, by its own norm.
     :param logit_penalty: The weight of the mean squared logit, or value before tanh, in an actor's loss. It keeps
         actors from saturating, so raising it keeps discrete ones exploring.
@@ -70,6 +75,9 @@ class MADDPG(OffPolicy):
 
     algorithm_name = "MADDPG"
     Config: ClassVar[Any] = MADDPGConfig
+    recommended = classmethod(recommended)
+    _recommended_settings = staticmethod(maddpg_settings)
+    _recommended_envs = 8
     _n_critics = 1
 
     def _check_game(self, game: Game, env: VecEnv) -> None:

@@ -1,14 +1,17 @@
 """MAPPO (Yu et al., arXiv 2103.01955), for simultaneous and turn-based games."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_stateful._values import Count, Flag, Maybe, Number, Scheduled, Share
+from sb3_stateful.algorithms import files
 from sb3_stateful.algorithms.config import GameOptions, LearningRate, Option
 from sb3_stateful.algorithms.on_policy import OnPolicy, OnPolicyConfig
 from sb3_stateful.algorithms.policy_classes import small_core_for
+from sb3_stateful.algorithms.recommended.building import recommended
+from sb3_stateful.algorithms.recommended.games import mappo_settings
 from sb3_stateful.envs.games import Game, refuse_supersuit
 from sb3_stateful.training.snapshots import Snapshots, sides_of
 
@@ -37,11 +40,9 @@ class MAPPO(OnPolicy):
     """PPO for each agent of a game, with an actor that sees its own observation, and a critic that sees everything.
 
     The arguments that are not described here mean what they do in :class:`StatefulPPO`. A timestep is one step of one
-    env, which in a turn-based game is one move.
+    env, which in a turn-based game is one move. Under ``torchrun`` it trains data-parallel.
 
-    :param policy: ``"MlpPolicy"``, or :class:`RecurrentPolicy` or :class:`SpikingPolicy` as a class or a name.
-    :param env: A PettingZoo ``ParallelEnv`` or ``AECEnv``, a :class:`MultiAgentEnv`, or a VecEnv of those. Any other
-        Gymnasium env is a game with one agent, named ``"agent"``.
+    :param policy: As in :class:`MADDPG`, and so is ``env``, which here may also be a PettingZoo ``AECEnv``.
     :param n_steps: The steps of each env in a rollout. By default there are 2048 over all envs.
     :param batch_size: The number of moves in a minibatch of one network.
     :param ent_coef: By default 0.01, or 0.15 in a turn-based game, where self-play must explore more.
@@ -49,6 +50,7 @@ class MAPPO(OnPolicy):
         this is independent PPO.
     :param share_parameters: As in :class:`MADDPG`, and so is ``fixed_agents``. In a competitive game it is self-play.
     :param snapshot_share: In a game with two sides, the share of episodes in which an earlier snapshot plays one.
+        The more a snapshot wins, the more often it is drawn.
     :param snapshot_interval: The timesteps between two snapshots.
     :param n_snapshots: How many are kept.
     :param policy_kwargs: Those of the policy under :class:`StatefulPPO`. Here ``normalize_values`` is on, the layers
@@ -60,7 +62,9 @@ class MAPPO(OnPolicy):
     n_steps: Any = Option(lambda model, given: given or -(-_ROLLOUT // model.n_envs))
     ent_coef: Any = Option(_ent_coef)
     _snapshots: Snapshots
-    _last_snapshot = 0
+    recommended = classmethod(recommended)
+    _recommended_settings = staticmethod(mappo_settings)
+    _recommended_envs = 32
 
     def _check_game(self, game: Game, env: VecEnv) -> None:
         refuse_supersuit(env, self.algorithm_name)
@@ -83,20 +87,38 @@ class MAPPO(OnPolicy):
         of_snapshots = () if self.config.snapshot_share else ("snapshot_interval", "n_snapshots")
         return super()._unused_options() | dict.fromkeys(of_snapshots, "snapshot_share is 0")
 
+    @property
+    def snapshots(self) -> list[Self]:
+        """The past selves of self-play, oldest first. Each is a model without an env, and so can be a player.
+
+        Its ``num_timesteps`` says when it was taken.
+        """
+        selves = [files.without_env(self) for _ in self._snapshots.kept]
+        for model, snapshot in zip(selves, self._snapshots.kept, strict=True):
+            snapshot.load_into(model.policy.groups)
+            model.num_timesteps = snapshot.num_timesteps
+        return selves
+
     def _choose_players(self) -> None:
         config = self.config
         snapshots = self._snapshots
         snapshots.share = config.snapshot_share
-        has_recent = snapshots.weights and 0 <= self.num_timesteps - self._last_snapshot < config.snapshot_interval
-        if snapshots.share and not has_recent:
-            snapshots.take(self.policy.groups, config.n_snapshots)
-            self._last_snapshot = self.num_timesteps
-        if snapshots.weights:
+        age = self.num_timesteps - snapshots.kept[-1].num_timesteps if snapshots.kept else -1
+        if snapshots.share and not 0 <= age < config.snapshot_interval:
+            snapshots.take(self.policy.groups, self.num_timesteps, config.n_snapshots)
+        if snapshots.kept:
             snapshots.choose_rival(self.policy.groups)
+
+    def dump_logs(self, *args: Any, **kwargs: Any) -> None:
+        """Write SB3's log, with the Elo rating against the snapshots, of which the first has 0."""
+        if self._snapshots.kept:
+            self.logger.record("self_play/rating", self._snapshots.rating)
+        super().dump_logs(*args, **kwargs)
 
     def _saved_parts(self, include: set[str]) -> dict[str, Any]:
         return super()._saved_parts(include) | {"snapshots": self._snapshots.saved()}
 
     def _restore_parts(self, data: Mapping[str, Any]) -> None:
         super()._restore_parts(data)
-        self._snapshots.restore(data["snapshots"])
+        if data["snapshots"] is not None:
+            self._snapshots.restore(data["snapshots"])

@@ -10,6 +10,7 @@ from pydantic import Field
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
@@ -18,8 +19,10 @@ from torch.utils._pytree import tree_map_only
 
 from sb3_stateful._values import Count, Flag, Limit, Maybe, Number, Scheduled, Share, Weight, Whole
 from sb3_stateful.algorithms.base import StatefulAlgorithm, timed_update
+from sb3_stateful.algorithms.casting import classes_in
 from sb3_stateful.algorithms.config import Config, GradientLimit, LearningRate, Option
 from sb3_stateful.algorithms.loop import Moment, begin_rollout, end_rollout, play
+from sb3_stateful.algorithms.policy_classes import has_core
 from sb3_stateful.algorithms.ppo_update import PPOUpdate
 from sb3_stateful.algorithms.shown import Getters
 from sb3_stateful.compat.buffers import MirroredBuffer
@@ -27,7 +30,6 @@ from sb3_stateful.data.advantages import RunningSpread
 from sb3_stateful.data.rollout import ChunkBuffer
 from sb3_stateful.envs.normalization import running_statistics
 from sb3_stateful.plans.transfer import to_device
-from sb3_stateful.policies.feed_forward import FeedForwardPolicy
 from sb3_stateful.training.acting import Turn
 from sb3_stateful.training.on_device import OnDevice
 from sb3_stateful.training.outcomes import Outcomes
@@ -78,7 +80,7 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):  # type: ignore[misc]
 
     @property
     def _has_core(self) -> bool:
-        return not issubclass(self.policy_class, FeedForwardPolicy)
+        return any(map(has_core, classes_in(self.policy_class)))
 
     def _option_changed(self, name: str) -> None:
         super()._option_changed(name)
@@ -129,15 +131,18 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):  # type: ignore[misc]
         super().set_random_seed(None if seed is None else seed + self.ranks.rank * self.n_envs)
 
     def _setup_learn(self, total_timesteps: int, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        if self.ranks.size > 1 and not self.game.is_solo:
-            raise ValueError("A game trains in one process. Start it without torchrun, and give it more envs instead.")
         self.policy.prepare()
-        self.ranks.join(self.policy, running_statistics(self._vec_normalize_env))
+        self.ranks.join(self.policy, self._running_statistics())
         settings = {name: getattr(self, name) for name in _SAME_ON_ALL_RANKS}
         self.ranks.require_same(settings | {"total_timesteps": total_timesteps})
         if self.ranks.rank:
             self.set_logger(Logger(None, []))
         return super()._setup_learn(total_timesteps, *args, **kwargs)
+
+    def _running_statistics(self) -> list[RunningMeanStd]:
+        """Those that all ranks share."""
+        statistics = running_statistics(self._vec_normalize_env)
+        return statistics if self.game.is_solo else [*statistics, self._returns.moments]
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         callback = super()._init_callback(callback)
@@ -180,7 +185,7 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):  # type: ignore[misc]
         else:
             go_on = play(self, self.collector, _Collection(self, rollout, n_rollout_steps), callback)
         self.ranks.wait_for_all()
-        self.ranks.merge_statistics(running_statistics(self._vec_normalize_env))
+        self.ranks.merge_statistics(self._running_statistics())
         go_on, self.num_timesteps = self.ranks.agree(go_on, self.num_timesteps)
         if go_on:
             values = rollout.finish(self.collector.current())
@@ -224,7 +229,7 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):  # type: ignore[misc]
         updates = {}
         measured: dict[str, dict[Any, float]] = {}
         for index, (policy, rollout) in enumerate(zip(self.policy.groups, self.last_rollouts(), strict=True)):
-            if self.game.is_solo or rollout.played.any():
+            if self.game.is_solo or self.ranks.most(int(rollout.played.any())):
                 weight = None if weights is None else weights[index, None]
                 update = updates[index] = PPOUpdate(self, policy, rollout, self._spreads[index], weight)
                 agents = self._learners_in(index)

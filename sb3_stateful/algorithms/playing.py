@@ -119,7 +119,7 @@ def _has_joint_tables(model: Any) -> bool:
 
 
 def refuse_normalized_sets(model: Any) -> None:
-    entities = model.policy.groups[0].spec.options.entities
+    entities = {key: flags for policy in model.policy.groups for key, flags in policy.spec.options.entities.items()}
     statistics = Statistics.of(model.get_vec_normalize_env())
     if (
         entities

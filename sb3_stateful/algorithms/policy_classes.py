@@ -62,6 +62,10 @@ def our_class(policy: Any) -> type[RecurrentPolicy]:
     return PopSANActorPolicy if stock in _POPSAN else RecurrentPolicy if stock in _FAMILIES[0] else FeedForwardPolicy
 
 
+def has_core(policy: Any) -> bool:
+    return not issubclass(our_class(policy), FeedForwardPolicy)
+
+
 def our_options(policy: Any, options: dict[str, Any], observed: list[spaces.Space], flattens: bool) -> dict[str, Any]:
     """The options with which :func:`our_class` is ``policy``.
 

@@ -1,6 +1,5 @@
 """PPO for policies with state."""
 
-import copy
 from typing import Any, ClassVar, Self
 
 import torch
@@ -85,13 +84,9 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
 
         :param core: As in :class:`RecurrentPolicy`, and so is ``core_kwargs``.
         """
-        model = files.unbuilt(type(self), copy.deepcopy(files.attributes_of(self, ["_custom_logger"])), self.device)
-        options = options_with_memory(self.policy, core, core_kwargs)
-        model.config = self.config.model_copy(update={"policy_kwargs": options})
+        model = files.unbuilt_twin(self)
+        model.config.policy_kwargs = options_with_memory(self.policy, core, core_kwargs)
         model.policy_class = RecurrentPolicy
-        model.game = self.game
-        model._policy_defaults = self._policy_defaults
-        model._statistics = self._statistics
         if self.env is not None:
             model._take_env(self.env)
         model._setup_model()

@@ -68,8 +68,8 @@ class PPOUpdate:
         if policy.normalizer is None:
             return False
         scaled = (policy.normalizer(policy.tracked(each)) for each in self._rollout.played_observations())
-        largest = torch.stack([part.abs().max() for each in scaled for part in tree_leaves(each)]).max()
-        return bool(self._model.ranks.total((largest > _LARGEST_INPUT).float()))
+        are_large = [(part.abs() > _LARGEST_INPUT).any() for each in scaled for part in tree_leaves(each)]
+        return bool(self._model.ranks.total(torch.stack(are_large).sum()))
 
     def _descend(self) -> None:
         """Only ``target_kl`` makes a minibatch wait for the device."""
@@ -103,7 +103,8 @@ class PPOUpdate:
         total = model.ranks.total
         is_running = model.normalize_advantage == "running"
         advantages = self._spread.normalized(rollout.advantages, rollout.played, total) if is_running else None
-        chunks = Chunks(rollout, model.batch_size, model.normalize_advantage is True, total, advantages)
+        by_batch = model.normalize_advantage is True
+        chunks = Chunks(rollout, model.batch_size, by_batch, total, advantages, model.ranks.most)
         for epoch in range(model.n_epochs):
             if epoch and model.refresh_states:
                 chunks.refresh_states(
@@ -149,7 +150,7 @@ class PPOUpdate:
         loss, terms = ppo_loss(log_prob, entropy, values, batch, settings)
         spikes = spikes_in(actor.stats)
         if firing_weight is not None:
-            loss = loss + firing_term(firing_weight[0], spikes, batch.weights)
+            loss = loss + firing_term(self._policy, firing_weight[0], spikes, batch.weights)
             terms = torch.cat([loss.detach().view(1), terms[1:]])
         if self._extra_loss is not None:
             extra = extra_term(self._extra_loss, self._as_sequences(batch), output)

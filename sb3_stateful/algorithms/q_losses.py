@@ -51,7 +51,8 @@ def actor_terms(
     """``terms``, whose one entry is the actor's loss, with its firing rate and the user's term if it has those."""
     ((name, loss),) = terms.items()
     if firing_weights is not None:
-        loss = loss + firing_term(firing_weights[group.index], spikes_in(output.actor.stats), group.weights(batch))
+        spikes = spikes_in(output.actor.stats)
+        loss = loss + firing_term(group.policy, firing_weights[group.index], spikes, group.weights(batch))
     if extra_loss is None:
         return {name: loss}
     if output.values is None:

@@ -17,18 +17,18 @@ def is_resized(model: Any, env: Any) -> bool:
     sizes = [
         [getattr(parts_of(space).get(key), "shape", None) for key in options.entities] for space, _ in (ours, theirs)
     ]
-    return sizes[0] != sizes[1] and _by_row(*ours, options) == _by_row(*theirs, options)
+    return sizes[0] != sizes[1] and by_row(*ours, options) == by_row(*theirs, options)
 
 
 def refuse_resized(model: Any, env: Any) -> None:
-    if is_resized(model, env):
+    if model.game.is_solo and is_resized(model, env):
         raise ValueError(
             "This env's sets have another number of rows than the model's. Save the model, and open it for this env "
             f"with {type(model).__name__}.load(path, env)."
         )
 
 
-def _by_row(observation_space: spaces.Space, action_space: spaces.Space, options: PolicyOptions) -> Any:
+def by_row(observation_space: spaces.Space, action_space: spaces.Space, options: PolicyOptions) -> Any:
     """All that the weights depend on. A Box's bounds may grow with the task, and so are left out."""
     entities = options.entities
     observed = {

@@ -13,6 +13,7 @@ from sb3_stateful.data.packing import Packing
 from sb3_stateful.envs.games import Game
 from sb3_stateful.envs.normalization import UNKNOWN, Statistics
 from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.envs.team import Team, role_of
 from sb3_stateful.masking.layout import MASK_KEY, MaskLayout
 from sb3_stateful.networks.options import Role
 
@@ -78,7 +79,21 @@ def policy_arguments(cls: Any, data: dict[str, Any]) -> tuple[Any, dict[str, Any
         return policy_class(saved), first | options | {"role": role}
     team = {"game": game.as_data(), "policy_class": policy_class(saved), "options": options, "role": role}
     sharing = {name: data.get(name, True) for name in ("share_parameters", "centralized_critic")}
+    sharing["share_parameters"] = as_shared_then(sharing["share_parameters"], game.team)
     return pkgutil.resolve_name("sb3_stateful.policies.team:TeamPolicy"), first | team | sharing
+
+
+def as_shared_then(share_parameters: Any, team: Team) -> Any:
+    """``True`` grouped only the agents whose names differ in a final number."""
+    roles = [(role_of(agent), pair) for agent, pair in team.spaces.items()]
+    return any(roles.count(role) > 1 for role in roles) if share_parameters is True else share_parameters
+
+
+def snapshots_of(saved: dict[str, Any], last_taken: int) -> dict[str, Any]:
+    """A file did not say which snapshot was playing, so the newest goes on."""
+    snapshots = [{"weights": weights, "num_timesteps": last_taken} for weights in saved["weights"]]
+    rivals = [len(snapshots) - 1 if agents.any() else None for agents in saved["plays"]]
+    return {"plays": saved["plays"], "rivals": rivals, "snapshots": snapshots, "n_kept": len(snapshots), "rating": 0.0}
 
 
 def statistics_of(saved: dict[Any, Any], count: int, returns: dict[str, Any]) -> Statistics:

@@ -50,6 +50,10 @@ def split(data: dict[str, Any], options: Collection[str], parameters: Any, varia
     if team:
         flat_critics = data.pop("_flat_critics", False)
         format2.complete_defaults(parts["policy_defaults"], saved_class, config["policy_kwargs"], flat_critics)
+    if "share_parameters" in config:
+        config["share_parameters"] = format2.as_shared_then(config["share_parameters"], game.team)
+    if parts["snapshots"]:
+        parts["snapshots"] = format2.snapshots_of(parts["snapshots"], data.pop("_last_snapshot", 0))
     if "tau" not in config:
         format2.name_normalized_keys(config["policy_kwargs"], game, is_mappo=bool(team))
         config["use_sde"] = config.get("use_sde") and game.team.continuous.any()
@@ -76,7 +80,7 @@ def fit_progress(saved: SavedModel, model: Any) -> None:
     Translation(policy, weights).reparametrize(saved.parts["structure"].pop("reparametrizations"))
     state = saved.attributes.get("_last_state")
     if snapshots := saved.parts["snapshots"]:  # MAPPO
-        for snapshot in snapshots["weights"]:
+        for snapshot in (each["weights"] for each in snapshots["snapshots"]):
             tensors = {f"networks.{name}": torch.from_numpy(snapshot.pop(name)) for name in list(snapshot)}
             ours = Translation(policy, weights | tensors).weights()
             snapshot |= {name: ours[f"groups.{name}"].numpy(force=True) for name in policy.groups.state_dict()}

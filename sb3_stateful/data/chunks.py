@@ -45,6 +45,7 @@ class Chunks:
     :param normalize_advantage: Whether each minibatch's advantages get mean 0 and deviation 1.
     :param total: Sums a tensor over all processes, so that their minibatches count as one.
     :param advantages: In place of the buffer's.
+    :param most: The largest of a count over all processes. In a game, each has its own number of moves.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Chunks:
         normalize_advantage: bool = False,
         total: Callable[[Tensor], Tensor] = lambda tensor: tensor,
         advantages: Any = None,
+        most: Callable[[int], int] = lambda count: count,
     ) -> None:
         self._normalize_advantage = normalize_advantage
         self._total = total
@@ -78,20 +80,21 @@ class Chunks:
         self._played = buffer.played.ravel()
         self._state = PolicyState.joined(buffer.states)
         self._learned = buffer.chunks_to_learn_from()
+        self._n_blocks = most(-(-len(self._learned) // self._width))
         self._whole_rollout: list[Minibatch] = []
 
     def epoch(self) -> Iterator[Minibatch]:
         """Every transition once, in random order."""
         if self._width < self._n_chunks:
-            return self._blocks(np.random.permutation(self._learned), self._width)
+            return self._blocks(np.random.permutation(self._learned), self._width, self._n_blocks)
         # A single minibatch is the same in any order, so it is built once.
-        self._whole_rollout = self._whole_rollout or list(self._blocks(self._learned, self._width))
+        self._whole_rollout = self._whole_rollout or list(self._blocks(self._learned, self._width, self._n_blocks))
         return iter(self._whole_rollout)
 
     def in_time_order(self, envs: slice = slice(None)) -> Iterator[Minibatch]:
         """The first chunk of each of ``envs``, then the second of each, and so on."""
         chunks = np.arange(self._n_chunks).reshape(-1, self._n_envs)[:, envs]
-        return self._blocks(chunks.ravel(), chunks.shape[1])
+        return self._blocks(chunks.ravel(), chunks.shape[1], len(chunks))
 
     @torch.no_grad()
     def refresh_states(self, advance: Callable[[Minibatch, PolicyState], PolicyState]) -> None:
@@ -110,9 +113,8 @@ class Chunks:
                     stored[k, envs] = new
         self._whole_rollout = []
 
-    def _blocks(self, order: np.ndarray, width: int) -> Iterator[Minibatch]:
+    def _blocks(self, order: np.ndarray, width: int, n_blocks: int) -> Iterator[Minibatch]:
         """All but the observations, which may be large, are gathered for every block at once."""
-        n_blocks = -(-len(order) // width)
         chunks = np.resize(order, (n_blocks, 1, width))
         steps = chunks // self._n_envs * self._length + np.arange(self._length)[:, None]
         # The last block repeats earlier chunks, and a short chunk its last step, so filler is valid input.

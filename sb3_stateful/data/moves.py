@@ -176,7 +176,7 @@ class MoveBuffer(ChunkBuffer):
 
     def played_observations(self) -> Iterator[Tensor]:
         rows = torch.from_numpy(np.flatnonzero(self.played)).to(self.device)
-        return map(self.observations_at(), rows.chunk(max(self.identities.shape[1], 1)))
+        return map(self.observations_at(), rows.tensor_split(max(self.identities.shape[1], 1)))
 
     def chunks_to_learn_from(self) -> np.ndarray:
         firsts = np.arange(0, self.buffer_size, self.bptt_steps)

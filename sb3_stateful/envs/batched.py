@@ -9,30 +9,33 @@ from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecMonitor
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_stateful.envs.gymnasium_vector import GymnasiumVecEnv
-from sb3_stateful.envs.multi_agent import MultiAgentEnv, is_game
+from sb3_stateful.envs.listed import Listed
+from sb3_stateful.envs.multi_agent import MultiAgentEnv, as_game, is_game
 from sb3_stateful.envs.nested import VecUnnested, unnested_env
 from sb3_stateful.envs.spaces import check_observation_space, is_nested, unnested
 from sb3_stateful.envs.supersuit import complete_supersuit
 from sb3_stateful.envs.turns import Turns
+from sb3_stateful.envs.vmas import VmasVecEnv, is_vmas
 from sb3_stateful.envs.workers import WorkerVecEnv
 
 
-def as_vec_env(env: Any, monitor: bool = False, depends_on: Any = None) -> VecEnv:
-    """A VecEnv of a Gymnasium env, its id, a vector env or a PettingZoo game. Nested observations become flat Dicts.
+def as_vec_env(env: Any, monitor: bool = False) -> VecEnv:
+    """A VecEnv of a Gymnasium env, its id, a vector env or a game. Nested observations become flat Dicts.
 
     :param monitor: Whether a Gymnasium env gets a ``Monitor``. A game always does, and so does an env made from its id.
-    :param depends_on: For a game's :class:`MultiAgentEnv`.
     """
     monitor = monitor or isinstance(env, str)
     env = maybe_make_env(env, 0)
-    if isinstance(env, VectorEnv):
+    if is_vmas(env):
+        env = VecMonitor(VmasVecEnv(env))
+    elif isinstance(env, VectorEnv):
         env = GymnasiumVecEnv.of(env)
     elif is_game(env):
-        env = Monitor(MultiAgentEnv(env, depends_on=depends_on))
+        env = Monitor(MultiAgentEnv(env))
     _check_is_env(env)
     if isinstance(env.observation_space, spaces.Space):
         check_observation_space(unnested(env.observation_space))
@@ -44,13 +47,22 @@ def as_vec_env(env: Any, monitor: bool = False, depends_on: Any = None) -> VecEn
     return DummyVecEnv([lambda: single])
 
 
+def as_vec_game(env: Any, depends_on: Any = None, monitor: bool = True) -> VecEnv:
+    """:func:`as_vec_env`, for where a game is expected."""
+    made = maybe_make_env(env, 0)
+    game = as_game(made, depends_on)
+    return as_vec_env(game, monitor or game is not env)
+
+
 def with_channels_first(env: VecEnv) -> VecEnv:
     """As SB3 wraps an env whose images have their channels last."""
     return BaseAlgorithm._wrap_env(env)
 
 
 def not_for_games(name: str) -> ValueError:
-    return ValueError(f"{name} is a PettingZoo game, but this algorithm trains one agent. Use MAPPO, MADDPG or MATD3.")
+    return ValueError(
+        f"{name} is a game of several agents, but this algorithm trains one agent. Use MAPPO, MADDPG or MATD3."
+    )
 
 
 def _check_is_env(env: Any) -> None:
@@ -97,7 +109,12 @@ def overlap(first: VecEnv, second: VecEnv) -> bool:
     def identities(env: VecEnv) -> set[int]:
         bare = [part.unwrapped for part in inner_envs(env)]
         bare += [last.vector_env.unwrapped] if isinstance(last := innermost(env), GymnasiumVecEnv) else []
-        games = (getattr(part, "parallel_env", part) for part in bare)
-        return {id(game.aec_env if isinstance(game, Turns) else game) for game in games} | set(map(id, layers(env)))
+        bare += [last.worlds] if isinstance(last, VmasVecEnv) else []
+        return {id(_game_in(part)) for part in bare} | set(map(id, layers(env)))
 
     return not identities(first).isdisjoint(identities(second))
+
+
+def _game_in(env: Any) -> Any:
+    game = getattr(env, "parallel_env", env)
+    return game.aec_env if isinstance(game, Turns) else game.unwrapped if isinstance(game, Listed) else game

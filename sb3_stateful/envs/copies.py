@@ -14,6 +14,7 @@ from sb3_stateful.envs.batched import as_vec_env, not_for_games
 from sb3_stateful.envs.multi_agent import is_game
 from sb3_stateful.envs.nested import unnested_env
 from sb3_stateful.envs.spaces import check_observation_space, unnested
+from sb3_stateful.envs.vmas import is_vmas
 from sb3_stateful.envs.workers import WorkerVecEnv
 
 
@@ -25,8 +26,12 @@ def copies_of(
     env_kwargs: Any = None,
     wrapper_class: Any = None,
     vec_env_cls: Any = None,
+    as_game: Callable[[Any], gym.Env] | None = None,
 ) -> VecEnv:
-    """An env that is already made stays as many. The last three arguments are those of SB3's ``make_vec_env``."""
+    """An env that is already made stays as many. Three of the arguments are those of SB3's ``make_vec_env``.
+
+    :param as_game: If each env may be a game, what makes it a :class:`MultiAgentEnv`. Any wrapper goes inside that.
+    """
     n_envs = None if is_none(n_envs) else positive_int("n_envs", n_envs)
     n_workers = rule(Natural, optional=True)("n_workers", n_workers)
     env_kwargs = rule(Kwargs)("env_kwargs", env_kwargs)
@@ -34,8 +39,11 @@ def copies_of(
     vec_env_cls = _callable_or_none("vec_env_cls", vec_env_cls)
     if not isinstance(env, str) and not callable(env):
         options = {"n_workers": n_workers, "env_kwargs": env_kwargs, "wrapper_class": wrapper_class}
-        return _as_it_is(env, n_envs, options | {"vec_env_cls": vec_env_cls})
+        return _as_it_is(env if as_game is None else as_game(env), n_envs, options | {"vec_env_cls": vec_env_cls})
     n_envs = n_envs or max(by_default, n_workers or 0)
+    if as_game is not None:
+        env = partial(_game_made_by, partial(gym.make, env) if isinstance(env, str) else env, wrapper_class, as_game)
+        wrapper_class = None
     return make_vec_env(
         env if isinstance(env, str) else partial(_made_by, env),
         n_envs,
@@ -77,6 +85,11 @@ def _made_by(make: Callable[..., Any], /, **env_kwargs: Any) -> gym.Env:
     return _one_env("env", env)
 
 
+def _game_made_by(make: Any, wrapper_class: Any, as_game: Any, /, **env_kwargs: Any) -> gym.Env:
+    game = make(**env_kwargs)
+    return as_game(game if wrapper_class is None else wrapper_class(game))
+
+
 def _wrapped(wrapper_class: Callable[[gym.Env], Any] | None, env: gym.Env) -> gym.Env:
     if wrapper_class is not None:
         env = _one_env("wrapper_class", wrapper_class(env))
@@ -85,6 +98,8 @@ def _wrapped(wrapper_class: Callable[[gym.Env], Any] | None, env: gym.Env) -> gy
 
 
 def _one_env(maker: str, env: Any) -> gym.Env:
+    if is_vmas(env):
+        raise TypeError(f"{maker} makes a whole batch of VMAS's worlds. Give that batch itself as the env.")
     if not isinstance(env, gym.Env):
         raise TypeError(f"{maker} must make one Gymnasium env, but it gave {env!r}.")
     return env

@@ -1,4 +1,4 @@
-"""A PettingZoo game as one Gymnasium env."""
+"""A game as one Gymnasium env."""
 
 import sys
 from collections.abc import Mapping
@@ -9,15 +9,24 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_stateful._values import ByPart, flag, rule
+from sb3_stateful.envs.listed import Listed, counts_its_agents, has_spaces_by_agent, pays_each_agent
 from sb3_stateful.envs.team import Agent, Team, not_finite
 from sb3_stateful.envs.turns import Turns
+from sb3_stateful.envs.vmas import is_vmas
 
 _WITHOUT_STATE = "let critics read all observations instead, with MultiAgentEnv(env, use_state=False)."
 
 
 def is_game(env: Any) -> bool:
-    """Whether ``env`` is a PettingZoo env, of either kind."""
-    return _is_pettingzoo(env, "ParallelEnv") or _is_pettingzoo(env, "AECEnv")
+    """Whether ``env`` is a PettingZoo env of either kind, or a Gymnasium env that says it has several agents."""
+    is_pettingzoo = _is_pettingzoo(env, "ParallelEnv") or _is_pettingzoo(env, "AECEnv")
+    return is_pettingzoo or isinstance(env, Listed) or counts_its_agents(env)
+
+
+def as_game(env: Any, depends_on: Any = None) -> Any:
+    """For where a game is expected: a :class:`MultiAgentEnv` of ``env``, if it is one or pays a list of rewards."""
+    is_one = not is_vmas(env) and (is_game(env) or pays_each_agent(env))
+    return MultiAgentEnv(env, depends_on=depends_on) if is_one else env
 
 
 def _is_pettingzoo(env: Any, kind: str) -> bool:
@@ -26,7 +35,7 @@ def _is_pettingzoo(env: Any, kind: str) -> bool:
 
 
 class MultiAgentEnv(gym.Env):
-    """A PettingZoo game as a ``gymnasium.Env``, for Monitor, VecEnvs, :class:`MADDPG` and :class:`MAPPO`.
+    """A game as a ``gymnasium.Env``, for Monitor, VecEnvs, :class:`MADDPG` and :class:`MAPPO`.
 
     An observation is one vector. It holds each agent's flattened observation, the env's state, a flag for each
     agent that is to act, and the action masks. An action is one vector too, in which a discrete choice is a
@@ -38,6 +47,7 @@ class MultiAgentEnv(gym.Env):
     the agents' own infos that are not empty.
 
     :param env: A ``ParallelEnv`` or an ``AECEnv``. It must list every agent that can ever play in ``possible_agents``.
+        It may also be a Gymnasium env with a Tuple of observations, a Tuple of actions and a list of rewards.
     :param use_state: Whether critics read the env's ``state()``, if it has one, in place of all observations.
     :param depends_on: As in :class:`RecurrentPolicy`, whose default it becomes. A mask that is a table needs it here.
     """
@@ -48,17 +58,19 @@ class MultiAgentEnv(gym.Env):
     """The observations and infos as the game last gave them, which fixed players act on."""
 
     def __init__(self, env: Any, use_state: bool = True, depends_on: Mapping[Any, Any] | None = None) -> None:
+        env = Listed(env) if has_spaces_by_agent(env) else env
         _check_game(env)
         takes_turns = _is_pettingzoo(env, "AECEnv")
         self.parallel_env = Turns(env) if takes_turns else env
         agent_spaces = {a: (env.observation_space(a), env.action_space(a)) for a in env.possible_agents}
-        state_space = _state_space(env) if flag("use_state", use_state) else None
+        state_space = _state_space(env) if flag("use_state", use_state) and not isinstance(env, Listed) else None
         self.team_layout = team = Team(agent_spaces, state_space, takes_turns, rule(ByPart)("depends_on", depends_on))
         self.agents = team.agents
         self.observation_space = spaces.Box(-np.inf, np.inf, (team.row_width,), team.dtype)  # type: ignore[arg-type]
         self.action_space = team.action_space()
         self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
         self.render_mode = getattr(env, "render_mode", None)
+        self.max_episode_steps = _time_limit(env)
         self._acting: set[Agent] = set()
         """Those who are in the game, whether or not it is their turn."""
 
@@ -125,6 +137,12 @@ class MultiAgentEnv(gym.Env):
         return team.pack(observations, infos, self._movers(), state)
 
 
+def _time_limit(env: Any) -> Any:
+    """Under the name that PettingZoo, Level-Based Foraging or RWARE has for it."""
+    limits = (getattr(env.unwrapped, name, None) for name in ("max_cycles", "_max_episode_steps", "max_steps"))
+    return next(filter(None, limits), None)
+
+
 def _own_infos(infos: Mapping[Agent, Any]) -> dict[str, Any]:
     filled = {agent: info for agent, info in infos.items() if info}
     return {"infos": filled} if filled else {}  # DummyVecEnv deep-copies every info at every step.
@@ -133,8 +151,8 @@ def _own_infos(infos: Mapping[Agent, Any]) -> dict[str, Any]:
 def _check_game(env: Any) -> None:
     if not is_game(env):
         raise TypeError(
-            f"MultiAgentEnv takes a PettingZoo ParallelEnv or AECEnv, but got {env!r}. Give an algorithm a Gymnasium "
-            "env as it is."
+            f"MultiAgentEnv takes a PettingZoo ParallelEnv or AECEnv, or a Gymnasium env with Tuple spaces, but got "
+            f"{env!r}. Give an algorithm any other Gymnasium env, or VMAS's, as it is."
         )
     if not getattr(env, "possible_agents", None):
         raise ValueError(

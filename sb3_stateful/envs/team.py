@@ -18,7 +18,7 @@ from sb3_stateful.masking.parts import names_in, require_part
 Agent = Any
 """A name from the env's ``possible_agents``."""
 
-_SHARED_KEY = "common"  # PettingZoo lets an env put what belongs to no agent under this key.
+SHARED_KEY = "common"  # PettingZoo lets an env put what belongs to no agent under this key.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,7 +165,7 @@ class Team:
         if self.takes_turns and len(observations.keys() & self.spaces.keys()) > 1:
             raise ValueError("This game is turn-based. Give only the observation of the agent whose turn it is.")
         acting = []
-        for agent in (name for name in observations if name != _SHARED_KEY or name in self.spaces):
+        for agent in (name for name in observations if name != SHARED_KEY or name in self.spaces):
             actions = self.member(agent).actions
             mask = mask_of(agent, actions, observations[agent], infos.get(agent), may_be_empty=True)
             if mask is None or _allows_an_action(actions, mask):
@@ -193,12 +193,15 @@ class Team:
             raise ValueError(f"There is no agent {agent!r} in this game. Its possible_agents are {self.agents}.")
         return self.agents.index(agent)
 
-    def groups(self, share_parameters: bool | Sequence[Collection[Agent]]) -> list[list[int]]:
-        """The indices of the agents that have the same networks, in order."""
-        leaders = list(range(self.n_agents))
-        if share_parameters is True:
-            roles = [(str(agent).rstrip("0123456789"), self.spaces[agent]) for agent in self.agents]
-            leaders = [roles.index(role) for role in roles]
+    def groups(
+        self, share_parameters: bool | Sequence[Collection[Agent]], networks: Sequence[Any] | None = None
+    ) -> list[list[int]]:
+        """The indices of the agents that have the same networks, in order.
+
+        :param networks: A description of each agent's, if they may differ.
+        """
+        networks = networks or [None] * self.n_agents
+        leaders = self._leaders(networks) if share_parameters is True else list(range(self.n_agents))
         grouped = set()
         for group in () if isinstance(share_parameters, bool) else share_parameters:
             indices = sorted(map(self.index, group))
@@ -212,9 +215,31 @@ class Team:
                         f"Agent {agent!r} cannot share parameters with {first!r}: its spaces are "
                         f"{self.spaces[agent]}, not {self.spaces[first]}. Put it in another group."
                     )
+                if networks[index] != networks[indices[0]]:
+                    raise ValueError(
+                        f"Agent {agent!r} cannot share parameters with {first!r}, since it has another policy or other "
+                        "policy_kwargs. Put it in another group."
+                    )
                 grouped.add(index)
                 leaders[index] = indices[0]
         return [[agent for agent, its in enumerate(leaders) if its == leader] for leader in sorted(set(leaders))]
+
+    def _leaders(self, networks: Sequence[Any]) -> list[int]:
+        """For each agent, the first that is like it: in its name too, unless that would leave every agent alone."""
+        kinds: list[Any] = list(zip(self.spaces.values(), networks, strict=True))
+        for keys in (list(zip(map(role_of, self.agents), kinds, strict=True)), kinds):
+            leaders = [keys.index(key) for key in keys]
+            if len(set(leaders)) < max(self.n_agents, 2):
+                return leaders
+        raise ValueError(
+            f"share_parameters=True finds no two agents with the same spaces and policy among {self.spaces}. Leave it "
+            "out."
+        )
+
+
+def role_of(agent: Agent) -> str:
+    """Its name without a final number."""
+    return str(agent).rstrip("0123456789")
 
 
 def width(columns: slice) -> int:

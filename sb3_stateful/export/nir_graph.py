@@ -87,6 +87,8 @@ def _from_features_to_values(core: Core, cores: dict[str, Core]) -> list[Stage]:
 
 def _input_stages(actor: Actor, shape: tuple[int, ...]) -> list[Stage]:
     """:param shape: The shape in which the first layer takes its input."""
+    if actor.agent_id:
+        raise refusal("agent_ids", "the graph takes only the observation; train with agent_ids=False.")
     if (limit := min((scaling.limit for _, scaling in actor.scalings), default=np.inf)) < np.inf:
         warnings.warn(
             "NIR cannot clip, so the file differs from predict for an observation that VecNormalize clips, at "

@@ -20,7 +20,7 @@ from sb3_stateful.envs.actions import ActionMap
 from sb3_stateful.envs.games import SOLO_AGENT
 from sb3_stateful.envs.normalization import Scaling, Statistics, trained_statistics
 from sb3_stateful.envs.rows import columns_of
-from sb3_stateful.networks.row_features import unflattened
+from sb3_stateful.networks.row_features import unflattened, with_id
 
 Model = BaseAlgorithm | BasePolicy
 Normalization = VecNormalize | Literal[False] | None
@@ -31,11 +31,13 @@ class Actor(NamedTuple):
 
     :param scalings: They apply in turn, each to its key of the observation, which is ``None`` outside a Dict.
     :param columns: In a game, the agent's among the team's features. Its policy reads those as a flat row.
+    :param agent_id: What follows them in that row.
     """
 
     policy: Any
     scalings: Sequence[tuple[Any, Scaling]] = ()
     columns: slice | None = None
+    agent_id: Sequence[float] = ()
 
     @property
     def core(self) -> Core:
@@ -48,7 +50,8 @@ class Actor(NamedTuple):
             if (x := parts.get(key)) is not None:
                 x = x.double() if x.element_size() == 8 else x.float()
                 parts[key] = Scaling(x.new_tensor(mean), x.new_tensor(std), limit)(x).float()
-        return parts.get(None, parts)
+        obs = parts.get(None, parts)
+        return with_id(obs, self.agent_id)
 
     def act(self, scaled: Any, state: State, starts: Tensor, masks: Tensor | None = None) -> tuple[Tensor, State]:
         """One deterministic step, to the env's actions and the next state. ``starts`` is bool ``[1, B]``."""
@@ -133,7 +136,9 @@ def actor_of(model: Model, agent: Any = None, vec_normalize: Normalization = Fal
         (running,) = policy.normalizer.parts
         scalings.append((None, Scaling(running.center.numpy(), 1 / running.scale.numpy(), np.inf)))
     columns = team.member(agent).features
-    return Actor(policy.of(agent), [(key, scaling.of(columns)) for key, scaling in scalings], columns)
+    return Actor(
+        policy.of(agent), [(key, scaling.of(columns)) for key, scaling in scalings], columns, policy.id_of(agent)
+    )
 
 
 def _statistics_for(model: Model, vec_normalize: Normalization) -> Statistics | None:

@@ -80,7 +80,7 @@ def _build_inputs(policy: Any, for_actor: Extraction, for_critic: Extraction) ->
         normalizer = policy.spec.normalizer(tracked, sets)
     else:
         policy.extractions = (policy.spec.extraction(row_space(space), is_state=True),) * 2
-        extractor = RowExtractor([(space, for_actor)])
+        extractor = RowExtractor([(space, for_actor)], seat.id_width)
         normalizer = _row_normalizer(policy.spec, space, seat)
     policy.features_extractor = policy.pi_features_extractor = extractor
     policy.features_dim = int(extractor.features_dim)
@@ -102,6 +102,7 @@ def _row_normalizer(spec: Any, space: spaces.Space, seat: Any) -> ObservationNor
             first = sum(map(len, tracked))
             columns[key] = slice(first, first + spaces.flatdim(part))
             tracked.append(columns_of(spec.normalizes, part, key) & (key not in sets))
+        tracked.append(np.zeros(0 if index else seat.id_width, bool))
         for key, flags in sets.items():
             if spec.normalizes(key, observed[key]):
                 places.append(SetInRow(columns[key], columns.get(flags), observed[key].shape))
@@ -120,6 +121,9 @@ def _critic_extractor(policy: Any, extraction: Extraction) -> Any:
     if seat is None:
         return extraction.build()
     own = [(policy.observation_space, extraction)] if policy.role.critic == "v" else []
+    if own and seat.id_width:
+        ids = spaces.MultiBinary(seat.id_width)
+        own.append((ids, Extraction.of(ids, None, {}, True)))
     view = [(space, policy.spec.extraction(space, is_state=seat.is_state)) for space in seat.view]
     return RowExtractor(own + view, seat.n_more)
 

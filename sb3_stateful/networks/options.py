@@ -48,6 +48,7 @@ class PolicyOptions(Options):
     depends_on: ByPart = {}
     entities: Annotated[dict[str, Maybe[str]], BeforeValidator(_without_flags)] = {}
     points_at: Annotated[ByPart, BeforeValidator(lambda given: {"": given} if isinstance(given, str) else given)] = {}
+    agent_ids: Flag = False
     # The Gaussian
     use_sde: Flag = False
     log_std_init: Number = 0.0
@@ -93,6 +94,9 @@ class Seat(NamedTuple):
     """Whether that is the game's state, which a user's features extractor is not for."""
     n_more: int = 0
     """The number of columns after those, which tell a V critic whose move it values."""
+    id_width: int = 0
+    """The number of columns right after an agent's own observation, which tell a shared actor who it is."""
+    has_spiking_peer: bool = False
 
 
 class Role(NamedTuple):

@@ -9,11 +9,14 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 
+from sb3_stateful.networks.boards import BoardExtractor
 from sb3_stateful.networks.features import Extraction, Observation, preprocess
 
 
 class RowExtractor(BaseFeaturesExtractor):
     """For flattened observations side by side. Each gets its shape back, and then its own extractor.
+
+    Views of a board share theirs.
 
     :param parts: The space of each, and how to read it, which may leave keys out.
     :param n_more: The number of columns after those, which are passed on. Any further ones are not read.
@@ -22,7 +25,11 @@ class RowExtractor(BaseFeaturesExtractor):
     def __init__(self, parts: Sequence[tuple[spaces.Space, Extraction]], n_more: int = 0) -> None:
         sizes = [spaces.flatdim(space) for space, _ in parts]
         are_plain = [how.only_flattens and how.normalize_images and how.space == space for space, how in parts]
-        nets = [nn.Identity() if plain else _Shaped(*part) for part, plain in zip(parts, are_plain, strict=True)]
+        nets: list[nn.Module] = []
+        for part, is_plain in zip(parts, are_plain, strict=True):
+            first = list(parts).index(part)
+            is_shared = first < len(nets) and issubclass(part[1].extractor_class, BoardExtractor)
+            nets.append(nn.Identity() if is_plain else nets[first] if is_shared else _Shaped(*part))
         widths = (getattr(net, "features_dim", size) for net, size in zip(nets, sizes, strict=True))
         super().__init__(parts[0][0], sum(widths) + n_more)
         self._sizes = [*sizes, n_more]
@@ -45,6 +52,10 @@ class _Shaped(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         return self._extraction.features(self.net, unflattened(rows, self._space, self._extraction.normalize_images))
+
+
+def with_id(rows: Any, agent_id: Sequence[float]) -> Any:
+    return torch.cat([rows, rows.new_tensor(agent_id).expand(rows.shape[0], -1)], 1) if agent_id else rows
 
 
 def unflattened(rows: Tensor, space: spaces.Space, normalize_images: bool) -> Any:

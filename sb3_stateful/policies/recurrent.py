@@ -76,6 +76,8 @@ class RecurrentPolicy(Picklable):
     :param entities: For each key whose ``[N, F]`` is a set of rows, the key that flags those that exist, or ``None``.
     :param points_at: For a ``Discrete(N)`` part of the action, the set that it picks a row of. For a bare Discrete,
         give just that key.
+    :param agent_ids: In a game, whether an actor that several agents share is told which it plays. It is by default,
+        unless it spikes.
     :param n_critics: Off policy, the number of critics, of which targets take the lowest.
     :param options: Those of SB3's ``ActorCriticPolicy``. ``activation_fn`` may be a name, such as ``"relu"``.
     """
@@ -221,7 +223,7 @@ class RecurrentPolicy(Picklable):
         """Run the actor, and on policy the critic. Acting, every loss and ``predict`` obey an override of this.
 
         :param obs: ``[T * B, ...]``, time first. In a game, each row is the agent's flattened observation, followed by
-            what a centralised V critic reads.
+            its id if it has one, and by what a centralised V critic reads.
         :param starts: bool ``[T, B]``
         :param masks: bool ``[T * B, width]``, already validated.
         """
@@ -240,8 +242,9 @@ class RecurrentPolicy(Picklable):
 
     def actor_features(self, obs: Any) -> Tensor:
         """What ``actor_core`` is fed, ``[N, F]``."""
-        is_row = self.role.seat is not None
-        return self.actor_network.features(obs[:, : spaces.flatdim(self.observation_space)] if is_row else obs)
+        if (seat := self.role.seat) is not None:
+            obs = obs[:, : spaces.flatdim(self.observation_space) + seat.id_width]
+        return self.actor_network.features(obs)
 
     extract_features: Any = actor_features
 

@@ -1,7 +1,7 @@
 """The policy of a game: one of the user's class for each group of agents that share parameters."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
 from sb3_stateful._finite import check_finite
-from sb3_stateful._values import flag
+from sb3_stateful._values import flag, is_none
 from sb3_stateful.compat.upgrade import built_policy
 from sb3_stateful.compat.versions import stamp_format_version
 from sb3_stateful.cores import State
@@ -18,7 +18,8 @@ from sb3_stateful.cores.base import start_state
 from sb3_stateful.cores.states import TeamState, env_on_axis_0, state_from_arrays, state_to_arrays, where
 from sb3_stateful.envs.actions import ActionMap
 from sb3_stateful.envs.games import Game, Observed
-from sb3_stateful.envs.groups import Group
+from sb3_stateful.envs.groups import ID_WIDTH, Group
+from sb3_stateful.envs.rows import columns_of
 from sb3_stateful.envs.team import Agent, Team, given_mask
 from sb3_stateful.networks.critic_inputs import CriticInputs
 from sb3_stateful.networks.inference import act
@@ -26,6 +27,7 @@ from sb3_stateful.networks.modes import Modes
 from sb3_stateful.networks.options import PolicyOptions, Role, Seat
 from sb3_stateful.networks.picklable import Picklable
 from sb3_stateful.networks.predict import DroppedStateWatch, refuse_reset_pair, start_flags
+from sb3_stateful.networks.row_features import with_id
 from sb3_stateful.networks.sequences import SequenceOutput
 from sb3_stateful.plans.planner import Planner
 from sb3_stateful.policies import sequences
@@ -44,9 +46,28 @@ def _structure_for(agent: Agent, team: Team, options: dict[str, Any]) -> dict[st
     return {option: team.for_agent(option, by_part, agent) for option, by_part in named.items() if by_part}
 
 
+class _Recipe(NamedTuple):
+    policy_class: Any
+    options: dict[str, Any]
+    defaults: Mapping[str, Any]
+
+    @property
+    def has_ids(self) -> bool:
+        given = self.options.get("agent_ids")
+        return flag("agent_ids", self.defaults.get("agent_ids", False) if is_none(given) else given)
+
+
+def _recipes(team: Team, *parts: Any) -> list[_Recipe]:
+    """Each agent's, from those of a :class:`_Recipe`, or from dicts of them by agent."""
+    if not isinstance(parts[0], dict):
+        return [_Recipe(*parts)] * team.n_agents
+    return [_Recipe(*(part[str(agent)] for part in parts)) for agent in team.agents]
+
+
 class TeamPolicy(Picklable):
     """
     :param game: From :meth:`Game.as_data`.
+    :param policy_class: If it is a dict by each agent's name as a string, so are ``options`` and ``role.defaults``.
     :param options: The ``policy_kwargs`` of ``policy_class``.
     """
 
@@ -61,7 +82,7 @@ class TeamPolicy(Picklable):
         action_space: spaces.Space,
         lr_schedule: Schedule,
         game: dict[str, Any],
-        policy_class: type[RecurrentPolicy],
+        policy_class: Any,
         options: dict[str, Any],
         role: Role,
         share_parameters: bool | Sequence[Collection[Agent]],
@@ -72,25 +93,28 @@ class TeamPolicy(Picklable):
         self._arguments |= {"share_parameters": share_parameters, "centralized_critic": centralized_critic}
         self.game = Game.from_data(game)
         self.team = team = self.game.team
-        self.layout = [Group(team, agents) for agents in team.groups(share_parameters)]
+        recipes = _recipes(team, policy_class, options, role.defaults)
+        self.layout = [Group(team, each, recipes[each[0]].has_ids) for each in team.groups(share_parameters, recipes)]
         self.critic_inputs = None
         if role.critic == "q":
             self.critic_inputs = CriticInputs(team, [group.agents for group in self.layout])
             role = role._replace(n_context=self.critic_inputs.n_context, has_normalizer=False)
         has_view = role.critic == "q" or (centralized_critic and (team.n_agents > 1 or team.state_space is not None))
         view = team.seen_by_critics()[1] if has_view else []
+        has_spikes = any(recipe.policy_class._spiking for recipe in recipes)
         self.groups = nn.ModuleList()
         for group in self.layout:
             n_identities = len(group.agents) if role.critic == "v" and has_view and len(group.agents) > 1 else 0
-            seated = role._replace(seat=Seat(view, team.state_space is not None, n_identities))
+            seat = Seat(view, team.state_space is not None, n_identities, group.ids.shape[1], has_spikes)
             agent = team.agents[group.agents[0]]
-            own = options | _structure_for(agent, team, options)
-            self.groups.append(policy_class(*team.spaces[agent], lr_schedule, role=seated, **own))
-        spec = self.groups[0].spec
-        spec.check_keys([member.observation_space for member in team.members])
-        # Every Q critic reads all the features, so they are normalised once, here.
-        tracked = team.columns_of(spec.normalizes)
-        self.normalizer = spec.normalizer({None: tracked}) if role.critic == "q" and tracked.any() else None
+            cls, given, defaults = recipes[group.agents[0]]
+            own = given | _structure_for(agent, team, given)
+            policy = cls(*team.spaces[agent], lr_schedule, role=role._replace(seat=seat, defaults=defaults), **own)
+            policy.spec.check_keys([member.observation_space for member in team.members])
+            self.groups.append(policy)
+        self.normalizer = self._shared_normalizer() if role.critic == "q" else None
+        ids = [self.id_of(agent) or [0.0] * ID_WIDTH for agent in team.agents]
+        self.ids = nn.Buffer(torch.tensor(ids), persistent=False)
         self.actions = ActionMap.joined([self.of(agent).head.actions for agent in team.agents])
         self.has_memory = any(self.actor_state(1, torch.device("cpu")))
         self.fixed: frozenset[Agent] = frozenset()
@@ -101,6 +125,16 @@ class TeamPolicy(Picklable):
         self._is_unmasked = np.ones(team.mask_width, bool)
         self._dropped_state = DroppedStateWatch()
         stamp_format_version(self)
+
+    def _shared_normalizer(self) -> Any:
+        """Every Q critic reads all the features, so they are normalised once, each as its own agent's policy asks."""
+        team = self.team
+        specs = [policy.spec for policy in self.groups]
+        tracked = team.columns_of(lambda *part: any(spec.normalizes(*part) for spec in specs))
+        for agent, member in zip(team.agents, team.members, strict=True):
+            tracked[member.features] = columns_of(self.of(agent).spec.normalizes, member.observation_space)
+        spec = max(specs, key=lambda spec: bool(spec.options.normalize_observations))
+        return spec.normalizer({None: tracked}) if tracked.any() else None
 
     _from_contents: Any = classmethod(built_policy)
 
@@ -116,6 +150,11 @@ class TeamPolicy(Picklable):
         """The policy of that agent's group."""
         index = self.team.index(agent)
         return next(policy for policy, group in zip(self.groups, self.layout, strict=True) if index in group.agents)
+
+    def id_of(self, agent: Agent) -> list[float]:
+        """What its actor reads after its observation, which may be nothing."""
+        index = self.team.index(agent)
+        return next(group.ids[group.agents.index(index)].tolist() for group in self.layout if index in group.agents)
 
     def prepare(self) -> None:
         for policy in self.groups:
@@ -192,10 +231,10 @@ class TeamPolicy(Picklable):
 
         def as_input(obs: Any) -> Any:
             rows: Any = policy.as_input(obs)
-            if self.normalizer is None:
-                return rows
-            columns = self.team.member(agent).features
-            return self.normalizer(nn.functional.pad(rows, (columns.start, 0)))[:, columns]
+            if self.normalizer is not None:
+                columns = self.team.member(agent).features
+                rows = self.normalizer(nn.functional.pad(rows, (columns.start, 0)))[:, columns]
+            return with_id(rows, self.id_of(agent))
 
         return sequences.evaluate(policy, as_input, observations, actions, state, episode_starts, action_masks)
 

@@ -74,7 +74,7 @@ class TeamActing(Acting):
     def __init__(self, policy: Any, opponents: Opponents, snapshots: Snapshots | None) -> None:
         super().__init__(policy)
         self._opponents = opponents
-        self._snapshots = snapshots
+        self.snapshots = snapshots
         self._learns = np.array([agent not in policy.fixed for agent in policy.team.agents])
         role = policy.groups[0].role
         self._viewed = policy.team.seen_by_critics()[0] if role.critic == "v" and role.seat.view else slice(0)
@@ -87,10 +87,10 @@ class TeamActing(Acting):
         features = team.normalized(observed.observations)
         is_new = is_new_in(record)
         acting = observed.acting & self._learns
-        snapshots = self._snapshots
-        if snapshots is not None:
-            snapshots.deal(record.starts, team.team)
-            snapshots = snapshots if snapshots.weights else None
+        rivals = []
+        if self.snapshots is not None:
+            self.snapshots.deal(record.starts, team.team)
+            rivals = list(self.snapshots.in_play())
         actions = np.zeros((len(acting), team.team.n_axes), np.float32)
         states = list(record.state.groups)
         turns = {}
@@ -104,11 +104,13 @@ class TeamActing(Acting):
             decision = self._decide(policy, *inputs)
             chosen = decision.actions
             parts = decision.state.parts
-            learners = movers if snapshots is None else movers & ~group.columns(snapshots.plays)
-            if snapshots is not None and (is_rival := movers & ~learners).any():
-                rival = self._decide(snapshots.rival[index], *inputs)
-                chosen[is_rival] = rival.actions[is_rival]
-                parts = where(is_rival, rival.state.parts, parts)
+            learners = movers
+            for networks, plays in rivals:
+                if (is_rival := movers & group.columns(plays)).any():
+                    rival = self._decide(networks[index], *inputs)
+                    chosen[is_rival] = rival.actions[is_rival]
+                    parts = where(is_rival, rival.state.parts, parts)
+                    learners = learners & ~is_rival
             group.write(actions, chosen)
             turns[index] = GroupTurn(learners, own, starts, own_masks, decision)
             states[index] = decision.state.holding(where(movers, parts, states[index].parts))

@@ -1,6 +1,7 @@
 """Firing rates for a loss and for the logger, with a warning for a layer that carries no signal."""
 
 import warnings
+from typing import Any
 
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
@@ -15,10 +16,12 @@ _SILENT = 0.001
 _SATURATED = 0.99
 
 
-def firing_term(weight: Tensor, spikes: dict[str, Tensor], row_weights: Tensor) -> Tensor:
+def firing_term(policy: Any, weight: Tensor, spikes: dict[str, Tensor], row_weights: Tensor) -> Tensor:
     """An actor's firing rate, as a term of its loss."""
     if not spikes:
-        raise ValueError(NOT_SPIKING)
+        if policy.role.seat is None or not policy.role.seat.has_spiking_peer:
+            raise ValueError(NOT_SPIKING)
+        return row_weights.new_zeros(())
     return weight.to(row_weights, non_blocking=True) * firing_rate(spikes.values(), row_weights)
 
 

@@ -13,17 +13,24 @@ from sb3_stateful.envs.normalization import trained_statistics
 from sb3_stateful.envs.team import Agent, Team, mask_of
 
 Memories = dict[Agent, Any]
-"""The state of each model that has moved in one game."""
+"""In one game: the state of each model that has moved, and under ``(_DRAWN, agent)``, a place in a list of players."""
+_DRAWN = "drawn for"
 
 
 class Opponents:
-    """:param players: For some agents: ``"random"``, a model, or a function ``(observation, info) -> action``."""
+    """
+    :param players: For some agents: ``"random"``, a model, or a function ``(observation, info) -> action``. Of a list
+        of those, one is drawn for each game.
+    """
 
     def __init__(self, team: Team, players: Any) -> None:
         if not isinstance(players, Mapping):
             raise ValueError(f"fixed_agents must be a dict of players by agent, but got {players!r}.")
         for agent, player in players.items():
-            _check_player(team, agent, player)
+            if isinstance(player, list | tuple) and not player:
+                raise ValueError(f"The list of players for {agent!r} is empty. Put at least one in it.")
+            for each in player if isinstance(player, list | tuple) else [player]:
+                _check_player(team, agent, each)
         self._team = team
         self.players = dict(players)
         self.memories: dict[int, Memories] = {}
@@ -48,6 +55,10 @@ class Opponents:
         memories = dict(memories)
         for agent in (agent for agent in movers if agent in self.players):
             player = self.players[agent]
+            if isinstance(player, list | tuple):
+                if memories.get((_DRAWN, agent), np.inf) >= len(player):
+                    memories[_DRAWN, agent] = int(np.random.randint(len(player)))
+                player = player[memories[_DRAWN, agent]]
             actions = self._team.member(agent).actions
             observation = observations[agent]
             info = infos.get(agent) or {}

@@ -52,7 +52,7 @@ class Outcomes:
 
     def __init__(self, game: Game, env: VecEnv | None, returns: AgentReturns, keeps_raw: bool) -> None:
         self._game = game
-        self._returns = returns
+        self.returns = returns
         self._normalize = None if env is None else unwrap_vec_normalize(env)
         can_undo = keeps_raw and env is not None and last_to_change(env) is not None
         self._has_raw_rewards = can_undo
@@ -65,7 +65,7 @@ class Outcomes:
         normalize = self._normalize
         if normalize is None or not normalize.norm_reward or (is_for_replay and not self._has_raw_rewards):
             return None
-        moments = normalize.ret_rms if self._game.is_solo else self._returns.moments
+        moments = normalize.ret_rms if self._game.is_solo else self.returns.moments
         return np.sqrt(moments.var + normalize.epsilon), normalize.clip_reward
 
     def rewards(self, step: Step) -> np.ndarray:
@@ -76,7 +76,7 @@ class Outcomes:
         unwrapped = np.array([info.get("mean_reward", 0) for info in step.infos], np.float32)
         is_changed = _differ(step.raw_rewards, unwrapped) & _differ(step.raw_rewards, shares.mean(1))
         rewards = _shared_out(step.raw_rewards, is_changed | self._has_reward_wrapper, shares, shares)
-        self._returns.add(step.before.starts, rewards, step.dones & step.played, self._normalize)
+        self.returns.add(step.before.starts, rewards, step.dones & step.played, self._normalize)
         if self._normalize is None or self._has_raw_rewards:
             return rewards
         is_changed = _differ(step.rewards, self._normalize.normalize_reward(step.raw_rewards))

@@ -73,6 +73,14 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
+    def most(self, count: int) -> int:
+        """The largest ``count`` of any rank."""
+        if self.size == 1:
+            return count
+        counts = torch.tensor(count, device=self.device)
+        dist.all_reduce(counts, dist.ReduceOp.MAX)
+        return int(counts)
+
     def agree(self, go_on: bool, num_timesteps: int) -> tuple[bool, int]:
         """Whether every rank wants to go on, and the furthest that any has got."""
         if self.size == 1:

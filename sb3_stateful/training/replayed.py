@@ -25,6 +25,8 @@ class Learner(NamedTuple):
     names: list[Agent]
     members: list[Member]
     is_solo: bool
+    team: Any
+    """The model's policy."""
 
     def own(self, by_agent: Any) -> Tensor:
         """From ``[n_agents or 1, T, B, ...]``, or a sequence of such tensors."""
@@ -45,6 +47,9 @@ class Learner(NamedTuple):
     def replay(self, policy: Any, steps: Steps) -> PolicyOutput:
         """What ``policy``, which is this group's or its target, makes of the steps after the burn-in."""
         observations = self.columns(steps.observations, "features")
+        if not self.is_solo and policy.role.seat.id_width:
+            ids = self.team.ids[:, None, None].expand(-1, *steps.observations.shape[:2], -1)
+            observations = torch.cat([observations, self.own(ids)], 2)
         starts = self.own(steps.starts)
         state = policy.initial_state(starts.shape[1])
         if burn_in := steps.burn_in:
@@ -71,7 +76,7 @@ class Learners:
         for index, agents in enumerate([[0]] if game.is_solo else [group.agents for group in policy.layout]):
             if agents := [agent for agent in agents if team.agents[agent] not in self.key]:
                 names, members = ([each[agent] for agent in agents] for each in (team.agents, team.members))
-                self.groups.append(Learner(index, policy.groups[index], agents, names, members, game.is_solo))
+                self.groups.append(Learner(index, policy.groups[index], agents, names, members, game.is_solo, policy))
 
     def normalized(self, batch: Batch) -> Batch:
         """Move the normaliser's statistics by the drawn transitions. A team's is applied here too."""
@@ -91,7 +96,7 @@ class Learners:
     def views(self, steps: Steps) -> list[CriticView]:
         """What each group's critics read."""
         first = self.groups[0].policy
-        remembers = first.critics[0].core is not None
+        remembers = any(group.policy.critics[0].core is not None for group in self.groups)
         previous = shifted(steps.encoded) if remembers else None
         if self.game.is_solo:
             context = steps.present[0] if first.role.n_context else None

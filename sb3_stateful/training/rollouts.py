@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from torch.utils._pytree import tree_leaves
 
 from sb3_stateful._memory import require_memory
@@ -13,7 +14,6 @@ from sb3_stateful.cores.states import PolicyState, TeamState
 from sb3_stateful.data.moves import MoveBuffer, Moves, Views
 from sb3_stateful.data.rollout import ChunkBuffer
 from sb3_stateful.envs.games import Observed
-from sb3_stateful.envs.rows import row_space
 from sb3_stateful.networks.inference import look_ahead
 from sb3_stateful.training.acting import TeamActing, Turn, is_new_in
 from sb3_stateful.training.collector import Collector, Record, Step
@@ -73,7 +73,8 @@ class TeamRollout:
         self._views = Views(acting.view(blank).shape[1], team.team.dtype)
         self.buffers: list[MoveBuffer] = []
         for index, (policy, state) in enumerate(zip(team.groups, team.initial_state(n_envs).groups, strict=True)):
-            spaces = row_space(policy.observation_space, team.team.dtype), policy.action_space
+            own_width = team.layout[index].observations(blank.observations).shape[1]
+            spaces = Box(-np.inf, np.inf, (own_width,), team.team.dtype), policy.action_space
             identities = torch.from_numpy(acting.identities(index, n_envs))
             self.buffers.append(MoveBuffer(*spaces, state, self._views, identities, device=team.device))
         self._require_memory(n_steps)
@@ -127,6 +128,8 @@ class TeamRollout:
             moves = Moves(own, views, decision.actions, starts, decision.values, decision.log_probs, masks, state)
             self.buffers[index].add_moves(learners, moves)
         rewards = self._outcomes.rewards(step)
+        if self._acting.snapshots is not None and step.dones.any():
+            self._acting.snapshots.count(step.dones & step.played, self._outcomes.returns.episode)
         truncated = game.by_agent(step.infos, "truncations")
         terminated = game.by_agent(step.infos, "terminations")
         if step.dones.any():

@@ -149,8 +149,8 @@ def test_a_snapshot_plays_one_side_in_its_share_of_episodes_and_is_saved():
 
 def test_snapshots_are_taken_at_the_interval_up_to_their_number_and_need_two_sides():
     options = {"snapshot_share": 0.5, "snapshot_interval": 24}
-    assert len(team(Script, **options).learn(120)._snapshots.weights) == 5
-    assert len(team(Script, n_snapshots=3, **options).learn(120)._snapshots.weights) == 3
+    assert len(team(Script, **options).learn(120).snapshots) == 5
+    assert len(team(Script, n_snapshots=3, **options).learn(120).snapshots) == 3
     with pytest.raises(ValueError, match="needs a game with two sides"):
         team(Mixed, **options)
 

@@ -14,7 +14,10 @@ import torch.distributed as dist
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_stateful import MAPPO
 from tests.envs import Recall
+from tests.maddpg.games import vectorised
+from tests.mappo.games import Script
 from tests.ppo.test_algorithm import AtStep
 from tests.training import logged, small_model, weights
 
@@ -62,6 +65,12 @@ def main(folder, rank):
     with model._generators.in_use():
         draws = np.random.random(), torch.rand(()).item()
     results["resumed"] = model.num_timesteps, rates, weights(model), model.rollout_buffer.observations, draws
+
+    options = {"normalize_observations": True, "normalize_values": True}
+    game = VecNormalize(vectorised(lambda: Script("abbab" if rank else "a" * 30 + "b"), 1))
+    model = MAPPO("RecurrentPolicy", game, n_steps=12, batch_size=4, bptt_steps=2, policy_kwargs=options, seed=0)
+    before = weights(model)
+    results["game"] = before, weights(model.learn(72)), model._returns.moments.var, model.num_timesteps
 
     model = small_model().learn(1)
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))

@@ -103,3 +103,9 @@ def test_only_rank_0_logs_and_saves(run):
 def test_when_a_rank_dies_the_other_ends_with_an_error(run):
     code, error = run["survivor"]
     assert code != 0 and "Error" in error
+
+
+def test_a_game_stays_in_step_although_each_rank_has_its_own_number_of_moves(run):
+    (before, first, variances, steps), (_, second, their_variances, _) = (each["game"] for each in run["ranks"])
+    assert torch.equal(first, second) and first.isfinite().all() and not torch.equal(first, before)
+    assert variances.tolist() == their_variances.tolist() and steps == 72

@@ -33,17 +33,16 @@ def _for_box(task: Task) -> Settings:
     return learning | {"gamma": min(task.gamma(least=0.98), 0.99), "policy_kwargs": {"net_arch": [128, 128]}}
 
 
-def _settings(task: Task, own: Settings, steps_per_update: int) -> Settings:
+def update_frequency(task: Task, steps_per_update: int) -> Settings:
     """However many envs there are, and whatever ``train_freq`` is, there are as many updates for each step."""
     train_freq = task.overrides.get("train_freq", max(steps_per_update // task.n_envs, 1))
     count, unit = rule(Frequency)("train_freq", train_freq)
-    settings: Settings = {
-        "learning_starts": 1000,
-        "train_freq": train_freq,
-        "gradient_steps": max(round(count * task.n_envs / steps_per_update), 1) if unit == "step" else -1,
-        "policy_kwargs": task.inputs(),
-    }
-    settings = merged(settings, own)
+    gradient_steps = max(round(count * task.n_envs / steps_per_update), 1) if unit == "step" else -1
+    return {"learning_starts": 1000, "train_freq": train_freq, "gradient_steps": gradient_steps}
+
+
+def _settings(task: Task, own: Settings, steps_per_update: int) -> Settings:
+    settings = merged(update_frequency(task, steps_per_update) | {"policy_kwargs": task.inputs()}, own)
     if task.spikes:
         settings = merged(settings, spiking_settings(task))
     if task.has_pictures:

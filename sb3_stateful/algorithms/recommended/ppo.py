@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from sb3_stateful._options import Kwargs, choose, merged
-from sb3_stateful._values import Count, flag, positive_int, rule
+from sb3_stateful._values import Count, flag, is_none, positive_int, rule
 from sb3_stateful.algorithms.recommended.spiking import spiking_settings
 from sb3_stateful.algorithms.recommended.task import Settings, Task, falling
 from sb3_stateful.cores import AttentionCore, Core, MatrixCore
@@ -24,32 +24,37 @@ _SPIKING_CRITIC = {"lstm_hidden_size": 32, "skip_connection": True, "net_arch": 
 
 def ppo_settings(task: Task) -> Settings:
     overrides = task.overrides
-    bptt_steps = rule(Count, optional=True)("bptt_steps", overrides.get("bptt_steps"))
-    n_steps = max(_ROLLOUT // task.n_envs, _LEAST_STEPS, bptt_steps or 0)
-    n_steps = positive_int("n_steps", overrides.get("n_steps", n_steps))
+    settings = rollout_settings(task, _ROLLOUT)
+    n_steps = settings["n_steps"]
     n_rows = n_steps * task.n_envs
     n_minibatches = 16 if task.is_continuous else 8
-    settings: Settings = {
-        "n_steps": n_steps,
-        "batch_size": max(n_rows // n_minibatches, min(n_rows, _LEAST_BATCH)),
-        "normalize_advantage": "running",
-        **(_for_box(task) if task.is_continuous else _for_choices(task)),
-    }
+    settings["batch_size"] = max(n_rows // n_minibatches, min(n_rows, _LEAST_BATCH))
+    settings |= _for_box(task) if task.is_continuous else _for_choices(task)
     if task.has_pictures:
         settings["learning_rate"] = falling(_RATE_FOR_PICTURES)
-    settings["policy_kwargs"] = task.inputs() | {"normalize_values": True} | _network(task)
-    if task.spikes:
-        settings = merged(settings, spiking_settings(task))
-    if log_std := _log_std(task):
-        settings["policy_kwargs"]["log_std_init"] = log_std
-    if task.has_sets:
-        settings["policy_kwargs"]["share_features_extractor"] = False
-    if task.has_core and bptt_steps is None:
+    settings |= network_settings(task)
+    if task.has_core and is_none(overrides.get("bptt_steps")):
         settings["bptt_steps"] = min(n_steps, 16 if task.is_continuous else 64 if _attends(task) else 128)
         settings["refresh_states"] = False
-    if flag("use_sde", overrides.get("use_sde", False)):
-        settings["sde_sample_freq"] = 4
     return merged(settings, overrides)
+
+
+def rollout_settings(task: Task, n_rows: int) -> Settings:
+    overrides = task.overrides
+    bptt_steps = rule(Count, optional=True)("bptt_steps", overrides.get("bptt_steps"))
+    n_steps = max(n_rows // task.n_envs, _LEAST_STEPS, bptt_steps or 0)
+    settings = {"n_steps": positive_int("n_steps", overrides.get("n_steps", n_steps)), "normalize_advantage": "running"}
+    return settings | ({"sde_sample_freq": 4} if flag("use_sde", overrides.get("use_sde", False)) else {})
+
+
+def network_settings(task: Task) -> Settings:
+    """One agent's ``policy_kwargs``, and for a spiking actor any pruning."""
+    options = task.inputs() | {"normalize_values": True} | _network(task)
+    if log_std := _log_std(task):
+        options["log_std_init"] = log_std
+    if task.has_sets:
+        options["share_features_extractor"] = False
+    return merged({"policy_kwargs": options}, spiking_settings(task) if task.spikes else {})
 
 
 def _for_box(task: Task) -> Settings:
@@ -70,12 +75,14 @@ def _log_std(task: Task) -> float:
 def _for_choices(task: Task) -> Settings:
     has_many = _has_many_actions(task)
     settings: Settings = {
-        "learning_rate": falling(3e-3 if has_many or task.spikes else 2e-3 if task.has_core else 1e-3),
+        "learning_rate": falling(3e-3 if has_many else 2e-3 if task.has_core else 1e-3),
         "n_epochs": 4 if task.has_core and not task.spikes else 8,
         "gamma": task.gamma(),
         "gae_lambda": 0.5 if has_many else 0.95,
         "ent_coef": falling(0.1 if has_many else 0.005),
     }
+    if task.spikes:
+        settings |= {"learning_rate": falling(5e-3), "gae_lambda": min(settings["gae_lambda"], 0.9)}
     if task.options.get("points_at"):
         settings |= {"learning_rate": falling(3e-3), "n_epochs": 6, "gae_lambda": 0.8, "ent_coef": falling(0.02)}
     # Attention is for looking things up, which pays at once, and finding where to look needs a clear signal.

@@ -6,7 +6,13 @@ from sb3_stateful.algorithms.recommended.task import Settings, Task
 from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.masking.parts import sizes_of
 
-_NEURONS = {"reset_mechanism": "zero", "reset_delay": False}
+_NEURONS = {
+    "reset_mechanism": "zero",
+    "reset_delay": False,
+    "beta": (0.0, 0.7),
+    "surrogate": "sigmoid",
+    "surrogate_width": 0.25,
+}
 _WIDTH_FOR_BOX = 56
 _WIDEST = 128
 _LEAST_INPUTS = 4
@@ -18,7 +24,7 @@ def spiking_settings(task: Task) -> Settings:
     given = task.options
     options: Settings = {} if given.keys() & {"encoder", "encoder_kwargs"} else {"encoder": "direct"}
     if "decoder" not in given:
-        options |= {"decoder": "membrane", "decoder_kwargs": {"beta": 0.35}}
+        options |= {"decoder": "membrane", "decoder_kwargs": {"beta": 0.2}}
     if given.get("core", "spiking") != "spiking":
         return {"policy_kwargs": options}
     if _has_own_widths(given):
@@ -36,8 +42,10 @@ def _has_own_widths(given: Settings) -> bool:
 def _widths(task: Task) -> list[int]:
     if task.is_continuous:
         return [_WIDTH_FOR_BOX] * 2
-    n_inputs = spaces.flatdim(task.observation_space)
-    return [min(max(8 * sum(sizes_of(task.action_space)), 4 * n_inputs), _WIDEST)]
+    # A symbol that is to be remembered needs neurons of its own.
+    parts = parts_of(task.observation_space).values()
+    for_inputs = sum(spaces.flatdim(part) * (4 if isinstance(part, spaces.Box) else 10) for part in parts)
+    return [min(max(for_inputs, 8 * sum(sizes_of(task.action_space))), _WIDEST)]
 
 
 def _fan_in(task: Task) -> list[float | None]:
