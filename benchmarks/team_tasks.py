@@ -1,5 +1,6 @@
 """Level-Based Foraging, RWARE and VMAS, as they come. Settings name these functions."""
 
+import importlib
 import time
 from typing import Any
 
@@ -39,9 +40,7 @@ def against_the_heuristic(model: MAPPO, settings: Settings, episodes: int) -> di
 
 
 def _heuristics_return(env: Any, scenario: str) -> float:
-    import vmas
-
-    heuristic = vmas.scenarios.load(f"{scenario}.py").HeuristicPolicy(continuous_action=True)
+    heuristic = importlib.import_module(f"vmas.scenarios.{scenario}").HeuristicPolicy(continuous_action=True)
     observations = env.reset()
     returns = torch.zeros(env.num_envs)
     is_over = torch.zeros(env.num_envs, dtype=torch.bool)

@@ -12,7 +12,7 @@ METHODS = {
     "Core": ["initial_state", "step", "unroll"],
     "StatefulPPO": ["recommended", "learn", "predict", "save", "load", "set_parameters", "with_memory", "extra_loss"],
     "RecurrentPolicy": ["predict", "evaluate_sequence"],
-    "MAPPO": ["learn", "predict_agents"],
+    "MAPPO": ["learn", "predict_agents", "snapshots"],
     "MADDPG": [
         "learn",
         "predict",
@@ -45,7 +45,8 @@ def _markdown(docstring: str) -> str:
 
 def _entry(level: int, name: str, item: Any) -> Iterator[str]:
     yield f"{'#' * level} {name}"
-    yield f"`{name}{_signature(item)}`"
+    if callable(item):
+        yield f"`{name}{_signature(item)}`"
     yield _markdown(inspect.getdoc(item) or "")
 
 

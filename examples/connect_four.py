@@ -1,6 +1,6 @@
 """An agent learns Connect Four by playing itself and its earlier snapshots. With --play, you then play against it.
 
-Writes connect_four.png, its win rate, and connect_four.zip. With --steps 0 --play, that file plays.
+Writes connect_four.png, its rating over time, and connect_four.zip. With --steps 0 --play, that file plays.
 Needs: pip install "sb3-stateful[examples]"
 """
 
@@ -9,34 +9,20 @@ import argparse
 import matplotlib.pyplot as plt
 import numpy as np
 from pettingzoo.classic import connect_four_v3
-from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_stateful import MAPPO, MultiAgentEnv, evaluate_agents
-
-
-def win_rate(model: MAPPO, games: int) -> float:
-    """Against a random player, with half of the games in each seat."""
-    game, seats = connect_four_v3.raw_env(), (model.agents, model.agents[::-1])
-    returns = [evaluate_agents(model, game, games // 2, fixed_agents={other: "random"})[own] for own, other in seats]
-    return np.mean(np.greater(returns, 0))
+from sb3_stateful import MAPPO, rate_players
 
 
 def train(steps: int) -> None:
-    env = make_vec_env(lambda: MultiAgentEnv(connect_four_v3.raw_env()), n_envs=32, seed=0)
-    settings = {
-        "centralized_critic": False,
-        "policy_kwargs": {"net_arch": [128, 128]},
-    }  # A player sees the whole board.
-    model = MAPPO("MlpPolicy", env, share_parameters=True, snapshot_share=0.3, seed=0, **settings)
-    rates, games = {}, int(np.clip(steps // 2000, 4, 200))
-    while model.num_timesteps < steps:
-        model.learn(steps // 10 + 1, reset_num_timesteps=False)
-        rates[model.num_timesteps] = rate = win_rate(model, games)
-        print(f"After {model.num_timesteps:,} moves, it wins {rate:.0%} of its games against a random player.")
-    model.save("connect_four")
-    plt.plot(list(rates), list(rates.values()), "o-")
-    plt.gca().set(xlabel="moves", ylabel="share of wins against a random player", title="Connect Four, self-play")
+    model = MAPPO.recommended("MlpPolicy", connect_four_v3.raw_env, seed=0, snapshot_interval=steps // 5 + 1)
+    model.learn(steps, progress_bar=True).save("connect_four")
+
+    selves = {each.num_timesteps: each for each in (*model.snapshots, model)}
+    ratings = rate_players(connect_four_v3.raw_env(), selves | {"random": "random"}, max(steps // 20_000, 2))
+    plt.plot(list(selves), [ratings[moves] - ratings["random"] for moves in selves], "o-")
+    plt.gca().set(xlabel="moves", ylabel="Elo points above a random player", title="Connect Four, self-play")
     plt.savefig("connect_four.png")
+    print(f"It ends {ratings[model.num_timesteps] - ratings['random']:.0f} Elo points above a random player.")
 
 
 def show(board: np.ndarray) -> None:
@@ -63,7 +49,7 @@ def play() -> None:
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=400_000)
+parser.add_argument("--steps", type=int, default=1_000_000)
 parser.add_argument("--play", action="store_true")
 args = parser.parse_args()
 if args.steps:

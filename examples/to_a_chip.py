@@ -1,4 +1,4 @@
-"""Train a sparse recurrent spiking actor with 8-bit weights, write it as NIR, and play from that file alone."""
+"""Train a recurrent spiking actor with 8-bit weights, write it as NIR, and play from that file alone."""
 
 import argparse
 
@@ -58,9 +58,7 @@ def train_and_export(path: str, steps: int, seed: int) -> None:
     from sb3_stateful.export import export_nir
 
     torch.set_num_threads(1)  # a network this small gains nothing from more
-    neurons = {"hidden_size": 16, "reset_mechanism": "zero", "reset_delay": False, "weight_bits": 8}
-    actor = {"core_kwargs": neurons, "decoder_kwargs": {"beta": 0.5}}
-    settings = {"target_firing_rate": 0.3, "policy_kwargs": actor, "seed": seed, "device": "cpu"}
+    settings = {"policy_kwargs": {"core_kwargs": {"weight_bits": 8}}, "seed": seed, "device": "cpu"}
     model = StatefulPPO.recommended("SpikingPolicy", cartpole_without_velocities, **settings)
     export_nir(model.learn(steps, progress_bar=True), path, whole=True)
 

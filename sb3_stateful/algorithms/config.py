@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any, ClassVar
 
+import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 from stable_baselines3.common.utils import get_device
 
@@ -17,7 +18,7 @@ _ByLayer = Annotated[_FanIn, Tag("one")] | Annotated[list[Maybe[_FanIn]], Tag("l
 
 
 def _kind_of(value: Any) -> str:
-    return "list" if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else "one"
+    return "list" if np.iterable(value) and not isinstance(value, str) else "one"
 
 
 def _as_sets(groups: Any) -> Any:

@@ -29,7 +29,7 @@ def fitted_weights(old: TeamPolicy, new: TeamPolicy, by_agent: dict[Agent, Agent
     sources = [by_agent[agent] for agent in new.team.agents]
     for index, (group, policy) in enumerate(zip(new.layout, new.groups, strict=True)):
         theirs = old.of(sources[group.agents[0]])
-        if theirs.role.seat.id_width != policy.role.seat.id_width:
+        if len(old.id_of(sources[group.agents[0]])) != group.ids.shape[1]:
             raise _unfit(old.team, new.team, "only an actor that is shared in both gets agent_ids. Train without them")
         own = policy.state_dict()
         fitting = {name: x for name, x in theirs.state_dict().items() if name in own and own[name].shape == x.shape}

@@ -72,6 +72,6 @@ def round_for_good(network: nn.Module) -> None:
     layer: Any
     for layer in network.modules():
         # A pruned or parametrised weight is computed anew at each call, so it goes on being rounded there.
-        if isinstance(layer, tuple(QUANTIZED.values())) and "weight" in layer._parameters:
+        if type(layer) in QUANTIZED.values() and "weight" in layer._parameters:
             layer.weight.copy_(applied_weight(layer))
             layer.weight_bits = None

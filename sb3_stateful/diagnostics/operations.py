@@ -54,7 +54,9 @@ class OperationCounter(TorchDispatchMode):
         self._weights = {_address(weight): (name, weight.numel()) for name, weight in reversed(named)}
         self._counts: Counter[str] = Counter()
         self._multiplying: set[str] = set()
-        self._noise = {_address(weight): weight for name, weight in named if name.startswith(_SPREAD)}
+        self._noise: dict[int, Tensor] = {
+            _address(weight): weight for name, weight in named if name.startswith(_SPREAD)
+        }
         """What depends on the spread. Each is kept alive, so that no other tensor gets its address."""
         self.n_reads = 0
         self.parameters: dict[str, int] = {}

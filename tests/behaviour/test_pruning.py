@@ -60,3 +60,11 @@ def test_an_mlps_actor_is_pruned_and_its_critic_is_not_and_a_layer_of_zeros_may_
 def test_a_bad_fan_in_is_named(fan_in, message):
     with pytest.raises(ValueError, match=message):
         spiking(target_fan_in=fan_in)
+
+
+@pytest.mark.parametrize(("recurrent", "expected"), [(True, [4, 8, 24, 8, 56]), (False, [4, 24, 56])])
+def test_the_recommended_actor_for_box_actions_ends_sparse(recurrent, expected):
+    options = {"core_kwargs": {"recurrent": recurrent}}
+    env = noise_for(StatefulPPO, WIDE, prefers_box=True)
+    model = StatefulPPO.recommended("SpikingPolicy", env, 2, n_steps=8, n_epochs=1, policy_kwargs=options)
+    assert fan_ins(model.learn(32)) == expected

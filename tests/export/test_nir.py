@@ -1,4 +1,5 @@
 import nir
+import numpy as np
 import pytest
 import snntorch as snn
 import torch
@@ -11,6 +12,7 @@ from sb3_stateful import PopSANTD3Policy, StatefulPPO
 from sb3_stateful.cores import SnnTorchCore, SpikingCore
 from sb3_stateful.export import export_nir
 from tests.envs import Noise
+from tests.test_docs import ROOT, blocks
 
 EXPORTABLE = {"hidden_size": [16, 12], "recurrent": False, "reset_mechanism": "zero"}
 
@@ -98,3 +100,12 @@ def test_a_subclass_with_equations_of_its_own_is_refused(tmp_path):
 
     with pytest.raises(RuntimeError, match="Amplified"):
         export_nir(spiking(core=Amplified), tmp_path / "actor")
+
+
+def test_the_manuals_recipe_for_the_layers_alone_gives_the_policys_logits(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = blocks(ROOT / "docs/export.md", "python")[-1].replace("20_000", "128")
+    names = {"obs": np.float32([0.05, -0.4, 0.1, 0.6]), "StatefulPPO": StatefulPPO, "export_nir": export_nir}
+    exec(recipe, names := names | {"nir": nir, "torch": torch, "import_from_nir": import_from_nir})
+    expected = names["policy"].evaluate_sequence(names["obs"][None, None]).features[0]
+    assert names["policy"].normalizer is not None and torch.allclose(names["logits"], expected)

@@ -19,7 +19,6 @@ _LEAST_BATCH = 32
 _FEW_ACTIONS = 8
 _FEW_AXES = 3
 _RATE_FOR_PICTURES = 2.5e-4  # RL Zoo's for Atari
-_SPIKING_CRITIC = {"lstm_hidden_size": 32, "skip_connection": True, "net_arch": {"vf": [128, 128]}}
 
 
 def ppo_settings(task: Task) -> Settings:
@@ -59,8 +58,8 @@ def network_settings(task: Task) -> Settings:
 
 def _for_box(task: Task) -> Settings:
     return {
-        "learning_rate": falling(1.5e-3 if task.spikes else 5e-4),
-        "n_epochs": 6 if task.has_core else 10,
+        "learning_rate": falling(2e-3 if task.spikes else 5e-4),
+        "n_epochs": 6 if task.has_core and not task.spikes else 10,
         "gamma": task.gamma(least=0.97),
         "gae_lambda": 0.95,
     }
@@ -105,7 +104,7 @@ def _attends(task: Task) -> bool:
 
 def _network(task: Task) -> Settings:
     if task.spikes:
-        return _SPIKING_CRITIC
+        return {"lstm_kwargs": _spiking_critics_core(task), "skip_connection": True, "net_arch": {"vf": [128, 128]}}
     width = 128 if _has_many_actions(task) else 64
     layers: Settings = {"net_arch": {"pi": [width, width], "vf": [128, 128]}, "activation_fn": "tanh"}
     if not task.has_core:
@@ -113,6 +112,10 @@ def _network(task: Task) -> Settings:
     if not task.is_continuous:
         layers = {"net_arch": [width], "activation_fn": "relu"}
     return _core(task) | layers | {"skip_connection": True}
+
+
+def _spiking_critics_core(task: Task) -> Settings:
+    return {} if "lstm_hidden_size" in task.options else {"hidden_size": 32}
 
 
 def _core(task: Task) -> Settings:

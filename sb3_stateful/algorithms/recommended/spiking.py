@@ -2,7 +2,10 @@
 
 from gymnasium import spaces
 
+from sb3_stateful._options import Kwargs
+from sb3_stateful._values import flag, rule
 from sb3_stateful.algorithms.recommended.task import Settings, Task
+from sb3_stateful.cores import SpikingCore
 from sb3_stateful.envs.spaces import parts_of
 from sb3_stateful.masking.parts import sizes_of
 
@@ -16,16 +19,18 @@ _NEURONS = {
 _WIDTH_FOR_BOX = 56
 _WIDEST = 128
 _LEAST_INPUTS = 4
-_AFTER_THE_INPUT = [16, 24, 16]  # The first layer's recurrent synapses, and the second's two matrices
+_HIDDEN_FAN_IN = 24
+_RECURRENT_FAN_IN = 8
+_OF_OTHER_INPUTS = {"features_extractor_class", "encoder_kwargs"}
 
 
 def spiking_settings(task: Task) -> Settings:
-    """Whatever the user has chosen of the actor stays, and then so do its weights."""
+    """An actor whose core or widths the user has chosen is not pruned."""
     given = task.options
     options: Settings = {} if given.keys() & {"encoder", "encoder_kwargs"} else {"encoder": "direct"}
     if "decoder" not in given:
         options |= {"decoder": "membrane", "decoder_kwargs": {"beta": 0.2}}
-    if given.get("core", "spiking") != "spiking":
+    if given.get("core", "spiking") not in ("spiking", SpikingCore):
         return {"policy_kwargs": options}
     if _has_own_widths(given):
         return {"policy_kwargs": options | {"core_kwargs": _NEURONS}}
@@ -35,7 +40,7 @@ def spiking_settings(task: Task) -> Settings:
 
 def _has_own_widths(given: Settings) -> bool:
     net_arch = given.get("net_arch", {})
-    has_layers = bool((given.get("core_kwargs") or {}).keys() & {"hidden_size", "n_layers"})
+    has_layers = bool(_core_kwargs(given).keys() & {"hidden_size", "n_layers"})
     return has_layers or not isinstance(net_arch, dict) or "pi" in net_arch
 
 
@@ -49,7 +54,15 @@ def _widths(task: Task) -> list[int]:
 
 
 def _fan_in(task: Task) -> list[float | None]:
-    """A number that comes in costs as much as 15 synapses from a neuron. One-hot inputs and events are cheap."""
+    """A number that comes in costs as much as a dozen synapses from a neuron. One-hot inputs and spikes are cheap."""
+    given = task.options
     parts = parts_of(task.observation_space).values()
     are_numbers = all(isinstance(part, spaces.Box) and len(part.shape) < 2 for part in parts)
-    return [max(spaces.flatdim(task.observation_space) // 4, _LEAST_INPUTS) if are_numbers else None, *_AFTER_THE_INPUT]
+    come_as_they_are = given.get("encoder", "direct") == "direct" and not given.keys() & _OF_OTHER_INPUTS
+    of_inputs = max(spaces.flatdim(task.observation_space) // 3, _LEAST_INPUTS)
+    recurrent = [_RECURRENT_FAN_IN] * flag("recurrent", _core_kwargs(given).get("recurrent", True))
+    return [of_inputs if are_numbers and come_as_they_are else None, *recurrent, _HIDDEN_FAN_IN, *recurrent]
+
+
+def _core_kwargs(given: Settings) -> Settings:
+    return rule(Kwargs)("core_kwargs", given.get("core_kwargs"))
