@@ -2,7 +2,6 @@
 
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_stateful import MADDPG, MAPPO, MATD3, StatefulDQN, StatefulPPO, StatefulSAC, StatefulTD3
@@ -85,7 +84,7 @@ def tiny(algorithm, env=None, core="gru", policy_kwargs=None, **settings):
     """
     env = noise_for(algorithm) if env is None else env
     env = make_vec_env(env, 2) if callable(env) else env
-    actions = env.single_action_space if isinstance(env, VectorEnv) else env.action_space
+    actions = getattr(getattr(env, "unwrapped", env), "single_action_space", env.action_space)
     if algorithm in _ONLY_ACTIONS and not takes(algorithm, actions):
         pytest.skip(f"{algorithm.__name__} is not for {actions}")
     policy, options = CORES[core]

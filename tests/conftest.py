@@ -4,6 +4,13 @@ import random
 import numpy as np
 import pytest
 import torch
+from stable_baselines3.common import base_class
+
+from tests.stand_in import stand_in
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stand-in", action="store_true", help="build every model on the stand-in device")
 
 
 def pytest_configure():
@@ -45,3 +52,21 @@ def _seeded():
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """One that is not the CPU."""
+    return stand_in() if request.param == "stand-in" else torch.device("cuda", 0)
+
+
+@pytest.fixture
+def on_the_stand_in(monkeypatch):
+    """Whatever device a model is given."""
+    monkeypatch.setattr(base_class, "get_device", lambda _: stand_in())
+
+
+@pytest.fixture(autouse=True)
+def _where_the_option_says(request):
+    if request.config.getoption("--stand-in"):
+        request.getfixturevalue("on_the_stand_in")

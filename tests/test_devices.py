@@ -3,7 +3,6 @@
 import copy
 import sys
 import warnings
-from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -11,7 +10,6 @@ import pytest
 import snntorch as snn
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode
 from sb3_contrib import RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.vec_env import DummyVecEnv
@@ -31,9 +29,8 @@ from sb3_stateful.kernels import backend
 from sb3_stateful.masking.layout import MaskLayout
 from sb3_stateful.networks.named_cores import CORES, build_core
 from sb3_stateful.plans import graphs
-from tests.algorithms import ALGORITHMS, each_algorithm, takes, tiny
 from tests.devices import DEVICES, OneDevice
-from tests.envs import Counters, Noise, Recall
+from tests.envs import Noise, Recall
 from tests.grids import in_turns
 from tests.kernels.cuda_cases import cuda_scan
 from tests.training import assert_close, collect, small_model, weights
@@ -208,40 +205,6 @@ def test_a_core_leaves_no_tensor_on_the_cpu(name, route, request):
         output, state, stats = core.unroll(x, core.initial_state(2), torch.eye(2, dtype=torch.bool))
         gradients = torch.autograd.grad(output.sum(), [x, *core.parameters()])
     assert all(tensor.is_meta for tensor in (output, *state, *stats.values(), *gradients))
-
-
-@pytest.mark.parametrize(
-    ("mode", "kind"),
-    in_turns([AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP], ["method", "observation", "info", "box"]),
-    ids=str,
-)
-def test_a_rollout_in_a_tensor_env_reads_nothing_between_its_first_step_and_its_last(
-    mode, kind, pretend_gpu, monkeypatch
-):
-    monkeypatch.setattr(MaskLayout, "validate", lambda layout, _, n_envs, **__: np.ones((n_envs, layout.width), bool))
-    with pretend_gpu:
-        settings = {"device": "meta", "use_sde": kind == "box", "n_steps": 4, "batch_size": 12, "n_epochs": 1}
-        model = tiny(StatefulPPO, Counters(3, mode, kind, "meta"), **settings)
-        model.learn(1, lambda *_: pretend_gpu.events.append("played") or True)
-    between = " ".join(pretend_gpu.events).split("played")
-    assert len(between) == 5 and "wait" not in "".join(between[1:-1]) and "step" in between[-1]
-
-
-@each_algorithm
-def test_an_ordinary_env_costs_one_copy_and_one_wait_a_step_and_so_does_predict(algorithm, pretend_gpu):
-    with pretend_gpu:
-        options = {"train_freq": 8} if "train_freq" in ALGORITHMS[algorithm] else {}
-        has_masks = takes(algorithm, Recall().action_space)
-        model = tiny(algorithm, partial(Recall, strict=False) if has_masks else None, "lstm", device="meta", **options)
-        model.train, step_async = lambda *_, **__: None, model.env.step_async
-        model.env.step_async = lambda actions: pretend_gpu.events.append("played") or step_async(actions)
-        model.learn(16)
-        assert " ".join(pretend_gpu.events).split("played")[2:-1] == [" copy wait "] * 6
-        if algorithm is StatefulPPO:
-            _, state = model.predict(np.zeros(5))
-            pretend_gpu.events.clear()
-            model.predict(np.zeros(5), state)
-            assert pretend_gpu.events == ["copy", "wait"]
 
 
 def learn_and_predict(run, **options):

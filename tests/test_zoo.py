@@ -44,12 +44,12 @@ def documented(algo):
 
 
 @pytest.mark.parametrize("algo", ["stateful_ppo", "ppo_lstm"])
-@pytest.mark.parametrize(
-    ("policy", "file"), [(RecurrentPolicy, "cartpole-novel/lstm"), (SpikingPolicy, "cartpole-novel-energy/default")]
-)
-def test_the_zoo_trains_evaluates_and_replays(algo, policy, file, run, capsys):
+@pytest.mark.parametrize("policy", [RecurrentPolicy, SpikingPolicy])
+def test_the_zoo_trains_evaluates_and_replays(algo, policy, run, capsys):
     train, enjoy = documented(algo)
-    run(re.sub(r"hyperparams/\S+", f"hyperparams/{file}.yml {BRIEFLY}", train))
+    lstm = Path("hyperparams/cartpole-novel/lstm.yml").read_text()
+    Path("settings.yml").write_text(lstm.replace("RecurrentPolicy", policy.__name__))
+    run(re.sub(r"hyperparams/\S+", f"settings.yml {BRIEFLY}", train))
     folder = Path("logs", algo, "CartPoleNoVel-v1_1")
     assert np.load(folder / "evaluations.npz")["timesteps"].tolist() == [64, 128]
     model = StatefulPPO.load(folder / "CartPoleNoVel-v1.zip")

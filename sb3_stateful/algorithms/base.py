@@ -32,12 +32,13 @@ from sb3_stateful.algorithms.policy_classes import (
     refuse_overrides,
 )
 from sb3_stateful.algorithms.resizing import refuse_resized
-from sb3_stateful.envs.batched import as_vec_env, as_vec_game
+from sb3_stateful.envs.batched import as_vec_env, as_vec_game, critic_only_keys
 from sb3_stateful.envs.copies import copies_of
 from sb3_stateful.envs.games import SOLO_AGENT, Game
 from sb3_stateful.envs.multi_agent import as_game
 from sb3_stateful.envs.normalization import UNKNOWN, KeptFinite, Statistics
 from sb3_stateful.envs.team import Agent
+from sb3_stateful.kernels.backend import check_device
 from sb3_stateful.networks.features import has_only_small_images
 from sb3_stateful.networks.options import ON_POLICY, Role
 from sb3_stateful.networks.sequences import SequenceBatch, SequenceOutput
@@ -48,7 +49,8 @@ from sb3_stateful.policies.team import TeamPolicy
 from sb3_stateful.training.acting import Acting, TeamActing
 from sb3_stateful.training.collector import Collector, Record
 from sb3_stateful.training.firing_penalty import FiringPenalty
-from sb3_stateful.training.log import AgentLog
+from sb3_stateful.training.log import AgentLog, record_statistics
+from sb3_stateful.training.on_device import OnDevice
 from sb3_stateful.training.opponents import Opponents
 from sb3_stateful.training.outcomes import AgentReturns
 from sb3_stateful.training.pruning import Pruning
@@ -67,9 +69,11 @@ def _record_field(field: str) -> property:
     """One of SB3's attributes for the last step, which callbacks and scripts read and write."""
 
     def read(model: "StatefulAlgorithm") -> Any:
+        model._catch_up()
         return getattr(model._shown or model.collector.record, field, None)
 
     def write(model: "StatefulAlgorithm", value: Any) -> None:
+        model._catch_up()
         collector = model.collector
         model._shown = None
         if field == "observations":
@@ -113,6 +117,8 @@ class StatefulAlgorithm(BaseAlgorithm):
     """If that rollout catches up after a stop, how many steps after an unstopped run's it began."""
     _has_rollout = False
     """Whether that rollout is whole, and still to be learned from."""
+    _on_device: OnDevice | None = None
+    """What plays an env that gives tensors, during ``learn``."""
     _was_loaded = False
     """Until it learns or is seeded."""
     _flattens_images: ClassVar[bool] = False
@@ -153,6 +159,7 @@ class StatefulAlgorithm(BaseAlgorithm):
         self.config = config.model_copy()  # SB3's constructor assigns its own defaults.
         super_init: Any = BaseAlgorithm.__init__
         super_init(self, named, None, config.learning_rate, verbose=config.verbose, device=config.device)  # type: ignore[attr-defined]
+        check_device(self.device)
         self.config = config
         self._statistics: Statistics | None = None
         """Those of an earlier env, until the model learns from this one."""
@@ -338,6 +345,8 @@ class StatefulAlgorithm(BaseAlgorithm):
         defaults = self._default_networks(cls)
         if not self.game.is_solo and not issubclass(cls, SpikingPolicy):
             defaults["agent_ids"] = True
+        if self.env is not None and (hidden := critic_only_keys(self.env)):
+            defaults["critic_only_keys"] = hidden
         # A small image is often a grid of symbols, which dividing by 255 would make all alike.
         is_normalized = (defaults | options).get("normalize_observations") in (True, "continuous")
         if is_normalized and has_only_small_images(observed):
@@ -411,6 +420,9 @@ class StatefulAlgorithm(BaseAlgorithm):
             with torch.enable_grad():  # Ctrl-C can land between the two halves of a no_grad, and leave gradients off.
                 loop.learn(self, total_timesteps, callback, *arguments, flag("progress_bar", progress_bar), resume)
         finally:
+            if self._on_device is not None:
+                self._on_device.abandon()
+            self._on_device = None
             self._shown = None
             self._needs_masks = False
             self.collector.timing.stop()
@@ -481,6 +493,31 @@ class StatefulAlgorithm(BaseAlgorithm):
         self._statistics = None
         self.policy.set_training_mode(False)
 
+    def _device_envs(self, may_stay: bool, log_interval: int | None = None) -> OnDevice | None:
+        """What plays the next rollout, if that can stay on the device."""
+        if not (may_stay and self._on_device is not None and self._on_device.env is self.collector.env):
+            self._catch_up()
+            self._on_device = None
+            if may_stay and self.game.is_solo and OnDevice.serves(self.collector, self.policy):
+                take_episodes = functools.partial(self._take_episodes, log_interval)
+                self._on_device = OnDevice(self.collector, self.policy, take_episodes)
+        return self._on_device
+
+    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+        """ManiSkill has its running counts under ``"episode"`` at every step, which SB3 would take for an end."""
+        for info in infos:
+            if info.get("episode") is not None and "r" not in info["episode"]:
+                del info["episode"]
+        super()._update_info_buffer(infos, dones)
+
+    def _take_episodes(self, log_interval: int | None, infos: list[dict[str, Any]]) -> None:
+        self._update_info_buffer(infos)
+
+    def _catch_up(self) -> None:
+        """Read from the device what the host has not yet seen."""
+        if self._on_device is not None:
+            self._on_device.hand_over()
+
     def extra_loss(self, batch: SequenceBatch, output: SequenceOutput) -> Tensor | None:
         """Override this to add a scalar to the actor's loss on each minibatch. It is logged as ``train/extra_loss``.
 
@@ -522,7 +559,8 @@ class StatefulAlgorithm(BaseAlgorithm):
             self.logger.record("train/firing_rate_coef", self.config.firing_rate_coef + float(penalty.weight.mean()))
 
     def dump_logs(self, *args: Any, **kwargs: Any) -> None:
-        """Write SB3's log, with each agent's mean return."""
+        """Write SB3's log, with each agent's mean return and the env's own statistics of its episodes."""
+        record_statistics(self.logger, self.ep_info_buffer or ())
         if self._returns.recent:
             for agent, value in zip(self.agents, np.mean(self._returns.recent, 0).tolist(), strict=True):
                 self._log.record_for(self.logger, "rollout/return", agent, value)

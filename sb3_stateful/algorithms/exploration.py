@@ -27,10 +27,11 @@ class Exploration:
     ) -> None:
         self._model = model
         self._train_freq = train_freq
-        self._replay = replay
+        self._replay: Any = replay
         self._noise: Any = noise
         self._learning_starts = learning_starts
         self._log_interval = log_interval
+        self._bootstraps_at_time_limits = model.config.replay_buffer_kwargs.get("handle_timeout_termination", True)
         self.n_steps = 0
         self.n_episodes = 0
 
@@ -40,17 +41,22 @@ class Exploration:
     def explore(self, turn: Turn) -> Turn:
         """The warm-up chooses uniformly among legal actions. The state still moves on."""
         self._n_episodes_before = self.n_episodes
+        if self._model.num_timesteps < self._learning_starts:
+            return turn._replace(actions=self._random_actions(turn))
+        return turn if self._noise is None else turn._replace(actions=self._with_noise(turn.actions))
+
+    def _random_actions(self, turn: Turn) -> Any:
         team = self._model.game.team
         n_envs = len(turn.actions)
-        if self._model.num_timesteps < self._learning_starts:
-            masks = np.ones((n_envs, team.mask_width), bool) if turn.masks is None else turn.masks
-            parts = [member.actions.random(n_envs, masks[:, member.masks]) for member in team.members]
-            return turn._replace(actions=np.concatenate(parts, 1, dtype=np.float32).astype(turn.actions.dtype))
-        if self._noise is None:
-            return turn
-        actions = turn.actions.copy()
-        actions[:, team.continuous] = np.clip(actions[:, team.continuous] + self._noise(), -1, 1)
-        return turn._replace(actions=actions)
+        masks = np.ones((n_envs, team.mask_width), bool) if turn.masks is None else turn.masks
+        parts = [member.actions.random(n_envs, masks[:, member.masks]) for member in team.members]
+        return np.concatenate(parts, 1, dtype=np.float32).astype(turn.actions.dtype)
+
+    def _with_noise(self, actions: Any) -> Any:
+        continuous = self._model.game.team.continuous
+        actions = actions.copy()
+        actions[:, continuous] = np.clip(actions[:, continuous] + self._noise(), -1, 1)
+        return actions
 
     def shown(self) -> Getters:
         return {
@@ -67,6 +73,14 @@ class Exploration:
 
     def store(self, turn: Turn, step: Step) -> None:
         model = self._model
+        self._add(turn, step)
+        self.n_steps += 1
+        model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
+        model._on_step()
+        self._end_episodes(step)
+
+    def _add(self, turn: Turn, step: Step) -> None:
+        model = self._model
         outcomes = model._outcomes
         collector = model.collector
         before = outcomes.observed(step.before, turn.masks)
@@ -74,24 +88,18 @@ class Exploration:
         goes_on = after.acting
         if not model.game.is_solo:
             goes_on = goes_on | model.game.by_agent(step.infos, "truncations")
-        if not model.config.replay_buffer_kwargs.get("handle_timeout_termination", True):
+        if not self._bootstraps_at_time_limits:
             goes_on = after.acting & ~step.dones[:, None]
         if step.played is not collector.all_played:
             before = before._replace(acting=before.acting & step.played[:, None])
         actions = turn.actions.reshape(len(goes_on), -1)
         self._replay.add(before, step.before.starts, actions, outcomes.rewards(step), after, goes_on, step.dones)
-        self.n_steps += 1
-        model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
-        model._on_step()
-        if True in step.dones.tolist():
-            for env in np.flatnonzero(step.dones & step.played).tolist():
-                self._end_episode(env)
 
-    def _end_episode(self, env: int) -> None:
-        model = self._model
-        self.n_episodes += 1
-        model._episode_num += 1
-        if self._noise is not None:
-            self._noise.reset(**{"indices": [env]} if model.n_envs > 1 else {})
-        if self._log_interval is not None and model._episode_num % self._log_interval == 0:
-            model.dump_logs()
+    def _end_episodes(self, step: Step) -> None:
+        if True not in step.dones.tolist():
+            return
+        for env in np.flatnonzero(step.dones & step.played).tolist():
+            self.n_episodes += 1
+            if self._noise is not None:
+                self._noise.reset(**{"indices": [env]} if self._model.n_envs > 1 else {})
+            self._model._count_episodes(1, self._log_interval)

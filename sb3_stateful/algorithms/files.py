@@ -33,7 +33,7 @@ from sb3_stateful.training.evaluations import SCORE
 # The objects that a model is built of. A file holds their data in entries of its own, or they are made afresh.
 _PARTS = {"config", "game", "collector", "acting", "ranks", "_schedules", "_shown", "_needs_masks", "_log"}
 _PARTS |= {"_opponents", "_statistics", "_returns", "_firing_penalty", "_snapshots", "_policy_defaults", "_fixed"}
-_PARTS |= {"_generators", "_has_rollout", "_was_loaded", "_changed_by_load"}
+_PARTS |= {"_generators", "_has_rollout", "_was_loaded", "_changed_by_load", "_on_device"}
 _WITHOUT_EXPERIENCE = {"run": None, "replay": None}
 _NOT_SAVED = ("device", "fixed_agents")
 
@@ -54,6 +54,7 @@ def save(
     A failed save leaves the old file whole. In a distributed run, only rank 0 writes.
     """
     self.policy.prepare()
+    self._catch_up()
     if self.ranks.rank:
         return
     exclude = set(exclude or ())
@@ -125,7 +126,7 @@ def load(
         print("== CURRENT SYSTEM INFO ==")
         get_system_info()
     custom_objects = custom_objects or {}
-    saved = Reader(path, custom_objects, kwargs, flag("trusted", trusted)).model(cls, device, print_system_info)
+    saved = Reader(path, custom_objects, kwargs, flag("trusted", trusted)).model(cls, print_system_info)
     attributes = {name: value for name, value in saved.attributes.items() if name not in (*saving.RECORD, SCORE)}
     saved_env = attributes.pop("env", None)
     env_to_take = saved_env if env is None and isinstance(saved_env, VecEnv) else env
@@ -140,7 +141,7 @@ def load(
     with leaving_no_trace(model.device, model.seed):
         if env_to_take is not None:
             env_to_take = model._vec_env_of(env_to_take)
-            if _is_other_team(model, env_to_take):
+            if _has_other_size(model, env_to_take):
                 return _for_other_team(model, saved, env_to_take, device)
             if model.game.is_solo and is_resized(model, model._wrap_env(env_to_take)):
                 del model.game
@@ -157,9 +158,9 @@ def load(
     return model
 
 
-def _is_other_team(model: Any, env: VecEnv) -> bool:
+def _has_other_size(model: Any, env: VecEnv) -> bool:
     game = Game.of(env)
-    return not (game.is_solo or model.game.is_solo) and game.team != model.game.team
+    return not (game.is_solo or model.game.is_solo) and game.team.n_agents != model.game.team.n_agents
 
 
 def _for_other_team(model: Any, saved: SavedModel, env: VecEnv, device: torch.device | str) -> Any:
@@ -198,7 +199,7 @@ def _restore(model: Any, saved: SavedModel, device: torch.device | str) -> None:
     model.set_parameters(parameters, device=device)
     for name, variable in saved.variables.items():
         if variable is not None:
-            recursive_setattr(model, f"{name}.data", variable.data)
+            recursive_setattr(model, f"{name}.data", variable.data.to(model.device))
     vars(model._firing_penalty).update(saved.parts["firing_penalty"])
     model._returns.restore(saved.parts["returns"])
     model._restore_parts(saved.parts)
@@ -296,7 +297,7 @@ def set_parameters(
     else:
         own = {"policy_kwargs": self.policy_kwargs, "optimizers": list(map(type, self._optimizers().values()))}
         reader = Reader(load_path_or_dict, {"env": None, "action_noise": None}, own, flag("trusted", trusted))
-        saved = reader.model(type(self), device)
+        saved = reader.model(type(self))
         parameters = upgrade_parameters(saved.parameters, saved.parts["structure"]["optimizers"], self)
         statistics = _statistics_in(saved)
         source = f"{load_path_or_dict}, saved with policy_kwargs={saved.config.get('policy_kwargs')},"

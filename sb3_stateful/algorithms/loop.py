@@ -71,6 +71,7 @@ def learn(
             self._learn_from_rollout(iteration, log_interval)
             self._rollout_start = self.num_timesteps
             self._lateness = 0
+        self._catch_up()
     callback.on_training_end()
 
 

@@ -20,6 +20,7 @@ from sb3_stateful._memory import require_memory
 from sb3_stateful._values import flag
 from sb3_stateful.algorithms.base import StatefulAlgorithm, timed_update
 from sb3_stateful.algorithms.config import Option
+from sb3_stateful.algorithms.device_exploration import DeviceExploration
 from sb3_stateful.algorithms.exploration import Exploration
 from sb3_stateful.algorithms.loop import begin_rollout, end_rollout, play
 from sb3_stateful.algorithms.policy_classes import small_core_for
@@ -28,6 +29,7 @@ from sb3_stateful.cores import AttentionCore
 from sb3_stateful.cores.chain import NoCore
 from sb3_stateful.cores.spikes import firing_rate, spikes_in
 from sb3_stateful.data.batches import BatchReader
+from sb3_stateful.data.device_replay import DeviceReplay
 from sb3_stateful.data.replay import ReplayBuffer
 from sb3_stateful.data.windows import Batch, Sampling, Window
 from sb3_stateful.envs.batched import not_for_games
@@ -38,11 +40,12 @@ from sb3_stateful.networks.features import channels_first, default_extractor
 from sb3_stateful.policies.feed_forward import FeedForwardPolicy
 from sb3_stateful.policies.spiking import SpikingPolicy
 from sb3_stateful.training.descent import Descent
-from sb3_stateful.training.noise import noise_for
+from sb3_stateful.training.noise import has_state, noise_for
 from sb3_stateful.training.outcomes import Outcomes
 from sb3_stateful.training.replayed import Learner, Learners
 
-_WORKING_PARTS = "_last_batch", "_learners", "_descent", "_reader", "_outcomes_by_env"
+_WORKING_PARTS = "_last_batch", "_learners", "_descent", "_reader", "_outcomes_by_env", "_n_unlogged", "_too_large"
+_STEPS_BETWEEN_READS = 32  # In an env that gives tensors
 
 
 @functools.lru_cache
@@ -63,7 +66,8 @@ def _network(name: str) -> property:
 class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
     """A subclass writes ``_role`` and ``_update``."""
 
-    replay_buffer: ReplayBuffer  # type: ignore[assignment]
+    replay_buffer: Any
+    """A :class:`ReplayBuffer`, or after steps in an env that gives tensors a :class:`DeviceReplay`."""
     train_freq: Any = Option(lambda _, given: _train_freq(given))
     action_noise: Any = Option(lambda model, _: model._noise)
     actor: Any = _network("actor")
@@ -80,6 +84,10 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
     _noise: ActionNoise | None = None
     _reader: BatchReader | None = None
     _last_batch: Batch | None = None
+    _n_unlogged = 0
+    """The number of updates whose losses are still on the device."""
+    _too_large: ReplayBuffer | None = None
+    """One for which the device had no room."""
     _refilled_at: float = 0
     """The ``num_timesteps`` up to which a model that has lost its replay only plays."""
 
@@ -213,12 +221,53 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
             raise ValueError(f"A train_freq in episodes needs one env, but there are {env.num_envs}. Give it in steps.")
         self._learn_from(env)
         begin_rollout(self, callback)
-        exploration = Exploration(self, train_freq, replay_buffer, action_noise, learning_starts, log_interval)
-        with self.collector.keeping_final_masks():
-            go_on = play(self, self.collector, exploration, callback)
+        settings = action_noise, learning_starts, log_interval
+        # The host must see each ending at once if it counts episodes, or if the noise has a state to reset.
+        may_stay = train_freq.unit is TrainFrequencyUnit.STEP and not has_state(action_noise)
+        may_stay &= self.device.type != "cpu" and replay_buffer is self.replay_buffer is not self._too_large
+        envs = self._device_envs(may_stay, log_interval)
+        if envs is not None and self._move_replay_to_device():
+            exploration: Exploration = DeviceExploration(self, train_freq, self.replay_buffer, *settings)
+            go_on = play(self, envs, exploration, callback)
+            if envs.n_unread >= _STEPS_BETWEEN_READS:
+                self._catch_up()
+        else:
+            if isinstance(replay_buffer, DeviceReplay):
+                replay_buffer = self.replay_buffer = replay_buffer.on_host()
+            exploration = Exploration(self, train_freq, replay_buffer, *settings)
+            with self.collector.keeping_final_masks():
+                go_on = play(self, self.collector, exploration, callback)
         if go_on:
             end_rollout(self, callback)
         return RolloutReturn(exploration.n_steps * env.num_envs, exploration.n_episodes, go_on)
+
+    def _move_replay_to_device(self) -> bool:
+        if isinstance(self.replay_buffer, ReplayBuffer):
+            try:
+                self.replay_buffer = DeviceReplay(self.replay_buffer, self.device)
+                self._reader = None
+            except torch.OutOfMemoryError:
+                self._too_large = self.replay_buffer
+                warnings.warn(
+                    f"{self.device} has no room for the replay buffer, so each step goes through the host, which is "
+                    f"slower. To keep it there, lower buffer_size={self.buffer_size}.",
+                    stacklevel=2,
+                )
+        return isinstance(self.replay_buffer, DeviceReplay)
+
+    def _take_episodes(self, log_interval: int | None, infos: list[dict[str, Any]]) -> None:
+        super()._take_episodes(log_interval, infos)
+        self._count_episodes(len(infos), log_interval)
+
+    def _count_episodes(self, count: int, log_interval: int | None) -> None:
+        self._episode_num += count
+        if log_interval is not None and self._episode_num % log_interval < count:
+            self.dump_logs()
+
+    def _catch_up(self) -> None:
+        super()._catch_up()
+        if self._n_unlogged:
+            self._log_updates()
 
     def _sampling(self) -> Sampling:
         config = self.config
@@ -235,16 +284,22 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
     def _sample(self, batch_size: int) -> Batch:
         """It overwrites the last."""
         plan = self._sampling()
+        if isinstance(self.replay_buffer, DeviceReplay) and (plan.statistics or plan.reward_scale):
+            self.replay_buffer = self.replay_buffer.on_host()  # VecNormalize's statistics are applied there.
         arguments = self.replay_buffer, plan.n_windows(batch_size), plan
-        if self._reader is None or not self._reader.fits(*arguments):
-            self._require_memory(batch_size, plan)
-            self._reader = BatchReader(*arguments)
-        self._last_batch = self._learners.normalized(self._reader.sample(plan))
+        if isinstance(self.replay_buffer, DeviceReplay):
+            batch = self.replay_buffer.sample(batch_size, plan)
+        else:
+            if self._reader is None or not self._reader.fits(*arguments):
+                self._require_memory(batch_size, plan)
+                self._reader = BatchReader(*arguments)
+            batch = self._reader.sample(plan)
+        self._last_batch = self._learners.normalized(batch)
         return self._last_batch
 
     @timed_update
     def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
-        """Update ``gradient_steps`` times. Only after the last update is the device waited for."""
+        """Update ``gradient_steps`` times. The device is waited for after the last, unless the env gives tensors."""
         self.policy.set_training_mode(True)
         self._update_learning_rate(list(self._optimizers().values()))
         descent = self._descent.begin(self.config.max_grad_norm)
@@ -255,10 +310,17 @@ class OffPolicy(StatefulAlgorithm, OffPolicyAlgorithm):  # type: ignore[misc]
             pruning.hold()
         pruning.prune(self._run_remaining)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, values in descent.finish().items():
+        self._n_unlogged += gradient_steps
+        if self._on_device is None or not self._on_device.n_unread:
+            self._log_updates()
+
+    def _log_updates(self) -> None:
+        n_updates = self._n_unlogged
+        self._n_unlogged = 0
+        for name, values in self._descent.finish().items():
             pairs = zip(self._learners.groups, values, strict=True)
             self._log.record(self.logger, f"train/{name}", {agent: x for group, x in pairs for agent in group.names})
-        self._steer_firing(self._mean_firing_rates, gradient_steps)
+        self._steer_firing(self._mean_firing_rates, n_updates)
 
     def _update(self, batch: Batch, descent: Descent) -> None:
         """Take the steps of one update."""

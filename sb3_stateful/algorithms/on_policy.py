@@ -31,7 +31,7 @@ from sb3_stateful.data.rollout import ChunkBuffer
 from sb3_stateful.envs.normalization import running_statistics
 from sb3_stateful.plans.transfer import to_device
 from sb3_stateful.training.acting import Turn
-from sb3_stateful.training.on_device import OnDevice
+from sb3_stateful.training.device_rollout import DeviceRollout
 from sb3_stateful.training.outcomes import Outcomes
 from sb3_stateful.training.ranks import ProgressBar, Ranks
 from sb3_stateful.training.rollouts import SoloRollout, TeamRollout
@@ -176,12 +176,11 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):  # type: ignore[misc]
         begin_rollout(self, callback)
         self._choose_players()
         callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
-        self.collector.current()  # Only a reset shows whether the env gives tensors.
-        may_stay = type(rollout_buffer) is ChunkBuffer and OnDevice.serves(env, self.device)
-        if may_stay and OnDevice.reads(self.collector, self.policy):
-            on_device = OnDevice(self.collector, self.policy, rollout_buffer, self.gamma)
-            go_on = play(self, on_device, _Collection(self, on_device, n_rollout_steps), callback)
-            self._update_info_buffer(on_device.hand_over())
+        if (envs := self._device_envs(type(rollout_buffer) is ChunkBuffer)) is not None:
+            kept = DeviceRollout(envs, self.policy, rollout_buffer, self.gamma)
+            go_on = play(self, envs, _Collection(self, kept, n_rollout_steps), callback)
+            envs.hand_over()
+            kept.fill_buffer()
         else:
             go_on = play(self, self.collector, _Collection(self, rollout, n_rollout_steps), callback)
         self.ranks.wait_for_all()

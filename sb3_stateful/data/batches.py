@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
 
 from sb3_stateful.data.packing import as_bytes
-from sb3_stateful.data.windows import Batch, Sampling, Steps
+from sb3_stateful.data.windows import EMPTY, Batch, Sampling, Steps, as_batch
 from sb3_stateful.kernels.tape import Call
 
 if TYPE_CHECKING:
@@ -55,10 +54,7 @@ class BatchReader:
             self._uniform[:] = np.random.random(len(self._uniform))
             self._draw()
             if not ((n_found := self._n_found.item()) or self._buffer.size()):
-                raise ValueError(
-                    "The replay buffer is empty. Call learn(), or load_replay_buffer(), before train(), and make "
-                    "buffer_size several times the number of envs."
-                )
+                raise ValueError(EMPTY)
         return self.read(plan)
 
     def read(self, plan: Sampling) -> Batch:
@@ -72,18 +68,13 @@ class BatchReader:
         return self._last[1]
 
     def _as_batch(self, arrays: list[Any], plan: Sampling) -> Batch:
-        burn_in, length = plan.window or (0, 1)
+        burn_in, _ = plan.window or (0, 1)
 
         def as_steps(*arrays: Any) -> Steps:
             return Steps(*map(plan.tensor, arrays[:-1]), torch.from_numpy(arrays[-1]), burn_in)  # type: ignore[call-arg]
 
-        targets = plan.tensor(self._targets)
-        if plan.window is None:
-            return Batch(as_steps(*arrays[:6]), as_steps(*arrays[6:]), None, *targets)
-        ahead = as_steps(*arrays)
-        by_step = tree_map(lambda part: part[: burn_in + length], ahead[:4])
-        by_agent = (part[:, : burn_in + length] for part in (ahead.present, ahead.starts))
-        return Batch(Steps(*by_step, *by_agent, burn_in), ahead, plan.tensor(self._ahead), *targets)  # type: ignore[call-arg]
+        steps = [as_steps(*arrays[first : first + 6]) for first in range(0, len(arrays), 6)]
+        return as_batch(plan, steps, plan.tensor(self._ahead), plan.tensor(self._targets))
 
 
 class _StepsReader:

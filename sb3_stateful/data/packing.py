@@ -27,7 +27,7 @@ class Packing:
         self.space = spaces.Dict(list(parts.items()))
         # A row that was never written holds zeros, which need not be in a discrete space.
         shifted: Any = {key: part for key, part in parts.items() if np.any(getattr(part, "start", 0))}
-        self._ranges = {key: (each.start, each.start + n_choices(each) - 1) for key, each in shifted.items()}
+        self.ranges = {key: (each.start, each.start + n_choices(each) - 1) for key, each in shifted.items()}
         actions = ActionMap.joined([member.actions for member in team.members])
         owners = np.repeat(np.arange(team.n_agents), [member.actions.width for member in team.members])
         self.encoding = *actions.encoding, owners
@@ -44,7 +44,7 @@ class Packing:
     def unpacked(self, parts: dict[Any, np.ndarray], statistics: Statistics | None) -> Any:
         """The observations, under ``statistics`` if there are any."""
         team = self._game.team
-        for key, ends in self._ranges.items():
+        for key, ends in self.ranges.items():
             parts[key].clip(*ends, out=parts[key])
         observations: Any = parts.get(None, parts) if self._game.is_solo else parts["floats"]
         if not self._game.is_solo and "pixels" in parts:

@@ -18,7 +18,7 @@ from sb3_stateful.envs.games import Game, Observed
 from sb3_stateful.envs.spaces import able_to_hold, n_bytes, storage
 from sb3_stateful.envs.team import Team, width
 
-_COLUMNS = ("masks", "actions", "rewards", "acting", "truncated")
+COLUMNS = ("masks", "actions", "rewards", "acting", "truncated")
 _LEAST_ROWS = 4  # A step that only resets takes two rows, and must leave a transition's two beside them.
 
 Archive = dict[str, Any]
@@ -119,7 +119,7 @@ class ReplayBuffer:
 
     def _archived(self) -> dict[str, np.ndarray]:
         observed = {f"observations_{index}": part for index, part in enumerate(self.observations.values())}
-        return observed | {name: getattr(self, name) for name in _COLUMNS}
+        return observed | {name: getattr(self, name) for name in COLUMNS}
 
     def save(self, path: PathOrFile) -> None:
         """Write the filled rows as a NumPy archive. A failed save leaves the old file whole."""

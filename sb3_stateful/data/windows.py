@@ -5,8 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from sb3_stateful.envs.normalization import Statistics
+
+EMPTY = (
+    "The replay buffer is empty. Call learn(), or load_replay_buffer(), before train(), and make buffer_size several "
+    "times the number of envs."
+)
 
 
 class Window(NamedTuple):
@@ -61,7 +67,7 @@ class Steps(NamedTuple):
     present: Tensor
     """``[N or 1, T, B, N]``: 1 for each agent that each critic, or every critic, takes to be in the game."""
     starts: Tensor
-    """bool ``[N, T, B]``, on the CPU: set at each agent's first step."""
+    """bool ``[N, T, B]``, on the CPU if replay is: set at each agent's first step."""
     burn_in: int
     """The number of first rows that only warm up the state. Networks give no output for them."""
 
@@ -80,3 +86,14 @@ class Batch(NamedTuple):
     """``[N, L, B]``: the weight of that row's value, which is 0 for an agent that has terminated."""
     weights: Tensor
     """``[N, L, B]``: they sum to 1 over the rows in which the agent acted, and are 0 in the others."""
+
+
+def as_batch(plan: Sampling, steps: list[Steps], bootstrap_rows: Tensor, targets: Tensor) -> Batch:
+    """:param steps: ``now`` and ``ahead``. With memory it is ``ahead`` alone, whose first rows are ``now``."""
+    if plan.window is None:
+        return Batch(*steps, None, *targets)  # type: ignore[call-arg, arg-type]
+    (ahead,) = steps
+    n_rows = sum(plan.window)
+    by_step = tree_map(lambda part: part[:n_rows], ahead[:4])
+    by_agent = (part[:, :n_rows] for part in (ahead.present, ahead.starts))
+    return Batch(Steps(*by_step, *by_agent, ahead.burn_in), ahead, bootstrap_rows, *targets)  # type: ignore[call-arg]

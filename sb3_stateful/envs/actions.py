@@ -180,5 +180,5 @@ def _check_squashable(space: spaces.Box, owner: str) -> None:
     if not (np.abs([space.low, space.high]) < 1e30).all():  # The largest float often stands for infinity.
         raise ValueError(
             f"{owner} has the unbounded action space {space}, but an actor's output is squashed into a range. Give "
-            "the Box finite bounds."
+            "the Box finite bounds, or use StatefulPPO without squash_output."
         )

@@ -16,6 +16,7 @@ from sb3_stateful.envs.gymnasium_vector import GymnasiumVecEnv
 from sb3_stateful.envs.listed import Listed
 from sb3_stateful.envs.multi_agent import MultiAgentEnv, as_game, is_game
 from sb3_stateful.envs.nested import VecUnnested, unnested_env
+from sb3_stateful.envs.simulators import Simulator, is_simulator
 from sb3_stateful.envs.spaces import check_observation_space, is_nested, unnested
 from sb3_stateful.envs.supersuit import complete_supersuit
 from sb3_stateful.envs.turns import Turns
@@ -32,7 +33,7 @@ def as_vec_env(env: Any, monitor: bool = False) -> VecEnv:
     env = maybe_make_env(env, 0)
     if is_vmas(env):
         env = VecMonitor(VmasVecEnv(env))
-    elif isinstance(env, VectorEnv):
+    elif isinstance(env, VectorEnv) or is_simulator(env):
         env = GymnasiumVecEnv.of(env)
     elif is_game(env):
         env = Monitor(MultiAgentEnv(env))
@@ -92,10 +93,18 @@ def envs_have(env: VecEnv, name: str) -> bool:
 
 
 def time_limit(env: VecEnv) -> int | None:
-    """That of Gymnasium's ``TimeLimit``, or of one of its vector envs. A spec would not always survive a pickle."""
-    names = [name for name in ("_max_episode_steps", "max_episode_steps") if envs_have(env, name)]
+    """That of Gymnasium's ``TimeLimit``, or of a batch of envs. A spec would not always survive a pickle."""
+    known = ["_max_episode_steps", "max_episode_steps"]
+    known += ["max_episode_length"] if isinstance(innermost(env), GymnasiumVecEnv) else []  # Isaac Lab's
+    names = [name for name in known if envs_have(env, name)]
     limit = env.get_attr(names[0], [0])[0] if names else None
     return int(limit) if isinstance(limit, Integral) and int(limit) > 0 else None
+
+
+def critic_only_keys(env: VecEnv) -> list[str]:
+    """The parts of a simulator's observations that it does not mean an actor to see."""
+    simulator = getattr(innermost(env), "vector_env", None)
+    return simulator.critic_only_keys if isinstance(simulator, Simulator) else []
 
 
 def inner_envs(env: VecEnv) -> list[Any]:

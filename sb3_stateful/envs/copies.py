@@ -13,6 +13,7 @@ from sb3_stateful._values import Natural, is_none, positive_int, rule
 from sb3_stateful.envs.batched import as_vec_env, not_for_games
 from sb3_stateful.envs.multi_agent import is_game
 from sb3_stateful.envs.nested import unnested_env
+from sb3_stateful.envs.simulators import is_simulator
 from sb3_stateful.envs.spaces import check_observation_space, unnested
 from sb3_stateful.envs.vmas import is_vmas
 from sb3_stateful.envs.workers import WorkerVecEnv
@@ -91,6 +92,7 @@ def _game_made_by(make: Any, wrapper_class: Any, as_game: Any, /, **env_kwargs: 
 
 
 def _wrapped(wrapper_class: Callable[[gym.Env], Any] | None, env: gym.Env) -> gym.Env:
+    env = _one_env("env", env)
     if wrapper_class is not None:
         env = _one_env("wrapper_class", wrapper_class(env))
     check_observation_space(unnested(env.observation_space))
@@ -98,8 +100,8 @@ def _wrapped(wrapper_class: Callable[[gym.Env], Any] | None, env: gym.Env) -> gy
 
 
 def _one_env(maker: str, env: Any) -> gym.Env:
-    if is_vmas(env):
-        raise TypeError(f"{maker} makes a whole batch of VMAS's worlds. Give that batch itself as the env.")
+    if is_vmas(env) or is_simulator(env):
+        raise TypeError(f"{maker} makes a whole batch of worlds. Give that batch itself as the env.")
     if not isinstance(env, gym.Env):
         raise TypeError(f"{maker} must make one Gymnasium env, but it gave {env!r}.")
     return env

@@ -35,6 +35,6 @@ class EpisodeInfos:
             infos[env]["TimeLimit.truncated"] = not terminated[env]
             # The env's own statistics come first, since they may be from before its rewards were scaled.
             episode = {"r": float(self._returns[env]), "l": int(self._lengths[env]), "t": time.time() - self._began}
-            infos[env].setdefault("episode", episode)
+            infos[env]["episode"] = episode | infos[env].get("episode", {})
         self.restart(dones)
         return dones

@@ -1,14 +1,13 @@
 """Gymnasium's vector envs, in each autoreset mode, as SB3's."""
 
-import collections
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor
@@ -18,6 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from sb3_stateful.envs.episodes import ONLY_RESET, EpisodeInfos
+from sb3_stateful.envs.simulators import Simulator, is_simulator, wrappers_of
 from sb3_stateful.masking.layout import MASK_KEY
 from sb3_stateful.masking.parts import is_composite, sizes_of
 
@@ -45,17 +45,21 @@ class GymnasiumVecEnv(VecEnv):
         self.resets_next = np.zeros(env.num_envs, bool)
         self.keeps_final_masks = False
         """Whether to ask ``action_masks()`` about an env that a time limit has ended, if it is not yet reset."""
+        self.before_use: Callable[[], None] | None = None
+        """Set while someone steps the vector env itself. It makes them call :meth:`catch_up`."""
         self._episodes = EpisodeInfos(env.num_envs)
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
 
     @classmethod
-    def of(cls, env: VectorEnv) -> "GymnasiumVecEnv":
+    def of(cls, env: Any) -> "GymnasiumVecEnv":
         """An env keeps its one adapter, which knows where its episodes stand whichever model plays it."""
         if "_sb3_adapter" not in vars(env):
-            vars(env)["_sb3_adapter"] = cls(env)
+            vars(env)["_sb3_adapter"] = cls(Simulator(env) if is_simulator(env) else env)
         return vars(env)["_sb3_adapter"]
 
     def reset(self) -> Any:
+        if self.before_use is not None:
+            self.before_use()
         observations, info = self.vector_env.reset(seed=self._seeds[0], options=self._options[0] or None)
         self.device = first.device if isinstance(first := tree_leaves(observations)[0], Tensor) else None
         observations, info = self._on_host((observations, info))
@@ -68,6 +72,8 @@ class GymnasiumVecEnv(VecEnv):
         return self._last[0]
 
     def step_async(self, actions: np.ndarray) -> None:
+        if self.before_use is not None:
+            self.before_use()
         self._actions = actions
 
     def step_wait(self) -> Any:
@@ -105,15 +111,19 @@ class GymnasiumVecEnv(VecEnv):
     def _on_host(self, results: Any) -> Any:
         return results if self.device is None else tree_map_only(Tensor, lambda each: each.numpy(force=True), results)
 
-    def catch_up(self, outcomes: np.ndarray, observations: Any, masks: np.ndarray | None) -> list[dict[str, Any]]:
+    def catch_up(
+        self, outcomes: np.ndarray, statistics: list[dict[str, Any]], observations: Any, masks: np.ndarray | None
+    ) -> list[dict[str, Any]]:
         """Take note of steps that were played on the vector env itself. Return the infos of the episodes that ended.
 
         :param outcomes: ``[T, 3, n_envs]``: the rewards, and whether each step terminated and was truncated.
-        :param observations: Those that the next action is chosen for, and ``masks`` are theirs if they came in infos.
+        :param statistics: Each step's ``info["episode"]``.
+        :param observations: The last step's, and ``masks`` are those for the next if they come in infos.
         """
         ended: list[dict[str, Any]] = []
-        for rewards, terminated, truncated in outcomes:
-            infos: Any = collections.defaultdict(dict)
+        for (rewards, terminated, truncated), own in zip(outcomes, statistics, strict=True):
+            envs = np.flatnonzero(terminated + truncated).tolist()
+            infos: Any = {env: {"episode": {key: self._share(env, x) for key, x in own.items()}} for env in envs}
             dones = self._episodes.add(rewards, terminated, truncated, infos)
             self._episodes.restart(self.resets_next)
             self.resets_next = dones & (self.mode is AutoresetMode.NEXT_STEP)
@@ -129,7 +139,8 @@ class GymnasiumVecEnv(VecEnv):
             infos[env] = info.pop("final_info", {}) | statistics | {"terminal_observation": finals[0]}
             return
         infos[env]["terminal_observation"] = _row(observations, env)
-        if self.mode is AutoresetMode.DISABLED and any(isinstance(x, RecordEpisodeStatistics) for x in self._layers()):
+        wrappers = wrappers_of(self.vector_env)
+        if self.mode is AutoresetMode.DISABLED and any(isinstance(x, RecordEpisodeStatistics) for x in wrappers):
             infos[env].pop("episode", None)  # That wrapper starts every env's count again when any one is reset.
         if self.mode is AutoresetMode.NEXT_STEP:  # A final observation's mask may allow nothing.
             last_observations, last_infos = self._last
@@ -154,18 +165,16 @@ class GymnasiumVecEnv(VecEnv):
             if not (str(key).startswith("_") and key[1:] in info):
                 values = self._by_env(values) if isinstance(values, dict) else copy.copy(values)
                 for env in np.flatnonzero(info.get(f"_{key}", np.ones(self.num_envs))):
-                    infos[env][key] = values[env] if getattr(values, "ndim", isinstance(values, list)) else values
+                    infos[env][key] = self._share(env, values)
         return infos
 
-    def _layers(self) -> Iterator[VectorEnv]:
-        env = self.vector_env
-        while isinstance(env, VectorWrapper):
-            yield env
-            env = env.env
-        yield env
+    def _share(self, env: int, values: Any) -> Any:
+        """One env's entry of ``values``, unless they are of the whole batch."""
+        has_rows = getattr(values, "ndim", isinstance(values, list)) and len(values) == self.num_envs
+        return values[env] if has_rows else values
 
     def layer_with(self, name: str) -> VectorEnv | None:
-        return next((layer for layer in self._layers() if hasattr(layer, name)), None)
+        return next((layer for layer in wrappers_of(self.vector_env) if hasattr(layer, name)), None)
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         return list(self.vector_env.unwrapped.call(name, *args, **kwargs))  # type: ignore[attr-defined]

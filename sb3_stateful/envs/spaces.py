@@ -125,5 +125,3 @@ def check_action_space(space: spaces.Space, owner: str = "The env") -> None:
             )
         if name and isinstance(leaf, spaces.Box) and not np.issubdtype(leaf.dtype, np.floating):
             raise ValueError(f"{owner} has the {subject}, but a Gaussian gives no integers. Use a MultiDiscrete.")
-        if isinstance(leaf, spaces.Box) and not leaf.is_bounded():
-            raise ValueError(f"{owner} has the unbounded {subject}. Give the Box finite bounds.")

@@ -36,6 +36,19 @@ def unfused() -> Iterator[None]:
         _is_unfused.reset(token)
 
 
+def check_device(device: torch.device) -> None:
+    """Raise unless results on ``device`` can be trusted."""
+    if device.type == "mps":
+        raise ValueError(
+            "The device 'mps' is not supported: it has no float64 for running statistics, and a copy to it may read "
+            "memory that has been freed. Use device='cpu', which runs compiled."
+        )
+    try:
+        torch.zeros((), dtype=torch.float64, device=device)
+    except TypeError as error:
+        raise ValueError(f"The device {device} has no float64, which running statistics need. Use 'cpu'.") from error
+
+
 def backend_for(x: Tensor) -> str:
     """Name the module of this package that scans ``x``: ``"cpu"``, ``"cuda"`` or ``"reference"``."""
     # A tracer cannot see inside a fused call, and autocast would change the dtypes under it.
@@ -45,6 +58,8 @@ def backend_for(x: Tensor) -> str:
         return "cpu"
     if x.is_cuda and not torch.is_autocast_enabled("cuda"):
         return "cuda"
+    if x.is_mps:  # Under SB3's own algorithms, nothing has checked the device yet.
+        check_device(x.device)
     return "reference"
 
 

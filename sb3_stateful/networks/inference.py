@@ -35,8 +35,9 @@ def decider(policy: Any, obs: Any, state: PolicyState, starts: Any, masks: Any) 
     def decide(obs: Any, state: PolicyState, starts: np.ndarray, masks: Any) -> Decision:
         results, parts = infer(_flat(obs, starts, masks, state.parts))
         if stays:
-            return Decision(parts[0], parts[1], parts[2], state.holding(parts[3:]))
-        _refuse_nan(results[-1])
+            results, parts = parts[: 2 + has_values], parts[2 + has_values :]  # type: ignore[assignment]
+        else:
+            _refuse_nan(results[-1])
         values, log_probs = results[1:] if has_values else (None, None)
         return Decision(results[0], values, log_probs, state.holding(parts))
 

@@ -9,35 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from sb3_stateful.plans.capturing import capture, rehearsal
 from sb3_stateful.plans.trees import tensors_in
 
 _WARM_UP = 2  # A function's first calls build the kernels, check them, and give the optimisers their state.
 _TOLERANCE = 1e-4
-READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-
 
 is_capturing: ContextVar[bool] = ContextVar("is_capturing", default=False)
 
 
 def serves(device: torch.device) -> bool:
     return device.type == "cuda"
-
-
-def capture(run: Callable[[], Any], device: torch.device) -> tuple[Callable[[], None], Any]:
-    """A function that repeats ``run``, and the result that it overwrites. This may also make the changes of a run."""
-    with torch.cuda.device(device):
-        stream = torch.cuda.Stream()
-        graph = torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):  # cuBLAS and autograd set things up for each stream, which a graph cannot hold.
-            run()
-        torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # NCCL has a thread that polls.
-            result = run()
-    return graph.replay, result
 
 
 class Graph:
@@ -94,7 +78,7 @@ class Graph:
 
         changed = [*state, *self._inputs]
         try:
-            with _undone(changed, self._device), _NoHost():
+            with _undone(changed, self._device), rehearsal(self._device):
                 expected = list(map(Tensor.clone, tensors_in(run(), state)))
             with _undone(changed, self._device):
                 replay, self._result = capture(run, self._device)
@@ -148,18 +132,3 @@ def _undone(tensors: list[Tensor], device: torch.device) -> Iterator[None]:
         generator.set_state(state)
         for tensor, value in zip(tensors, before, strict=True):
             tensor.copy_(value)
-
-
-class _NoHost(TorchDispatchMode):
-    """Finds what would break a capture before one is begun, since a broken one can leave CUDA unusable."""
-
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = operation.overloadpacket.__name__
-        kwargs = kwargs or {}
-        if READS_VALUES.intersection(operation.tags):
-            raise RuntimeError(f"it reads a value on the host, with {name}")
-        if name in ("_to_copy", "copy_"):
-            target = args[1].device if name == "copy_" else kwargs.get("device") or args[0].device
-            if target.type != args[0].device.type:
-                raise RuntimeError("it copies between the host and the device, as the cuDNN route does")
-        return operation(*args, **kwargs)

@@ -15,9 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from sb3_stateful.kernels.cpu.programs import program
 from sb3_stateful.kernels.tape import Call, read_only, tape
+from sb3_stateful.plans.capturing import READS_VALUES
 from sb3_stateful.plans.checks import agrees
 from sb3_stateful.plans.detours import Detour, Detours
-from sb3_stateful.plans.graphs import READS_VALUES
 from sb3_stateful.plans.islands import Islands
 from sb3_stateful.plans.memory import Memory, UnrecordableError, array_of
 from sb3_stateful.plans.scans import scan

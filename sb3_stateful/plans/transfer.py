@@ -28,15 +28,20 @@ def to_device(tree: Any, device: torch.device) -> Any:
 
 
 def to_host(tree: Any) -> Any:
-    """``tree``, with a new array for each of its tensors, which are all on one device."""
-    tensors, structure = tree_flatten(tree)
-    tensors = [each.float() if each.dtype is torch.bfloat16 else each for each in tensors]  # NumPy has no such dtype.
-    if tensors and not tensors[0].is_cpu:
+    """``tree``, with a new array for each of its tensors."""
+    values, structure = tree_flatten(tree)
+    # NumPy has no bfloat16.
+    values = [each.float() if getattr(each, "dtype", None) is torch.bfloat16 else each for each in values]
+    if away := {
+        index: each.detach() for index, each in enumerate(values) if isinstance(each, Tensor) and not each.is_cpu
+    }:
+        tensors = list(away.values())
         offsets = _offsets(tensors)
         staged = torch.empty(offsets[-1], dtype=torch.uint8, device=tensors[0].device)
-        torch._foreach_copy_(_unpacked(staged, offsets, tensors), [each.detach() for each in tensors])
-        tensors = _unpacked(staged.cpu(), offsets, tensors)
-    return structure.unflatten([each.numpy(force=True).copy() for each in tensors])
+        torch._foreach_copy_(_unpacked(staged, offsets, tensors), tensors)
+        for index, arrived in zip(away, _unpacked(staged.cpu(), offsets, tensors), strict=True):
+            values[index] = arrived
+    return structure.unflatten([each.numpy(force=True).copy() if isinstance(each, Tensor) else each for each in values])
 
 
 def _offsets(tensors: Sequence[Tensor]) -> list[int]:

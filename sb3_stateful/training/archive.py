@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from stable_baselines3.common.save_util import is_json_serializable
-from stable_baselines3.common.utils import get_device
 
 from sb3_stateful import _pickling, _unpickling
 from sb3_stateful._files import PathOrFile, UnfitFileError, check_format_version, reading
@@ -53,10 +52,10 @@ class Reader:
         restricted = functools.partial(_unpickling.loads, given=(dict(given), dict(custom_objects)))
         self._loads: Callable[[bytes], Any] = format1.loads if trusted else restricted
 
-    def model(self, cls: Any, device: torch.device | str, print_info: bool = False) -> SavedModel:
+    def model(self, cls: Any, print_info: bool = False) -> SavedModel:
         """Raise before an entry is unpickled, unless the file is whole and the algorithm ``cls`` can open it."""
         text = entries_of(self._path)
-        parameters = self._tensors(get_device(device), print_info)
+        parameters = self._tensors(print_info)
         variables = parameters.pop("pytorch_variables", None) or parameters.pop("tensors", None) or {}
         algorithm = cls.algorithm_name
         if (owner := text.get("_algorithm") or format1.algorithm_of(text)) != algorithm:
@@ -77,7 +76,8 @@ class Reader:
             data |= {name: value for name, value in self._custom_objects.items() if name in data}
         return split(data, cls.Config.model_fields, parameters, variables)
 
-    def _tensors(self, device: torch.device, print_info: bool) -> dict[str, Any]:
+    def _tensors(self, print_info: bool) -> dict[str, Any]:
+        """On the CPU, so that the device never holds the weights twice."""
         with reading(self._path, "zip", "save") as file, zipfile.ZipFile(file) as archive:
             if (damaged := archive.testzip()) is not None:
                 raise zipfile.BadZipFile(f"{damaged} fails its checksum")
@@ -87,7 +87,7 @@ class Reader:
             for name in (name for name in archive.namelist() if name.endswith(".pth")):
                 try:
                     with archive.open(name) as member:
-                        tensors[name.removesuffix(".pth")] = torch.load(member, device, weights_only=not self._trusted)
+                        tensors[name.removesuffix(".pth")] = torch.load(member, "cpu", weights_only=not self._trusted)
                 except pickle.UnpicklingError as error:
                     if self._trusted:
                         raise

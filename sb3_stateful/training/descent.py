@@ -34,12 +34,13 @@ class Descent:
     def __init__(self, learners: Learners) -> None:
         self._learners = learners
         self._prepared: dict[str, _Prepared] = {}
+        self._measured: dict[tuple[str, ...], list[Any]] = defaultdict(list)
+        self._unchecked: list[GuardedSteps] = []
 
     def begin(self, max_grad_norm: float) -> "Descent":
         """Call this at the start of each ``train``."""
         self._max_grad_norm = max_grad_norm
         self._steps: dict[str, list[GuardedSteps]] = {}
-        self._measured: dict[tuple[str, ...], list[Any]] = defaultdict(list)
         return self
 
     def step(self, optimizer: str, losses_of: Callable[..., Losses], *inputs: Any, **settings: Any) -> None:
@@ -51,6 +52,7 @@ class Descent:
             owners = (each.policy for each in self._learners.groups)
             steps = [GuardedSteps(getattr(each, optimizer), self._max_grad_norm, policy=each) for each in owners]
             self._steps[optimizer] = steps
+            self._unchecked += steps
         trained = steps[0].trained if len(steps) == 1 else [weight for each in steps for weight in each.trained]
         (loss, logged, names), gradients = self._job(optimizer, losses_of, inputs, settings, trained)(*inputs)
         if len(steps) == 1:
@@ -87,20 +89,26 @@ class Descent:
         return job
 
     def finish(self) -> dict[str, list[float]]:
-        """Wait for the device, and raise if a step was skipped. Return the mean of each logged value, by learner."""
+        """Wait for the device, and raise if a step was skipped. Return the mean of each logged value, by learner.
+
+        That covers all steps since the last call.
+        """
+        measured = self._measured
+        unchecked = self._unchecked
+        self._measured = defaultdict(list)
+        self._unchecked = []
         means = {}
-        for names, rows in self._measured.items():
+        for names, rows in measured.items():
             on_host = torch.stack(rows).tolist() if isinstance(rows[0], Tensor) else rows
             values = on_host[0] if len(rows) == 1 else [sum(each) / len(rows) for each in zip(*on_host, strict=True)]
             for index, name in enumerate(names):
                 means[name] = values[index :: len(names)]
-        for steps in self._steps.values():
-            for each in steps:
-                each.raise_if_any_was_skipped(lambda: self._name_of_loss(means))
+        for steps in unchecked:
+            steps.raise_if_any_was_skipped(lambda: self._name_of_loss([names[0] for names in measured], means))
         return means
 
-    def _name_of_loss(self, means: dict[str, list[float]]) -> str:
-        for name, *_ in self._measured:
+    def _name_of_loss(self, losses: list[str], means: dict[str, list[float]]) -> str:
+        for name in losses:
             pairs = zip(self._learners.groups, means[name], strict=True)
             culprits = [agent for group, mean in pairs if not math.isfinite(mean) for agent in group.names]
             if culprits and not self._learners.game.is_solo:

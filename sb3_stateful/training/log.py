@@ -1,7 +1,11 @@
-"""Logging by agent."""
+"""What is logged beyond SB3's keys: values by agent, and an env's own statistics."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any
 
+import numpy as np
 from stable_baselines3.common.logger import Logger
 
 from sb3_stateful.envs.games import Game
@@ -9,6 +13,19 @@ from sb3_stateful.envs.team import Agent
 from sb3_stateful.training.firing import FiringRates
 
 _LONGEST_KEY_IN_TABLE = 33
+
+
+def record_statistics(logger: Logger, episodes: Iterable[Mapping[str, Any]]) -> None:
+    """The mean of each number that the env has added to ``info["episode"]``. A long name stays out of SB3's table."""
+    by_key = defaultdict(list)
+    for episode in episodes:
+        for key in episode.keys() - {"r", "l", "t"}:
+            if isinstance(episode[key], Real | np.bool_ | np.ndarray) and np.size(episode[key]) == 1:
+                by_key[str(key)].append(np.asarray(episode[key]).item())
+    for key, values in by_key.items():
+        name = key if "/" in key else f"episode/{key}"
+        is_long = len(name.partition("/")[2]) > _LONGEST_KEY_IN_TABLE
+        logger.record(name, float(np.mean(values)), exclude=("stdout", "log") if is_long else None)
 
 
 class AgentLog:

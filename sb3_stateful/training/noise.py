@@ -26,4 +26,20 @@ def noise_for(noise: Any, size: int, n_envs: int) -> ActionNoise | None:
             f"action_noise must give one number for each of the team's {size} continuous actions, but gives shape "
             f"{shape}. Resize it, or give just a standard deviation."
         )
-    return noise if n_envs == 1 else VectorizedActionNoise(noise, n_envs)
+    if n_envs == 1:
+        return noise
+    return (_Gaussians if type(noise) is NormalActionNoise else VectorizedActionNoise)(noise, n_envs)
+
+
+def has_state(noise: ActionNoise | None) -> bool:
+    """Whether it may need a reset at the end of each episode."""
+    return noise is not None and type(noise) not in (NormalActionNoise, _Gaussians)
+
+
+class _Gaussians(VectorizedActionNoise):
+    """The same numbers, without a loop over the envs."""
+
+    def __call__(self) -> np.ndarray:
+        noise: Any = self.base_noise
+        size = self.n_envs, *np.broadcast_shapes(np.shape(noise._mu), np.shape(noise._sigma))
+        return np.random.normal(noise._mu, noise._sigma, size).astype(noise._dtype)

@@ -22,6 +22,16 @@ def _patient_group(_world: object) -> Any:
     return dist.new_group(backend="gloo", timeout=datetime.timedelta(days=7))
 
 
+def _require_a_gpu_each() -> None:
+    """NCCL cannot put two ranks on one GPU. Every rank of a machine raises, so that none waits for the others."""
+    n_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if n_ranks > (n_gpus := torch.cuda.device_count()):
+        raise ValueError(
+            f"This machine runs {n_ranks} ranks, which need a GPU each, but it has {n_gpus}. Start them with "
+            f"--nproc-per-node={n_gpus}, or give device='cpu'."
+        )
+
+
 class Ranks:
     """This process's place in the run. Only ``learn`` talks to the others, so one rank may load and play alone."""
 
@@ -30,6 +40,7 @@ class Ranks:
         self.rank, self.size = (0, 1) if is_alone else rank_and_size()
         if self.size > 1 and device.type == "cuda" and device.index is None:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+            _require_a_gpu_each()
         self.device = device
         self._shared_statistics: list[RunningMeanStd] = []
 

@@ -122,7 +122,9 @@ def test_gradients_and_weights_equal_the_plain_per_agent_version(algorithm, trun
 @pytest.mark.parametrize("truncated", [(), ("a_0", "a_1", "b")])
 def test_gradients_with_a_death_a_shared_network_and_a_fixed_agent_are_those_of_a_loop_over_agents(truncated):
     game = Mixed(actions=dict.fromkeys(["a_0", "a_1", "b"], box(1)), lives={"a_1": (0, 2)}, truncated=truncated)
-    model = filled(game=game, share_parameters=True, fixed_agents={"b": "random"}, logit_penalty=0)
+    alike = SMALL["MlpPolicy"] | {"agent_ids": False}
+    options = {"share_parameters": True, "fixed_agents": {"b": "random"}, "policy_kwargs": alike}
+    model = filled(game=game, logit_penalty=0, **options)
     move_targets_away(model)
     shared = paper.agents_like(model)[0]
     # Rows 0 to 4 are the first episode's steps, and row 5 is its final observation.
