@@ -33,7 +33,7 @@ class Worlds(gym.Env):
 
 
 class IsaacLab(Worlds):
-    """As `DirectRLEnv` and `ManagerBasedRLEnv` of Isaac Lab 2.3.2. It reuses its tensors, and gives no final observation."""
+    """As `DirectRLEnv` and `ManagerBasedRLEnv` of Isaac Lab 2.3.2, with reused tensors and no final observation."""
 
     is_vector_env = True
     max_episode_length = 200

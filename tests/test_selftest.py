@@ -4,9 +4,13 @@ import os
 import runpy
 import subprocess
 import sys
+from importlib.metadata import version
 from unittest import mock
 
 import pytest
+
+from sb3_stateful.selftest.training import in_tensor_envs
+from tests.stand_in import stand_in
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +47,12 @@ def test_every_part_passes_on_the_cpu(monkeypatch):
     monkeypatch.setattr(subprocess, "run", run_here)
     code, output = selftest("--device", "cpu")
     assert code == 0 and "FAILED" not in output, output
-    assert all(f"| {part} |" in output for part in ("scans", "routes", "training", "speed"))
+    assert all(f"| {part} |" in output for part in ("scans", "routes", "training", "tensors", "speed"))
+    assert f"torch {version('torch')}" in output.partition("\n")[0]
+
+
+def test_every_algorithm_passes_in_its_tensor_env_on_a_device():
+    assert [check().endswith("compiled: nothing") for _, check in in_tensor_envs(stand_in())] == [True] * 7
 
 
 def test_a_wrong_kernel_and_a_crash_fail_it_and_hide_no_other_check(tmp_path, monkeypatch):

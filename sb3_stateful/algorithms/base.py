@@ -320,7 +320,8 @@ class StatefulAlgorithm(BaseAlgorithm):
         else:
             options = self.policy_kwargs | for_all
         if self.game.is_solo:
-            return self.policy_class(*arguments, **options | ({} if role == ON_POLICY else {"role": role}))
+            placed: dict[str, Any] = {} if role == ON_POLICY else {"role": role}
+            return self.policy_class(*arguments, **options | placed)
         sharing = self.config.share_parameters, getattr(self.config, "centralized_critic", True)
         return TeamPolicy(*arguments, self.game.as_data(), self.policy_class, options, role, *sharing)
 

@@ -39,4 +39,5 @@ class UpdateLog:
         return {name: float(self._ranks.total(rate.clone())) for name, rate in self._rates.items()}
 
     def mean_firing_rate(self) -> float:
-        return float(np.average(list(self.layer_rates().values()), weights=self._sizes))
+        """It is 0 for an actor that does not spike, as one in a team may not."""
+        return float(np.average(list(self.layer_rates().values()), weights=self._sizes)) if self._sizes else 0.0

@@ -164,7 +164,7 @@ class GymnasiumVecEnv(VecEnv):
         for key, values in info.items():
             if not (str(key).startswith("_") and key[1:] in info):
                 values = self._by_env(values) if isinstance(values, dict) else copy.copy(values)
-                for env in np.flatnonzero(info.get(f"_{key}", np.ones(self.num_envs))):
+                for env in np.flatnonzero(info.get(f"_{key}", np.ones(self.num_envs))).tolist():
                     infos[env][key] = self._share(env, values)
         return infos
 

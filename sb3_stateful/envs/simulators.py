@@ -1,4 +1,4 @@
-"""Batched simulators, such as Isaac Lab's and ManiSkill's, as Gymnasium vector envs. They are known by what they have."""
+"""Batched simulators, such as Isaac Lab's and ManiSkill's, known by what they have, as Gymnasium vector envs."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

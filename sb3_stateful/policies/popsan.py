@@ -166,7 +166,11 @@ class PopSANSACPolicy(_OffPolicy, SACPolicy):
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
         """SB3's own route builds a distribution that checks values, which cannot be traced."""
-        return self.actor.get_action_dist_params(observation)[0].tanh() if deterministic else self.actor(observation)
+        if deterministic:
+            return self.actor.get_action_dist_params(observation)[0].tanh()
+        if self.actor.use_sde and self.actor.action_dist.exploration_mat.device != self.device:  # type: ignore[union-attr]
+            self.reset_noise()  # SB3 draws the first noise before it moves the policy.
+        return self.actor(observation)
 
 
 class SpikingDQNPolicy(_OffPolicy, DQNPolicy):

@@ -4,7 +4,7 @@ import argparse
 import platform
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import distributions
 
 import torch
 from stable_baselines3.common.utils import get_device
@@ -12,6 +12,7 @@ from stable_baselines3.common.utils import get_device
 from sb3_stateful.selftest.parts import PARTS, row, rows_of
 
 _TIME_LIMIT = 420  # A part that takes more seconds than this has hung.
+_PACKAGES = "sb3-stateful", "torch", "triton", "stable-baselines3", "gymnasium", "numpy", "numba"
 
 
 def _in_a_process(part: str, device: torch.device) -> list[str]:
@@ -29,6 +30,16 @@ def _in_a_process(part: str, device: torch.device) -> list[str]:
     return rows if fault is None else [*rows, row(part, "the rest", "FAILED", fault)]
 
 
+def _machine(device: torch.device) -> str:
+    hardware = f"{platform.machine()} CPU"
+    if device.type == "cuda":
+        capability = "".join(map(str, torch.cuda.get_device_capability(device)))
+        software = f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
+        hardware = f"{torch.cuda.get_device_name(device)} (sm_{capability}), {software}"
+    versions = [f"{name} {each.version}" for name in _PACKAGES for each in distributions(name=name)]
+    return ", ".join([hardware, platform.system(), f"Python {platform.python_version()}", *dict.fromkeys(versions)])
+
+
 def _main() -> int:
     parser = argparse.ArgumentParser(prog="python -m sb3_stateful.selftest", description=__doc__)
     parser.add_argument("--device", default="auto", help="by default a GPU, if there is one")
@@ -44,9 +55,7 @@ def _main() -> int:
             print(line, flush=True)
         return 0
 
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
-    versions = ", ".join(f"{name} {version(name)}" for name in ("sb3-stateful", "torch", "stable-baselines3", "numba"))
-    print(f"{hardware}, {platform.system()}, Python {platform.python_version()}, {versions}\n")
+    print(_machine(device), end="\n\n")
     print("| Part | Check | Result | Details |\n| --- | --- | --- | --- |", flush=True)
     n_failed = 0
     for part in args.parts:

@@ -12,18 +12,10 @@ import torch
 from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_stateful.algorithms.dqn import StatefulDQN
-from sb3_stateful.algorithms.maddpg import MADDPG, MATD3
-from sb3_stateful.algorithms.mappo import MAPPO
 from sb3_stateful.algorithms.ppo import StatefulPPO
-from sb3_stateful.algorithms.sac import StatefulSAC
-from sb3_stateful.algorithms.td3 import StatefulTD3
-from sb3_stateful.diagnostics import speed_report
 from sb3_stateful.kernels import Neuron, NeuronState, NeuronWeights, reference
 from sb3_stateful.kernels.cuda.self_check import self_check
-from sb3_stateful.networks.named_cores import CORES
-
-Checks = Iterator[tuple[str, Callable[[], str]]]
+from sb3_stateful.selftest.training import Checks, in_ordinary_envs, in_tensor_envs
 
 _SHAPES = {"cpu": [(64, 8), (256, 1)], "cuda": [(width, n) for width in (64, 128, 256, 512) for n in (8, 256, 2048)]}
 _STEPS = 32
@@ -110,34 +102,6 @@ def _route_times(device: torch.device) -> Checks:
             yield f"{scan} {width}, {_STEPS} steps of {n_envs} envs", partial(check, scan, width, n_envs)
 
 
-def _training(device: torch.device) -> Checks:
-    def check(algorithm: Any, policy: str, options: dict[str, Any], graphs: bool) -> str:
-        is_ppo = algorithm in (StatefulPPO, MAPPO)
-        sizes = (
-            {"n_steps": 32, "batch_size": 64, "n_epochs": 2} if is_ppo else {"learning_starts": 32, "batch_size": 64}
-        )
-        env = make_vec_env("Pendulum-v1" if algorithm in (StatefulSAC, StatefulTD3) else "CartPole-v1", 4)
-        model = algorithm(policy, env, policy_kwargs=options, device=device, cuda_graphs=graphs, seed=0, **sizes)
-        before = model.policy.parameters_to_vector()
-        change = abs(model.learn(256).policy.parameters_to_vector() - before).max()
-        error = model.logger.name_to_value.get("train/replay_error", 0)
-        report = speed_report(model)
-        if not (0 < change < float("inf") and error < 1e-4) or (graphs and report.reasons):
-            raise AssertionError(f"the weights moved by {change:.1e}, the replay error is {error:.1e}; {report.line}")
-        ran = ", ".join(job for job, is_compiled in report.compiled.items() if is_compiled) or "nothing"
-        return f"replay error {error:.0e}; " * is_ppo + f"compiled: {ran}"
-
-    policies = {core: ("RecurrentPolicy", {"core": core, "core_kwargs": {"hidden_size": 32}}) for core in CORES}
-    policies |= {name: (name, {}) for name in ("SpikingPolicy", "MlpPolicy")}
-    runs: list[Any] = [(StatefulPPO, name) for name in policies]
-    runs += [(MADDPG, "MlpPolicy"), (MADDPG, "SpikingPolicy"), (MATD3, "gru"), (MAPPO, "gru")]
-    runs += [(StatefulSAC, "gru"), (StatefulTD3, "lstm"), (StatefulDQN, "gru")]
-    for graphs in (False, True)[: 1 + (device.type == "cuda")]:
-        for algorithm, name in runs:
-            label = f"{algorithm.__name__}, {name}" + ", cuda_graphs" * graphs
-            yield label, partial(check, algorithm, *policies[name], graphs)
-
-
 def _speed(device: torch.device) -> Checks:
     def seconds(algorithm: Any, n_steps: int, **options: Any) -> float:
         settings = {"n_steps": 32, "batch_size": 256, "n_epochs": 10, "policy_kwargs": {"lstm_hidden_size": 64}}
@@ -156,4 +120,10 @@ def _speed(device: torch.device) -> Checks:
     yield "PPO with LSTMs of 64, 8 CartPoles", check
 
 
-PARTS = {"scans": _scans, "routes": _route_times, "training": _training, "speed": _speed}
+PARTS = {
+    "scans": _scans,
+    "routes": _route_times,
+    "training": in_ordinary_envs,
+    "tensors": in_tensor_envs,
+    "speed": _speed,
+}

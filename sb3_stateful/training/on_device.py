@@ -95,7 +95,7 @@ class OnDevice:
         return self._record
 
     def masks(self, record: Record) -> Tensor | None:
-        self._given_masks = record.info_masks
+        self._given_masks: Any = record.info_masks
         if self._source == "observation":
             self._given_masks = record.observations[MASK_KEY].flatten(1)
         elif self._source == "method":

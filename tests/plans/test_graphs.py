@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from sb3_stateful import MAPPO, MATD3, StatefulDQN, StatefulPPO, StatefulSAC
 from sb3_stateful.algorithms import ppo_update as ppo
 from sb3_stateful.diagnostics import speed_report
-from sb3_stateful.kernels import backend
 from sb3_stateful.plans import graphs
 from sb3_stateful.plans.planner import planners_in
 from tests.algorithms import ALGORITHMS, noise_for, takes, tiny
@@ -55,17 +54,16 @@ class Operators(TorchDispatchMode):
                     target.copy_(value)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
+@pytest.fixture
+def device(device, monkeypatch):
     def capture(run, _):
         with Operators() as operators:
             return operators.replay, run()
 
-    if request.param == "cpu":
-        monkeypatch.setattr(backend, "_IS_JIT_DISABLED", True)  # A dispatch mode cannot see a numba kernel.
+    if device.type != "cuda":
         monkeypatch.setattr(graphs, "capture", capture)
         monkeypatch.setattr(graphs, "serves", lambda _: True)
-    return request.param
+    return device
 
 
 def env_for(algorithm):
