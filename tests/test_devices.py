@@ -224,6 +224,7 @@ def test_what_a_cuda_graph_captures_neither_reads_nor_copies_from_the_host(run, 
     monkeypatch.setattr(graphs, "serves", lambda _: True)
     monkeypatch.setattr(graphs, "capture", lambda run, _: (lambda: None, run()))
     monkeypatch.setattr(graphs, "_require_equal", lambda *_: None)
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)  # It does not know the meta device.
     with pretend_gpu, warnings.catch_warnings():
         warnings.filterwarnings("error", "cuda_graphs cannot")
         model = learn_and_predict(run, cuda_graphs=True, n_epochs=3)

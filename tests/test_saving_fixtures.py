@@ -92,9 +92,9 @@ def critic_values(model, name):
     if model.game.is_solo:
         return first_values(model.policy, obs)
     teams = [model.policy.groups]
-    for weights in model._snapshots.weights:
+    for snapshot in model._snapshots.kept:
         teams.append(copy.deepcopy(teams[0]))
-        teams[-1].load_state_dict(tree_map(torch.from_numpy, weights))
+        snapshot.load_into(teams[-1])
     observed = model.game.observe(obs)
     own = (group.observations(observed.observations) for group in model.policy.layout)
     rows = [model.acting.rows(index, each, observed) for index, each in enumerate(own)]

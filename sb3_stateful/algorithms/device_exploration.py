@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from sb3_stateful._transfer import to_device
 from sb3_stateful.algorithms.exploration import Exploration
 from sb3_stateful.envs.games import Observed
-from sb3_stateful.plans.transfer import to_device
 from sb3_stateful.training.acting import Turn
 from sb3_stateful.training.collector import Step, map_parts
 from sb3_stateful.training.on_device import OnDevice, where

@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from sb3_stateful._transfer import to_device
 from sb3_stateful._values import Count, Flag, Limit, Maybe, Number, Scheduled, Share, Weight, Whole
 from sb3_stateful.algorithms.base import StatefulAlgorithm, timed_update
 from sb3_stateful.algorithms.casting import classes_in
@@ -29,7 +30,6 @@ from sb3_stateful.compat.buffers import MirroredBuffer
 from sb3_stateful.data.advantages import RunningSpread
 from sb3_stateful.data.rollout import ChunkBuffer
 from sb3_stateful.envs.normalization import running_statistics
-from sb3_stateful.plans.transfer import to_device
 from sb3_stateful.training.acting import Turn
 from sb3_stateful.training.device_rollout import DeviceRollout
 from sb3_stateful.training.outcomes import Outcomes

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sb3_stateful._transfer import to_device
 from sb3_stateful.data.replay import COLUMNS, ReplayBuffer
 from sb3_stateful.data.windows import EMPTY, Batch, Sampling, Steps, as_batch
 from sb3_stateful.envs.games import Observed
-from sb3_stateful.plans.transfer import to_device
 
 
 class DeviceReplay:

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
+from sb3_stateful._transfer import to_device, to_host
 from sb3_stateful.plans.detours import hooks_in
 from sb3_stateful.plans.gradients import Gradients, laid_out_apart
 from sb3_stateful.plans.graphs import Graph
-from sb3_stateful.plans.transfer import to_device, to_host
 from sb3_stateful.plans.trees import map_tensors, tensors_in
 from sb3_stateful.plans.watch import Watch
 
@@ -39,8 +39,9 @@ class Planner:
     Each takes a ``key``, which stands for all that the work depends on apart from its arguments and the policy.
     """
 
+    is_on = True
+
     def __init__(self) -> None:
-        self.is_on = True
         self.uses_graphs = False
         self.obstacles: dict[str, str | None] = {}
         """For each job, why all of it last ran in torch, or ``None`` if it ran compiled."""

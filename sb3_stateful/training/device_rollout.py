@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from sb3_stateful._transfer import to_host
 from sb3_stateful.data.rollout import ChunkBuffer
 from sb3_stateful.networks.inference import look_ahead
-from sb3_stateful.plans.transfer import to_host
 from sb3_stateful.training.acting import Turn
 from sb3_stateful.training.collector import Step, map_parts
 from sb3_stateful.training.on_device import OnDevice

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from sb3_stateful._finite import check_finite
+from sb3_stateful._transfer import to_device, to_host
 from sb3_stateful.envs.batched import innermost, layers
 from sb3_stateful.envs.gymnasium_vector import FINAL_KEYS, GymnasiumVecEnv
 from sb3_stateful.envs.nested import VecUnnested
 from sb3_stateful.envs.spaces import by_path
 from sb3_stateful.masking.layout import MASK_KEY
 from sb3_stateful.masking.parts import is_composite
-from sb3_stateful.plans.transfer import to_device, to_host
 from sb3_stateful.training.collector import Collector, Record, Step, map_parts
 
 

@@ -193,7 +193,7 @@ def test_n_steps_lowered_by_a_callback_takes_effect_at_the_next_rollout():
 
 
 def test_ppo_names_the_algorithms_for_a_bare_game():
-    with pytest.raises(ValueError, match=r"PettingZoo game.*MADDPG or MATD3"):
+    with pytest.raises(ValueError, match=r"several agents.*MADDPG or MATD3"):
         tiny(StatefulPPO, Game())
 
 

@@ -13,9 +13,9 @@ from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from torch.utils._pytree import tree_leaves
 
 from sb3_stateful import MADDPG, StatefulDQN, StatefulPPO, StatefulSAC, StatefulTD3, evaluate_policy
+from sb3_stateful._transfer import to_host
 from sb3_stateful.data.device_replay import DeviceReplay
 from sb3_stateful.data.windows import Sampling, Window
-from sb3_stateful.plans.transfer import to_host
 from sb3_stateful.training.on_device import OnDevice
 from tests.algorithms import ALGORITHMS, each_algorithm, takes, tiny
 from tests.envs import Counters, Recall

@@ -9,7 +9,7 @@ from tests.devices import OneDevice
 
 
 def make_actor(encoder="population", decoder="population", carry_state=True):
-    encoder = ENCODERS[encoder](4, 3)
+    encoder = ENCODERS[encoder](4, 2 if encoder == "events" else 3)
     core = SpikingCore(encoder.output_size, [12, 8], recurrent=True, learn_beta=True)
     return SpikingActor(encoder, core, DECODERS[decoder](8, 2), carry_state)
 

@@ -241,7 +241,10 @@ def test_a_stateless_actors_membranes_are_in_the_order_of_its_spikes():
 
 
 def test_the_text_shows_a_loss_as_a_loss():
-    assert "which is 1.37 times the 0.09 nJ of a dense 3-4-2 MLP" in str(spike_report(wired_model(), Constant()))
+    """The counts are those of `test_counts_equal_those_by_formula`."""
+    ratio = (4.6 * (14 + 8 + 4) + 0.9 * (15.75 + 12)) / (4.6 * (3 * 4 + 4 * 2))
+    text = str(spike_report(wired_model(), Constant()))
+    assert f"which is {ratio:.2f} times the 0.09 nJ of a dense 3-4-2 MLP" in text
 
 
 @pytest.mark.slow

@@ -116,7 +116,7 @@ def test_an_env_that_does_not_fit_gets_the_name_of_the_algorithm_for_it(algorith
     other = Noise(None, spaces.Box(-1, 1, (1,)) if algorithm is StatefulDQN else None)
     with pytest.raises(ValueError, match="Use StatefulSAC" if algorithm is StatefulDQN else "Use StatefulDQN"):
         algorithm("MlpPolicy", other)
-    with pytest.raises(ValueError, match=r"PettingZoo game.*MAPPO"):
+    with pytest.raises(ValueError, match=r"several agents.*MAPPO"):
         algorithm("MlpPolicy", Game())
 
 

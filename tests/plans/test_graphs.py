@@ -60,7 +60,12 @@ def device(device, monkeypatch):
         with Operators() as operators:
             return operators.replay, run()
 
+    def grad(*args, original=torch.autograd.grad, **kwargs):
+        with torch.autograd.set_multithreading_enabled(False):  # as in `stand_in`, which an inference mode undoes
+            return original(*args, **kwargs)
+
     if device.type != "cuda":
+        monkeypatch.setattr(torch.autograd, "grad", grad)
         monkeypatch.setattr(graphs, "capture", capture)
         monkeypatch.setattr(graphs, "serves", lambda _: True)
     return device

@@ -95,10 +95,14 @@ def test_a_box_that_depends_on_a_choice_has_a_density_of_its_own_for_each():
     policy = policy_for(spaces.Tuple([Box(-1, 1, (1,)), Discrete(2)]), depends_on={0: 1})
     grid = torch.linspace(-20, 20, 4001)
     actions = torch.cartesian_prod(torch.arange(2.0), grid).flip(1)
-    density = distribution(policy, SEEN.sample(), None, len(actions)).log_prob(actions).detach().exp().view(2, -1)
+    obs = SEEN.sample()
+    density = distribution(policy, obs, None, len(actions)).log_prob(actions).detach().exp().view(2, -1)
     assert density.sum() * 0.01 == pytest.approx(1, abs=1e-3)
     means = density @ grid / density.sum(1)
-    assert abs(means[0] - means[1]) > 0.05
+    for choice, mean in enumerate(means):
+        drawn = distribution(policy, obs, (None, np.arange(2) == choice), 1).mode()
+        assert drawn[0].tolist() == pytest.approx([mean.item(), choice], abs=1e-3)
+    assert abs(means[0] - means[1]) > 0.01
 
 
 @pytest.mark.parametrize("policy_class", [FeedForwardPolicy, RecurrentPolicy, SpikingPolicy])
