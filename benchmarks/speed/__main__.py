@@ -14,7 +14,7 @@ import tempfile
 import torch
 from llvmlite import binding
 
-from benchmarks.speed import cores, scaling, training, users
+from benchmarks.speed import cores, scaling, training, users, worlds
 from benchmarks.speed.timing import Bench
 
 SECTIONS = {
@@ -29,6 +29,7 @@ SECTIONS = {
     "many-actions": users.many_actions,
     "workers": users.workers,
     "tensor-env": training.tensor_env,
+    "worlds": worlds.worlds,
     "predict": training.predict,
     "threads": training.threads,
     "recurrent": cores.recurrent,
