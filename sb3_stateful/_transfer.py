@@ -27,6 +27,11 @@ def to_device(tree: Any, device: torch.device) -> Any:
     return structure.unflatten([next(moved) if isinstance(value, np.ndarray) else value for value in values])
 
 
+def as_array(value: Any) -> np.ndarray:
+    """``np.asarray``, which also takes a tensor on any device."""
+    return value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+
+
 def to_host(tree: Any) -> Any:
     """``tree``, with a new array for each of its tensors."""
     values, structure = tree_flatten(tree)

@@ -278,7 +278,8 @@ class _AgentScores:
         is_several = isinstance(best_for, list | set | np.ndarray) or (
             isinstance(best_for, tuple) and best_for not in team.spaces
         )
-        self._counted = [team.index(agent) for agent in (best_for if is_several else [best_for])]
+        names = best_for if is_several else [best_for]
+        self._counted = list(map(team.index, team.by_agent(dict.fromkeys(names))))
         if not self._counted:
             raise ValueError(f"best_for must name at least one of {team.agents}, but is empty.")
         self._running: dict[int, Any] = {}

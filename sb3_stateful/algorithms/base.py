@@ -195,7 +195,7 @@ class StatefulAlgorithm(BaseAlgorithm):
         """Called when an option of a model that is already built has been set."""
         self._warn_of_unused([name])
         if name == "fixed_agents":
-            self._seat(self.config.fixed_agents or ())
+            self._seat(self.game.team.by_agent(self.config.fixed_agents or {}))
         elif name == "cuda_graphs":
             self._choose_graphs()
 
@@ -252,8 +252,14 @@ class StatefulAlgorithm(BaseAlgorithm):
         """Raise if this algorithm cannot play it."""
 
     def check_same_game(self, env: VecEnv) -> None:
-        if (team := Game.of(env).team) != self.game.team:
-            raise ValueError(f"The model plays {self.game.team}, but the env is another game: {team}.")
+        ours = self.game.team
+        if (theirs := Game.of(env).team).agents != ours.agents:
+            raise ValueError(
+                f"The model plays {ours.agents}, but the env is another game, of {theirs.agents}. For another number "
+                f"of agents, save the model and open it with {self.algorithm_name}.load(path, env)."
+            )
+        if theirs != ours:
+            raise ValueError(f"The env is another game: {ours.difference_from(theirs)}.")
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3. Unless ``env`` has statistics of its own, it gets those that the model was trained under."""
@@ -289,7 +295,8 @@ class StatefulAlgorithm(BaseAlgorithm):
         self._returns = AgentReturns(self.n_envs, len(self.agents), self.config.stats_window_size)
         self._log = AgentLog(self.game)
         given = getattr(self.config, "fixed_agents", None)
-        self._seat(self._fixed if given != {} and set(given or ()) < self._fixed else given or ())
+        named = set(self.game.team.by_agent(given or {}))
+        self._seat(self._fixed if given != {} and named < self._fixed else named)
         self._choose_graphs()
         self.collector.attach(self.env, self.policy.initial_state)
 
@@ -589,6 +596,7 @@ class StatefulAlgorithm(BaseAlgorithm):
         return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
 
     predict_agents = playing.predict_agents
+    _own_moves = playing.own_moves
     players = playing.players
     agent_actor = playing.agent_actor
 

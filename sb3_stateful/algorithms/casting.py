@@ -5,7 +5,7 @@ from typing import Any
 
 from sb3_stateful._options import Kwargs, merged
 from sb3_stateful._values import rule
-from sb3_stateful.envs.team import Agent, Team, role_of
+from sb3_stateful.envs.team import Team, names_of
 from sb3_stateful.networks.options import PolicyOptions
 
 
@@ -17,7 +17,7 @@ def policies_by_agent(
     A key is an agent's name, or stands for all whose names differ from it only by a final number. Any other entry of
     ``options`` is for everyone.
     """
-    known = {name for agent in team.agents for name in _names_of(agent)}
+    known = {name for agent in team.agents for name in names_of(agent)}
     no_options = {str(key): value for key, value in options.items() if key not in PolicyOptions.model_fields}
     named = {key: value for key, value in no_options.items() if key in known}
     if not (named or isinstance(policy, Mapping)):
@@ -30,18 +30,13 @@ def policies_by_agent(
     common = {key: value for key, value in options.items() if str(key) not in named}
     result = {}
     for agent in team.agents:
-        if not (chosen := [policies[name] for name in _names_of(agent) if name in policies]):
+        if not (chosen := [policies[name] for name in names_of(agent) if name in policies]):
             raise ValueError(f"The policy is a dict by agent, but has none for {agent!r}. Give every agent one.")
         own = common
-        for name in _names_of(agent):
+        for name in names_of(agent):
             own = merged(own, rule(Kwargs)(f"policy_kwargs[{name!r}]", named.get(name)))
         result[str(agent)] = chosen[-1], own
     return result
-
-
-def _names_of(agent: Agent) -> list[str]:
-    """From the widest to its own."""
-    return [role_of(agent).rstrip("_-"), role_of(agent), str(agent)]
 
 
 def classes_in(policy: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from sb3_stateful.algorithms.off_policy_config import NOISY_POSITIONAL, Frequenc
 from sb3_stateful.algorithms.recommended.building import recommended
 from sb3_stateful.algorithms.recommended.games import maddpg_settings
 from sb3_stateful.data.windows import Batch
-from sb3_stateful.envs.games import Game, refuse_supersuit
+from sb3_stateful.envs.games import Game, refuse_hidden_game
 from sb3_stateful.networks.options import Role
 from sb3_stateful.policies.feed_forward import FeedForwardPolicy
 from sb3_stateful.training.descent import Descent
@@ -81,7 +81,7 @@ class MADDPG(OffPolicy):
     _n_critics = 1
 
     def _check_game(self, game: Game, env: VecEnv) -> None:
-        refuse_supersuit(env, self.algorithm_name)
+        refuse_hidden_game(env, self.algorithm_name)
         if game.team.takes_turns:
             raise ValueError(
                 f"This game is turn-based (AEC), but {self.algorithm_name}'s agents all act at once. Use MAPPO, or "

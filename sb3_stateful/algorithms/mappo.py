@@ -12,7 +12,7 @@ from sb3_stateful.algorithms.on_policy import OnPolicy, OnPolicyConfig
 from sb3_stateful.algorithms.policy_classes import small_core_for
 from sb3_stateful.algorithms.recommended.building import recommended
 from sb3_stateful.algorithms.recommended.games import mappo_settings
-from sb3_stateful.envs.games import Game, refuse_supersuit
+from sb3_stateful.envs.games import Game, refuse_hidden_game
 from sb3_stateful.training.snapshots import Snapshots, sides_of
 
 _ROLLOUT = 2048
@@ -67,7 +67,7 @@ class MAPPO(OnPolicy):
     _recommended_envs = 32
 
     def _check_game(self, game: Game, env: VecEnv) -> None:
-        refuse_supersuit(env, self.algorithm_name)
+        refuse_hidden_game(env, self.algorithm_name)
 
     def _setup_model(self) -> None:
         if "game" in vars(self):
@@ -91,7 +91,7 @@ class MAPPO(OnPolicy):
     def snapshots(self) -> list[Self]:
         """The past selves of self-play, oldest first. Each is a model without an env, and so can be a player.
 
-        Its ``num_timesteps`` says when it was taken.
+        Its ``num_timesteps`` is the model's of that time, which a ``learn`` that does not resume counts from 0.
         """
         selves = [files.without_env(self) for _ in self._snapshots.kept]
         for model, snapshot in zip(selves, self._snapshots.kept, strict=True):

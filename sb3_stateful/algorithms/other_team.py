@@ -30,7 +30,8 @@ def fitted_weights(old: TeamPolicy, new: TeamPolicy, by_agent: dict[Agent, Agent
     for index, (group, policy) in enumerate(zip(new.layout, new.groups, strict=True)):
         theirs = old.of(sources[group.agents[0]])
         if len(old.id_of(sources[group.agents[0]])) != group.ids.shape[1]:
-            raise _unfit(old.team, new.team, "only an actor that is shared in both gets agent_ids. Train without them")
+            remedy = "Train with policy_kwargs={'agent_ids': False}"
+            raise _unfit(old.team, new.team, f"only an actor that is shared in both gets agent_ids. {remedy}")
         own = policy.state_dict()
         fitting = {name: x for name, x in theirs.state_dict().items() if name in own and own[name].shape == x.shape}
         if policy.normalizer is not None:

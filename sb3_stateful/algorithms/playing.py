@@ -52,7 +52,8 @@ def predict_agents(
     if not isinstance(observations, Mapping):
         raise ValueError(
             f"predict_agents takes a dict of observations by agent, but got a {type(observations).__name__}. "
-            "Unpack what reset() returns: observations, infos = env.reset()."
+            "Unpack what reset() returns: observations, infos = env.reset(). If the env lists its observations, "
+            f"give each the name of its agent, of {self.agents}."
         )
     infos = infos or {}
     team = self.game.team
@@ -72,15 +73,22 @@ def predict_agents(
     if state and np.asarray(state[-1]).dtype == object:
         memories = state[-1].item()
         state = state[:-1]
-    observed = self.policy.observe_agents(observations, infos, acting)
-    if statistics is not None:
-        observed = observed._replace(observations=statistics.applied_to(observed.observations, slice(team.n_features)))
-    joint_actions, new_state = self.policy.decide(observed, state, None, deterministic)
+    actions, new_state = own_moves(self, observations, infos, acting, state, deterministic)
     moves, memories = self._opponents.moves(memories, observations, infos, acting, deterministic)
-    return team.actions_of(joint_actions[0], acting) | moves, (
-        *new_state,
-        *[np.full((1, 1), memories)] * bool(memories),
-    )
+    return actions | moves, (*new_state, *[np.full((1, 1), memories)] * bool(memories))
+
+
+def own_moves(
+    self: Any, observations: Any, infos: Any, acting: list[Agent], state: Any, deterministic: bool
+) -> tuple[dict[Agent, Any], tuple[np.ndarray, ...]]:
+    """What a team's networks choose, even for an agent that has a fixed player."""
+    team = self.game.team
+    observed = self.policy.observe_agents(observations, infos, acting)
+    if self.statistics is not None:
+        scaled = self.statistics.applied_to(observed.observations, slice(team.n_features))
+        observed = observed._replace(observations=scaled)
+    joint_actions, state = self.policy.decide(observed, state, None, deterministic)
+    return team.actions_of(joint_actions[0], acting), state
 
 
 def agent_actor(self: Any, agent: Agent) -> Core:

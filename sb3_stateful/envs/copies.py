@@ -66,7 +66,10 @@ def _as_it_is(env: Any, n_envs: int | None, for_making: dict[str, Any]) -> VecEn
     if given := [name for name, value in for_making.items() if value]:
         raise ValueError(f"{given[0]} is for making envs, but env is already made. Give its id or a function.")
     if (env := as_vec_env(env, monitor=True)).num_envs != (n_envs or env.num_envs):
-        raise ValueError(f"n_envs is {n_envs}, but env is {env.num_envs} already made. Give its id or a function.")
+        raise ValueError(
+            f"n_envs is {n_envs}, but env is {env.num_envs} already made. Leave out n_envs, and make the env with as "
+            "many as you want. Of a single env, give the id or a function."
+        )
     return env
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_stateful.envs.batched import envs_have, innermost
+from sb3_stateful.envs.batched import envs_have, inner_envs, innermost
+from sb3_stateful.envs.listed import counts_its_agents
 from sb3_stateful.envs.supersuit import is_supersuit
 from sb3_stateful.envs.team import Team
 
@@ -82,7 +83,13 @@ class Game(NamedTuple):
         return cls(team, False)
 
 
-def refuse_supersuit(env: VecEnv, algorithm: str) -> None:
+def refuse_hidden_game(env: VecEnv, algorithm: str) -> None:
+    """For a VecEnv that does not show its agents as a team."""
+    if not envs_have(env, "team_layout") and any(map(counts_its_agents, inner_envs(env))):
+        raise ValueError(
+            f"{algorithm} cannot tell the agents of this VecEnv apart. Wrap each env in MultiAgentEnv, inside any "
+            "Monitor, or give recommended the env's id."
+        )
     if is_supersuit(innermost(env)):
         raise ValueError(
             f"SuperSuit's VecEnv shows each agent as an env of its own, so {algorithm}'s critics could see no other "

@@ -38,9 +38,9 @@ class Simulator(VectorEnv):
 
     @property
     def critic_only_keys(self) -> list[str]:
-        """Isaac Lab's ``critic`` group holds what a real robot could not sense."""
+        """In Isaac Lab, the groups beside ``policy`` hold what a real robot could not sense."""
         groups = {key: str(key).partition("/")[0] for key in parts_of(unnested(self.single_observation_space))}
-        return [key for key, group in groups.items() if group == "critic" and "policy" in groups.values()]
+        return [key for key, group in groups.items() if group != "policy" and "policy" in groups.values()]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observations, info = self.env.reset(seed=seed, options=options)

@@ -90,6 +90,16 @@ class Team:
         options = ", takes_turns=True" * self.takes_turns + f", depends_on={self.depends_on}" * bool(self.depends_on)
         return f"Team({self.spaces}, state_space={self.state_space}{options})"
 
+    def difference_from(self, other: "Team") -> str:
+        """The first, for two that have the same agents and are not equal."""
+        ours, theirs = (
+            {f"the spaces of {agent!r}": pair for agent, pair in each.spaces.items()}
+            | {name: getattr(each, name) for name in ("state_space", "takes_turns", "depends_on")}
+            for each in (self, other)
+        )
+        name = next(name for name in ours if ours[name] != theirs[name])
+        return f"for {name}, it has {theirs[name]} in place of {ours[name]}"
+
     def for_agent(self, option: str, by_part: Mapping[str, str], agent: Agent) -> dict[str, str]:
         """The entries of an option that are about that agent's action. Each must be about someone's."""
         names = {each: names_in(space) for each, (_, space) in self.spaces.items()} if by_part else {}
@@ -193,6 +203,16 @@ class Team:
             raise ValueError(f"There is no agent {agent!r} in this game. Its possible_agents are {self.agents}.")
         return self.agents.index(agent)
 
+    def named(self, name: Any) -> list[Agent]:
+        """That agent, or else all whose names differ from it only by a final number."""
+        peers = [] if name in self.spaces else [agent for agent in self.agents if name in names_of(agent)]
+        return peers or [self.agents[self.index(name)]]
+
+    def by_agent(self, by_name: Mapping[Any, Any]) -> dict[Agent, Any]:
+        """An agent's own entry wins over one that stands for several."""
+        widest_first = sorted(by_name, key=self.spaces.__contains__)
+        return {agent: by_name[name] for name in widest_first for agent in self.named(name)}
+
     def groups(
         self, share_parameters: bool | Sequence[Collection[Agent]], networks: Sequence[Any] | None = None
     ) -> list[list[int]]:
@@ -240,6 +260,11 @@ class Team:
 def role_of(agent: Agent) -> str:
     """Its name without a final number."""
     return str(agent).rstrip("0123456789")
+
+
+def names_of(agent: Agent) -> list[str]:
+    """From the widest to its own."""
+    return [role_of(agent).rstrip("_-"), role_of(agent), str(agent)]
 
 
 def width(columns: slice) -> int:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import nir
@@ -18,6 +19,7 @@ from sb3_stateful.export.nir_nodes import REFUSED, TICK, Stage, readout_stages, 
 from sb3_stateful.export.nir_targets import Target
 from sb3_stateful.networks.actor import Actor, RowFeatures, row_units
 from sb3_stateful.networks.features import channels_first
+from sb3_stateful.networks.heads import SquashedGaussianHead
 
 _CHECKED_STEPS = 8
 _FAR = 2.0**60  # A probe this far from zero loses none of the scale to rounding.
@@ -34,11 +36,24 @@ def graph_of(actor: Actor, whole: bool, target: Target | None) -> nir.NIRGraph:
         stages = _from_features_to_values(core, cores)
         check_stages(stages, [core], shape, _CHECKED_STEPS if carry_state else 1, ticks)
         stages = _input_stages(actor, shape) + stages
+        if isinstance(getattr(actor.policy, "head", None), SquashedGaussianHead):
+            stages = _without_the_spread(stages, core.output_size // 2)
     else:
         stages = [stage for where, each in cores.items() for stage in stages_of(each, where, target is not None)]
         check_stages(stages, list(cores.values()), shape, _CHECKED_STEPS, 1)
     metadata = {"dt": TICK if target is None else target.dt, "ticks": ticks, "carry_state": carry_state}
     return _joined(stages if target is None else target.lower(stages), shape, metadata)
+
+
+def _without_the_spread(stages: list[Stage], n_means: int) -> list[Stage]:
+    """SAC's readout gives the means and then the deviations, which acting does not need."""
+
+    def shortened(node: Any) -> Stage:
+        by_output = (name for name in ("weight", "bias", "tau", "r", "v_leak") if hasattr(node, name))
+        return Stage(replace(node, **{name: getattr(node, name)[:n_means] for name in by_output}))
+
+    n_readout = 2 if isinstance(stages[-1].node, nir.LI) else 1
+    return stages[:-n_readout] + [shortened(stage.node) for stage in stages[-n_readout:]]
 
 
 def _joined(stages: list[Stage], shape: tuple[int, ...], metadata: dict[str, Any]) -> nir.NIRGraph:

@@ -9,6 +9,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import is_vectorized_observation
 
 from sb3_stateful._finite import check_finite
+from sb3_stateful._transfer import as_array
 from sb3_stateful.envs.spaces import by_path, parts_of
 from sb3_stateful.masking.layout import is_mask_key
 
@@ -23,7 +24,7 @@ def start_flags(episode_start: Any, n_envs: int) -> np.ndarray:
     """One flag per env, given as bools, ints or floats, as bool ``[1, n_envs]``."""
     if episode_start is None:
         return np.zeros((1, n_envs), bool)
-    flags = np.asarray(episode_start)
+    flags = as_array(episode_start)
     if flags.size != n_envs or (flags.dtype != bool and (flags != flags.astype(bool)).any()):
         raise ValueError(
             f"episode_start must hold one flag, 0 or 1, for each of the {n_envs} envs, but got {episode_start!r}. "
@@ -42,7 +43,8 @@ def checked_batch(observation: Any, needed: spaces.Space, whole: spaces.Space) -
     given = by_path(observation, whole)
     if not needed.keys() <= given.keys():
         keys = list(observation) if isinstance(observation, dict) else list(given)
-        raise ValueError(f"The observation must be a dict with the keys {list(needed)}, but its keys are {keys}.")
+        found = f"its keys are {keys}" if keys or isinstance(observation, dict) else f"it is a {type(observation)}"
+        raise ValueError(f"The observation must be a dict with the keys {list(needed)}, but {found}.")
     read = {
         key: _as_batch(part, parts_of(whole)[key])
         for key, part in given.items()
@@ -56,7 +58,7 @@ def checked_batch(observation: Any, needed: spaces.Space, whole: spaces.Space) -
 
 def _as_batch(observation: Any, space: spaces.Space) -> tuple[np.ndarray, bool]:
     """What SB3's ``obs_to_tensor`` does short of making a tensor. Return a new array, and whether it was a batch."""
-    array = np.array(observation)
+    array = as_array(observation).copy()
     shape = space.shape or ()
     if array.shape == shape:
         return array[None], False

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sb3_stateful._memory import WeightBudget
 from sb3_stateful._options import merged
+from sb3_stateful._transfer import to_host
 from sb3_stateful._values import flag
 from sb3_stateful.compat import recurrent_ppo, stock_networks
 from sb3_stateful.compat.upgrade import built_policy
@@ -343,6 +344,7 @@ class RecurrentPolicy(Picklable):
         """The masks that a user gave, checked, or else those in ``obs``."""
         layout = self.actions.layout
         if action_masks is not None:
+            action_masks = to_host(action_masks) if isinstance(action_masks, Tensor | dict) else action_masks
             return (layout or MaskLayout(self.action_space)).validate(action_masks, n_rows, may_be_rows=True)
         if layout is None:
             return None

@@ -20,19 +20,19 @@ _DRAWN = "drawn for"
 class Opponents:
     """
     :param players: For some agents: ``"random"``, a model, or a function ``(observation, info) -> action``. Of a list
-        of those, one is drawn for each game.
+        of those, one is drawn for each game, and agents with the same list get the same one.
     """
 
     def __init__(self, team: Team, players: Any) -> None:
         if not isinstance(players, Mapping):
             raise ValueError(f"fixed_agents must be a dict of players by agent, but got {players!r}.")
-        for agent, player in players.items():
+        self.players = team.by_agent(players)
+        for agent, player in self.players.items():
             if isinstance(player, list | tuple) and not player:
                 raise ValueError(f"The list of players for {agent!r} is empty. Put at least one in it.")
             for each in player if isinstance(player, list | tuple) else [player]:
                 _check_player(team, agent, each)
         self._team = team
-        self.players = dict(players)
         self.memories: dict[int, Memories] = {}
         """By env."""
 
@@ -56,9 +56,10 @@ class Opponents:
         for agent in (agent for agent in movers if agent in self.players):
             player = self.players[agent]
             if isinstance(player, list | tuple):
-                if memories.get((_DRAWN, agent), np.inf) >= len(player):
-                    memories[_DRAWN, agent] = int(np.random.randint(len(player)))
-                player = player[memories[_DRAWN, agent]]
+                key = _DRAWN, next(first for first, its in self.players.items() if its == player)
+                if memories.get(key, np.inf) >= len(player):
+                    memories[key] = int(np.random.randint(len(player)))
+                player = player[memories[key]]
             actions = self._team.member(agent).actions
             observation = observations[agent]
             info = infos.get(agent) or {}
@@ -70,7 +71,7 @@ class Opponents:
                 action, memories[agent] = _predicted(player, agent, observation, info, mask, state, deterministic)
             else:
                 action = player(observation, info)
-            moves[agent] = _checked(agent, actions, mask, action)
+            moves[agent] = _checked(agent, actions, mask, action, hasattr(player, "predict"))
         return moves, memories
 
 
@@ -88,7 +89,13 @@ def _check_player(team: Team, agent: Agent, player: Any) -> None:
             f"{player!r}. For a saved model, give what load returns."
         )
     if is_team(player):
-        actions = player.policy.team.member(agent).actions.space
+        policy = player.policy
+        actions = policy.team.member(agent).actions.space
+        if all(each in policy.fixed for each in policy.team.agents if policy.of(each) is policy.of(agent)):
+            raise ValueError(
+                f"The model that is to play {agent!r} never learned to, since that agent was in its fixed_agents. "
+                "Train it with share_parameters, or give it another seat."
+            )
     else:
         actions = getattr(player, "action_space", member.actions.space)
     if actions != member.actions.space:
@@ -107,7 +114,7 @@ def _predicted(
     if is_team(model):
         # A state that is None in many envs in a row would look to the model like one that is being dropped.
         state = state_to_arrays(sum(model.policy.actor_state(1), ())) if state is None else state
-        actions, state = model.predict_agents({agent: observation}, {agent: info}, state, deterministic, agents=[agent])
+        actions, state = model._own_moves({agent: observation}, {agent: info}, [agent], state, deterministic)
         return actions[agent], state
     if isinstance(observation, dict) and not isinstance(getattr(model, "observation_space", None), spaces.Dict | None):
         observation = observation["observation"]  # PettingZoo's board games keep the mask beside this key.
@@ -117,7 +124,7 @@ def _predicted(
     return model.predict(observation, state, np.array([state is None]), deterministic, **masks)
 
 
-def _checked(agent: Agent, actions: ActionMap, mask: np.ndarray | None, action: Any) -> Any:
+def _checked(agent: Agent, actions: ActionMap, mask: np.ndarray | None, action: Any, is_model: bool) -> Any:
     flat = actions.flat(action)
     is_valid = flat.dtype.kind in "biuf" and flat.shape == actions.low.shape and np.isfinite(flat).all()
     if is_valid and actions.layout is not None:
@@ -125,7 +132,7 @@ def _checked(agent: Agent, actions: ActionMap, mask: np.ndarray | None, action: 
         choices = (flat - actions.low)[~actions.continuous].astype(int)
         is_valid = is_valid and (mask is None or mask[actions.layout.entries_of(choices)].all())
     if not is_valid:
-        hint = "A model gets it only if its predict takes action_masks, which StatefulPPO.load gives to SB3's PPO"
-        legal = "" if mask is None else f" under the mask {mask.astype(int).tolist()}. {hint}"
+        hint = ". A model gets it only if its predict takes action_masks, which StatefulPPO.load gives to SB3's PPO"
+        legal = "" if mask is None else f" under the mask {mask.astype(int).tolist()}{hint * is_model}"
         raise ValueError(f"The player of {agent!r} chose {action!r}, which is no action of {actions.space}{legal}.")
     return actions.nearest_member(flat)

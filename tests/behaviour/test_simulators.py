@@ -61,6 +61,19 @@ def test_an_actor_that_squashes_refuses_unbounded_actions(algorithm):
         algorithm("MlpPolicy", IsaacLab())
 
 
+def test_a_teachers_group_is_kept_from_the_actor_too():
+    env = IsaacLab()
+    env.single_observation_space["undeclared"] = env.single_observation_space["policy"]
+    assert set(tiny(StatefulPPO, env).policy.actor_space) == {"policy"}
+
+
+def test_predict_takes_the_simulators_own_tensors(device):
+    model = tiny(StatefulPPO, env := IsaacLab(3, device, spaces.Discrete(3)), device=device)
+    masks = torch.eye(3, device=device).bool()
+    actions, _ = model.predict(env.reset()[0], None, env.reset_terminated, action_masks=masks)
+    assert actions.tolist() == [0, 1, 2]
+
+
 def test_the_user_may_show_the_actor_every_group():
     model = tiny(StatefulPPO, IsaacLab(), policy_kwargs={"critic_only_keys": []})
     assert set(model.policy.actor_space) == {"policy", "critic"}

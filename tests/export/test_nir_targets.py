@@ -48,15 +48,20 @@ def test_each_simulator_gives_the_policys_logits(neurons, options):
         assert_runs_as_we_do(model, target)
 
 
-@pytest.mark.parametrize("algorithm", [StatefulPPO, StatefulSAC, StatefulTD3])
-def test_the_recommended_actor_exports_as_it_stands(algorithm):
-    model = algorithm.recommended("SpikingPolicy", lambda: Noise(action_space=spaces.Box(-1, 1, (2,))), 1, seed=0)
+@pytest.mark.parametrize(
+    ("algorithm", "options"),
+    [(StatefulPPO, {}), (StatefulSAC, {}), (StatefulTD3, {}), (StatefulSAC, {"decoder": "population"})],
+)
+def test_the_recommended_actor_exports_as_it_stands(algorithm, options):
+    env = Noise(action_space=spaces.Box(-1, 5, (2,)))
+    model = algorithm.recommended("SpikingPolicy", env, policy_kwargs=options, seed=0)
     episode = Episode(graph_for(model, "snntorch"), "snntorch")
-    squash = np.tanh if algorithm is not StatefulPPO else lambda values: values.clip(-1, 1)
     state = None
     for x in samples(spaces.Box(-2, 2, (3,)), 20):
         action, state = model.predict(x, state, deterministic=True)
-        np.testing.assert_allclose(squash(episode.act(x)[:2]), action, atol=1e-4)
+        values = episode.act(x)
+        from_file = values.clip(-1, 5) if algorithm is StatefulPPO else -1 + 6 * (np.tanh(values) + 1) / 2
+        np.testing.assert_allclose(from_file, action, atol=1e-4)
 
 
 def strided():

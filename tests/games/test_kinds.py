@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_stateful import MADDPG, MAPPO, MATD3, EvalCallback, MultiAgentEnv, StatefulPPO, evaluate_agents
 from sb3_stateful.envs.batched import as_vec_env
@@ -48,6 +49,12 @@ def test_a_list_of_rewards_makes_a_game_with_each_agents_own_mask_reward_and_end
     with pytest.warns(UserWarning, match="same game"):
         returns = evaluate_agents(model, Pair(), 2)
     assert {agent: each.tolist() for agent, each in returns.items()} == {"agent_0": [3, 3], "agent_1": [12, 12]}
+
+
+def test_a_vec_env_that_hides_the_agents_is_refused():
+    counted = type("Counted", (Pair,), {"n_agents": 2})
+    with pytest.raises(ValueError, match="Wrap each env in MultiAgentEnv"):
+        MAPPO("MlpPolicy", make_vec_env(counted, 2))
 
 
 def test_tuples_with_one_reward_are_one_agents():

@@ -94,6 +94,23 @@ def test_one_of_a_list_of_players_is_drawn_for_each_game(algorithm):
     assert (games == games[:, :1]).all() and set(games[:, 0]) == {0, 1, 2}
 
 
+def test_agents_with_the_same_list_get_the_same_player_and_a_name_without_its_number_means_them_all():
+    players = [lambda *_, action=action: action for action in range(3)]
+    game = Game(dict.fromkeys(["a", "b_0", "b_1", "b_2"], spaces.Discrete(4)), length=2)
+    model = tiny(MAPPO, vectorised(lambda: game, 1), fixed_agents={"b_2": lambda *_: 3, "b": players}).learn(48)
+    assert {(step["b_0"], step["b_1"], step["b_2"]) for step in game.played} == {(each, each, 3) for each in range(3)}
+    model.save(file := io.BytesIO())
+    assert MAPPO.load(file, fixed_agents={"b": "random"}).players().keys() == {"b_0", "b_1", "b_2"}
+
+
+def test_a_model_is_rated_by_its_own_actor_in_the_seat_of_its_training_opponent():
+    model = team(Bids, share_parameters=True, fixed_agents={"b": lambda *_: 0})
+    always(model, 1)
+    assert rate_players(Bids(), {"model": model, "zero": lambda *_: 0}, 4).table["model"]["zero"] == (4, 0, 0)
+    with pytest.raises(ValueError, match="play 'b' never learned"):
+        rate_players(Bids(), {"model": team(Bids, fixed_agents={"b": "random"}), "random": "random"})
+
+
 class Duel(Game):
     """Each names its rating, and wins with Elo's chance. The first seat has an edge, which must cancel."""
 

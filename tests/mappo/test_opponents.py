@@ -94,7 +94,7 @@ def test_a_model_plays_as_it_does_alone_with_a_memory_for_each_env(kind):
         player = team(HiddenCue, 1, "RecurrentPolicy", {"ortho_init": False}, seed=3)
     else:
         player = PPO("MlpPolicy", env, **options) if kind == "SB3's" else StatefulPPO("RecurrentPolicy", env, **options)
-    calls, name = [], "predict_agents" if kind == "a team" else "predict"
+    calls, name = [], "_own_moves" if kind == "a team" else "predict"
     method = getattr(player, name)
     setattr(player, name, lambda *args, **kwargs: calls.append((args, method(*args, **kwargs))) or calls[-1][1])
     games = vectorised(HiddenCue, 2)
@@ -103,7 +103,7 @@ def test_a_model_plays_as_it_does_alone_with_a_memory_for_each_env(kind):
         own = calls[index::2]
         moves = [action for agent, action in env.unwrapped.parallel_env.moves if agent == "b"]
         assert moves == [action["b"] if kind == "a team" else action for _, (action, _) in own] and len(moves) == 6
-        given = [args[2 if kind == "a team" else 1] for args, _ in own]
+        given = [args[3 if kind == "a team" else 1] for args, _ in own]
         assert all(given[move] is own[move - 1][1][1] for move in (1, 2, 4, 5))
         assert given[3] is None or not np.any(given[3])
 
