@@ -1,7 +1,7 @@
 """An agent learns Connect Four by playing itself and its earlier snapshots. With --play, you then play against it.
 
 Writes connect_four.png, its rating over time, and connect_four.zip. With --steps 0 --play, that file plays.
-Needs: pip install "sb3-stateful[examples]"
+Needs, in a clone: pip install ".[examples]"
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Three predators, who share their networks, learn to catch a faster prey that learns to flee.
 
 Writes predator_prey.png: each side's return during training, and one chase.
-Needs: pip install "sb3-stateful[examples]"
+Needs, in a clone: pip install ".[examples]"
 """
 
 import argparse

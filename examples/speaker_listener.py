@@ -1,7 +1,7 @@
 """Two agents invent a language: only the speaker knows the goal, and only the listener can move.
 
 Writes speaker_listener.png, a learning curve, and speaker_listener.gif, the trained team at play.
-Needs: pip install "sb3-stateful[examples]"
+Needs, in a clone: pip install ".[examples]"
 """
 
 import argparse

@@ -4,7 +4,7 @@ A light flashes left or right, and then all is dark. At the last step the pilot 
 action) and the lookout must name it (a discrete one). Each gets 1 for being right, so chance is 0.5.
 
 Writes spiking_team.png: the pilot's spikes after either flash.
-Needs: pip install "sb3-stateful[multiagent,plot]"
+Needs, in a clone: pip install ".[multiagent,plot]"
 """
 
 import argparse

@@ -166,6 +166,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0]
         raise ImportError(
-            f'This feature needs {module.partition(".")[0]}. Run: pip install "sb3-stateful[{extra}]"'
+            f"This feature needs {package}. Run: pip install {package}. The extra [{extra}] has all that it needs."
         ) from error
