@@ -52,11 +52,14 @@ def maddpg_settings(task: Task) -> Settings:
         "n_steps": 3,
         "share_parameters": _shares(task),
     }
+    if task.is_continuous:
+        settings |= {"action_noise": 0.4, "logit_penalty": 1e-4}
     return _with_networks(task, settings, _maddpg_networks)
 
 
 def _maddpg_networks(task: Task) -> Settings:
-    return merged({"policy_kwargs": task.inputs()}, spiking_settings(task) if task.spikes else {})
+    layers = {} if task.has_core else {"net_arch": [128, 128]}
+    return merged({"policy_kwargs": task.inputs() | layers}, spiking_settings(task) if task.spikes else {})
 
 
 def _shares(task: Task) -> bool:
