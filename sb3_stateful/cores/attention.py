@@ -54,7 +54,8 @@ class AttentionCore(FusedCore):
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         flags, *memories = state
-        flags, inputs = torch.cat([flags, torch.ones_like(flags[:, :1])], 1), []
+        flags = torch.cat([flags, torch.ones_like(flags[:, :1])], 1)
+        inputs = []
         lags = torch.arange(self.window - 1, -1, -1, device=x.device)[None]
         for layer, memory in zip(self.layers, memories, strict=True):
             inputs.append(torch.cat([memory, x[:, None]], 1))
@@ -65,7 +66,8 @@ class AttentionCore(FusedCore):
         return all(is_plain(layer, _Layer) for layer in self.layers)
 
     def _scan(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
-        outputs, size = [], max(self.window, _LEAST_BLOCK)
+        outputs = []
+        size = max(self.window, _LEAST_BLOCK)
         for block, block_starts in zip(x.split(size), starts.to(x.device, non_blocking=True).split(size), strict=True):
             output, state = self._block(block.transpose(0, 1), state, block_starts.T)
             outputs.append(output.transpose(0, 1))
@@ -74,8 +76,10 @@ class AttentionCore(FusedCore):
     def _block(self, x: Tensor, state: State, starts: Tensor) -> tuple[Tensor, State]:
         """All steps at once, batch first. A key is visible only if no episode has started since."""
         flags, *memories = state
-        n_steps, n_past = starts.shape[1], self.window - 1
-        flags, inputs = torch.cat([flags, flags.new_ones(starts.shape)], 1), []
+        n_steps = starts.shape[1]
+        n_past = self.window - 1
+        flags = torch.cat([flags, flags.new_ones(starts.shape)], 1)
+        inputs = []
         episodes = torch.cat([starts.new_zeros(starts.shape[0], n_past), starts], 1).cumsum(1)
         positions = torch.arange(n_past + n_steps, device=x.device)
         lags = positions[n_past:, None] - positions
@@ -93,15 +97,18 @@ class _Layer(nn.Module):
     def __init__(self, input_size: int, width: int, n_heads: int, window: int, has_clock: bool, is_first: bool) -> None:
         super().__init__()
         self.embedding = nn.Linear(input_size, width) if is_first else nn.Identity()
-        self.norm, self.query = nn.LayerNorm(width), nn.Linear(width, width)
+        self.norm = nn.LayerNorm(width)
+        self.query = nn.Linear(width, width)
         self.key_value = nn.Linear(width, 2 * width, bias=False)  # The softmax would cancel a key's bias.
-        self.lag_bias, self.merge = nn.Parameter(torch.zeros(n_heads, window)), nn.Linear(width, width)
+        self.lag_bias = nn.Parameter(torch.zeros(n_heads, window))
+        self.merge = nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
         self.clock = _Clock(input_size, n_heads) if has_clock else None
 
     def forward(self, x: Tensor, lags: Tensor, is_visible: Tensor) -> Tensor:
         """The outputs of the last ``Q`` of ``x``, ``[B, K, F]``. ``lags`` is ``[Q, K]``, and the mask ``[B, Q, K]``."""
-        n_heads, n_queries = self.lag_bias.shape[0], lags.shape[0]
+        n_heads = self.lag_bias.shape[0]
+        n_queries = lags.shape[0]
         bias = (_BIAS_GAIN * self.lag_bias).index_select(1, lags.flatten()).unflatten(1, lags.shape)
         if self.clock is not None:
             bias = bias - self.clock(x, is_visible)

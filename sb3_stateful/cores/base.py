@@ -206,7 +206,8 @@ class FusedCore(Core):
 
     def _has_own_equations(self) -> bool:
         """Whether ``step`` or ``initial_state`` was overridden, which the inherited scan would ignore."""
-        cls, own = type(self), self.__dict__
+        cls = type(self)
+        own = self.__dict__
         return (cls.step, cls.initial_state) != cls._scanned_methods or "step" in own or "initial_state" in own
 
     def _can_scan(self) -> bool:
@@ -227,7 +228,8 @@ def _like(x: Tensor, state: State) -> State:
 
 def layer_sizes(input_size: int, hidden_size: int, n_layers: int) -> list[tuple[int, int]]:
     """The input and output size of each of ``n_layers`` equally wide layers."""
-    width, depth = positive_int("hidden_size", hidden_size), positive_int("n_layers", n_layers)
+    width = positive_int("hidden_size", hidden_size)
+    depth = positive_int("n_layers", n_layers)
     return [(input_size, width)] + [(width, width)] * (depth - 1)
 
 

@@ -12,8 +12,10 @@ from sb3_stateful.cores.base import Core, State, Unrolled, start_state, unroll_w
 from sb3_stateful.cores.derived import derived_weights
 
 _TOLERANCE = 1e-4
-_STEPS, _BATCH_SIZE = 9, 5
-_RESET_STEP, _RESET_ENV = 4, 1
+_STEPS = 9
+_BATCH_SIZE = 5
+_RESET_STEP = 4
+_RESET_ENV = 1
 
 
 class _Inputs(NamedTuple):
@@ -141,7 +143,8 @@ def module_contents(module: nn.Module) -> dict[str, Any]:
 
 
 def _check_purity(core: Core, inputs: _Inputs) -> None:
-    before, calls = module_contents(core), []
+    before = module_contents(core)
+    calls = []
     for _ in range(2):
         x, starts, *state = given = [tensor.clone() for tensor in (inputs.x, inputs.starts, *inputs.state)]
         output, final, _ = core.unroll(x, tuple(state), starts)

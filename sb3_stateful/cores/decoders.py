@@ -29,7 +29,8 @@ class Decoder(nn.Module):
 
     def __init__(self, input_size: int, output_size: int) -> None:
         super().__init__()
-        self.input_size, self.output_size = input_size, output_size
+        self.input_size = input_size
+        self.output_size = output_size
 
 
 class PopulationDecoder(Decoder):

@@ -25,7 +25,8 @@ class Encoder(nn.Module):
 
     def __init__(self, input_size: int, ticks: int) -> None:
         super().__init__()
-        self.input_size, self.ticks = input_size, ticks
+        self.input_size = input_size
+        self.ticks = ticks
 
 
 class DirectEncoder(Encoder):
@@ -113,7 +114,8 @@ class PopulationEncoder(RangedEncoder):
         if field_width is not None and not 0 < field_width < math.inf:
             raise ValueError(f"field_width must be above 0, but got {field_width!r}.")
         std = 0.15**0.5 * 9 / (size - 1) if field_width is None else 6 * field_width
-        self.output_size, self.initial_charge = input_size * size, initial_charge
+        self.output_size = input_size * size
+        self.initial_charge = initial_charge
         # The fields are held on a scale where the range is [-3, 3], so one learning rate suits any range.
         self.mean = nn.Parameter(torch.linspace(-3, 3, size).repeat(input_size, 1))
         self.log_std = nn.Parameter(torch.full((input_size, size), math.log(std)))

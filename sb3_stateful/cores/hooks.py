@@ -43,7 +43,8 @@ class _Diverted:
     """A method that is still the plain function on its class, on a core with no hooks, and in a saved file."""
 
     def __init__(self, method: Method, detour: Method) -> None:
-        self._method, self._detour = method, detour
+        self._method = method
+        self._detour = detour
 
     def __get__(self, core: Any, owner: type | None = None) -> Method:
         if isinstance(core, nn.Module) and is_intercepted(core) and method_in_progress(core) is None:

@@ -107,7 +107,8 @@ class _LRULayer(nn.Module):
         return self.read(h, x), h.chunk(2, -1)
 
     def eigenvalues(self) -> tuple[Tensor, Tensor]:
-        radius, angle = torch.exp(-self.nu_log.exp()), self.theta_log.exp()
+        radius = torch.exp(-self.nu_log.exp())
+        angle = self.theta_log.exp()
         return radius * angle.cos(), radius * angle.sin()
 
     def drive(self, x: Tensor) -> Tensor:

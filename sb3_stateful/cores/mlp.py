@@ -22,7 +22,8 @@ class MLPCore(FusedCore):
         sizes = layer_sizes(self.input_size, hidden_size, n_layers)
         for size in sizes:
             self.net.extend([nn.Linear(*size), activation_fn()])
-        self.output_size, self.state_shapes = sizes[-1][1], []
+        self.output_size = sizes[-1][1]
+        self.state_shapes = []
 
     def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         return self.net(x), ()

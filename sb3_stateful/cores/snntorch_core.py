@@ -65,7 +65,8 @@ class SnnTorchCore(FusedCore):
         if self._weight_bits is not None:
             quantize(self.net, self._weight_bits)
         self._stepper = Stepper(self.net, self.input_shape)
-        self.output_size, self.state_shapes = self._stepper.output_size, self._stepper.shapes
+        self.output_size = self._stepper.output_size
+        self.state_shapes = self._stepper.shapes
         self._stack = Stack(self.net, self._stepper)
         make_state_dict_averageable(self)
         with with_stock_surrogates(self.net):
@@ -159,7 +160,8 @@ def _prepare(net: nn.Module) -> None:
         raise ValueError("net holds no snntorch neuron. Add one, such as snn.Leaky, or use another core.")
     for _, layer in chain(net):
         if isinstance(layer, snn.SpikingNeuron):  # A Sequential can pass on only the spikes.
-            layer.init_hidden, layer.output = True, False
+            layer.init_hidden = True
+            layer.output = False
 
 
 def _check_steppable(name: str, module: nn.Module) -> None:

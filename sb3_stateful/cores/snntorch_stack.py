@@ -73,7 +73,8 @@ class Stack:
     """Runs a network layer by layer over all ticks, for as long as that gives what its ``forward`` would."""
 
     def __init__(self, net: nn.Module, stepper: Stepper) -> None:
-        self._net, self._layers = net, [layer for _, layer in chain(net)]
+        self._net = net
+        self._layers = [layer for _, layer in chain(net)]
         self._obstacle = _obstacle(net, {slot: stepper.shapes[index] for slot, index in stepper.index.items()})
         self._modules = [(name, module, type(module)) for name, module in net.named_modules(prefix="net")]
         self._children = [list(module._modules.values()) for _, module, _ in self._modules]
@@ -100,7 +101,8 @@ class Stack:
 
     def scan(self, x: Tensor, state: State, starts: Tensor) -> Unrolled:
         """:param x: ``[T, B, ...]``, in the shape that the network takes."""
-        parts, spikes = list(state), []
+        parts = list(state)
+        spikes = []
         for layer in self._layers:
             if isinstance(layer, nn.Linear):
                 x = layer(x)
@@ -162,7 +164,8 @@ def _is_graded(neuron: Any) -> bool:
 
 def _scan_neuron(layer: Any, drive: Tensor, starts: Tensor, state: dict[str, Tensor]) -> tuple[Tensor, dict[str, Any]]:
     """Run a recognised neuron layer on ``drive``, ``[T, B, ...]``. ``state`` is keyed by snntorch's buffer names."""
-    shape, drive = drive.shape, drive.flatten(2)
+    shape = drive.shape
+    drive = drive.flatten(2)
 
     def per_neuron(constant: Tensor) -> Tensor:
         return constant.to(drive).expand(1, *shape[2:]).reshape(-1)
@@ -176,7 +179,8 @@ def _scan_neuron(layer: Any, drive: Tensor, starts: Tensor, state: dict[str, Ten
         recurrent = torch.diag(per_neuron(layer.V))
     alpha = per_neuron(layer.alpha.clamp(0, 1)) if "syn" in state else None
     weights = NeuronWeights(per_neuron(layer.beta.clamp(0, 1)), per_neuron(layer.threshold), alpha, recurrent)
-    delayed, surrogate = bool(layer.reset_delay), layer.spike_grad
+    delayed = bool(layer.reset_delay)
+    surrogate = layer.spike_grad
     neuron = Neuron(layer.reset_mechanism, delayed, delayed, surrogate.name, surrogate.width)
     first: list[Any] = [state[name].flatten(1) if name in state else None for name in _STATE_NAMES]
     spikes, last = kernels.spiking(drive, starts, NeuronState(*first), weights, neuron)

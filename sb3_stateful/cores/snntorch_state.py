@@ -75,7 +75,9 @@ class Stepper:
     """Steps ``net``, whose state may be in its neurons, in its own attributes, or in its arguments."""
 
     def __init__(self, net: nn.Module, input_shape: tuple[int, ...]) -> None:
-        self._net, self._input_shape, self._neurons = net, input_shape, neurons_in(net)
+        self._net = net
+        self._input_shape = input_shape
+        self._neurons = neurons_in(net)
         modes = {module: module.training for module in net.modules()}
         net.eval()  # In training mode, the trials would change batch norm's statistics.
         try:
@@ -113,7 +115,8 @@ class Stepper:
 
     def _find_state(self) -> None:
         # Only what follows the batch size is state, and one trial could match that by chance.
-        (_, written_for_3), (returned, written) = self._trial(3), self._trial(2)
+        _, written_for_3 = self._trial(3)
+        returned, written = self._trial(2)
         self._written = list(written)
         state = {
             slot: tensor
@@ -134,7 +137,8 @@ class Stepper:
     def _trial(self, batch_size: int) -> tuple[list[Any], dict[Slot, Tensor]]:
         """Run one tick and undo it. Return the output and any state arguments, then the tensors left on the net."""
         n_required, n_optional = state_parameters(self._net)
-        x, before = self._input(batch_size), held_tensors(self._net)
+        x = self._input(batch_size)
+        before = held_tensors(self._net)
         was = {module: vars(module) | module._buffers for module in self._net.modules()}
         try:
             returned = _as_list(self._net(x, *[None] * n_required))

@@ -89,7 +89,8 @@ class SpikingCore(FusedCore):
             )
             for n_in, n_out in _sizes(self.input_size, hidden_size, n_layers)
         ]
-        self.layers, self._weight_bits = nn.ModuleList(layers), weight_bits
+        self.layers = nn.ModuleList(layers)
+        self._weight_bits = weight_bits
         self.output_size = layers[-1].linear.out_features
         # These say which parts of a NeuronState are used.
         self._parts = (True, alpha is not None, bool(recurrent or adaptation), adaptation is not None)

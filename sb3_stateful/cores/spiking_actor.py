@@ -26,8 +26,12 @@ class SpikingActor(Core):
 
     def __init__(self, encoder: Encoder, core: Core, decoder: Decoder, carry_state: bool) -> None:
         super().__init__(encoder.input_size)
-        self.encoder, self.core, self.decoder = encoder, core, decoder
-        self.ticks, self.carry_state, self.output_size = encoder.ticks, carry_state, decoder.output_size
+        self.encoder = encoder
+        self.core = core
+        self.decoder = decoder
+        self.ticks = encoder.ticks
+        self.carry_state = carry_state
+        self.output_size = decoder.output_size
         self._n_core_parts = len(core.initial_state(1))
         self._state_shapes = [part.shape[1:] for part in self.initial_state(1)]
 
@@ -59,7 +63,8 @@ class SpikingActor(Core):
         steps_and_envs = x.shape[:2]
         if not self.carry_state:  # The steps are then independent, so they run side by side.
             x = x.flatten(0, 1).unsqueeze(0)
-            state, starts = self._at_rest(x.shape[1]), starts.new_zeros(x.shape[:2])
+            state = self._at_rest(x.shape[1])
+            starts = starts.new_zeros(x.shape[:2])
         tick_starts = starts.new_zeros(x.shape[0] * self.ticks, x.shape[1])
         tick_starts[:: self.ticks] = starts
 

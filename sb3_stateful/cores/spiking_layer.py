@@ -15,7 +15,8 @@ from sb3_stateful.kernels import Neuron, NeuronState, NeuronWeights
 from sb3_stateful.kernels.arguments import check_parts
 
 _INITIAL_RATE = 0.25
-_INPUT_GAIN, _RECURRENT_GAIN = 1.5, 0.5
+_INPUT_GAIN = 1.5
+_RECURRENT_GAIN = 0.5
 _LIFETIMES = {"threshold": (10, 200), "current": (10, 100)}  # In ticks, an adaptation starts out lasting this long.
 _JUMP = 2.0  # A neuron that fired at every tick would adapt by this many thresholds.
 
@@ -35,7 +36,10 @@ class SpikingLayer(nn.Module):
         weight_bits: int | None,
     ) -> None:
         super().__init__()
-        self.neuron, self.beta, self.alpha, self.threshold = neuron, beta, alpha, threshold
+        self.neuron = neuron
+        self.beta = beta
+        self.alpha = alpha
+        self.threshold = threshold
         self.linear = synapses(kernels.Linear, input_size, size, True, weight_bits)
         self.recurrent = synapses(nn.Linear, size, size, False, weight_bits) if recurrent else None
         self.adaptation = None if neuron.adaptation is None else Adaptation(neuron.adaptation, threshold().detach())
@@ -51,7 +55,8 @@ class SpikingLayer(nn.Module):
         return self._constants()._replace(recurrent=None if self.recurrent is None else applied_weight(self.recurrent))
 
     def _constants(self) -> NeuronWeights:
-        beta, alpha = self.beta(), None if self.alpha is None else self.alpha()
+        beta = self.beta()
+        alpha = None if self.alpha is None else self.alpha()
         adaptation = None if self.adaptation is None else self.adaptation(beta)
         return NeuronWeights(beta, self.threshold(), alpha, None, adaptation)
 
@@ -144,7 +149,8 @@ class Adaptation(nn.Module):
 
     def __init__(self, kind: str, threshold: Tensor) -> None:
         super().__init__()
-        size, (shortest, longest) = len(threshold), map(math.log10, _LIFETIMES[kind])
+        size = len(threshold)
+        shortest, longest = map(math.log10, _LIFETIMES[kind])
         # The order is random, since the membranes' decays may rise along the layer.
         decay = 1 - 1 / torch.logspace(shortest, longest, size)[torch.randperm(size)]
         self.decay = Decay("decay", decay, size, learn=True)

@@ -66,7 +66,8 @@ def check_parts(state: NeuronState, neuron: Neuron, alpha: object, recurrent: ob
 
 
 def _gated(n_gates: int, x: Tensor, starts: Tensor, h: Tensor, weights: GateWeights) -> None:
-    (_, batch_size, n_features), width = _sequence(x, starts), h.shape[-1]
+    _, batch_size, n_features = _sequence(x, starts)
+    width = h.shape[-1]
     rows = n_gates * width
     _require("the state h", h, (batch_size, width), x)
     _require("weight_ih", weights.weight_ih, (rows, n_features), x)

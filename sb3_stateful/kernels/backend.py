@@ -78,7 +78,8 @@ def _kind(argument: Any) -> Hashable:
 
 def _on_cuda(scan: Callable[..., Any], x: Tensor, rest: tuple[Any, ...]) -> Callable[..., Any]:
     """The quickest CUDA version of the reference ``scan`` that passes its check on such input, or else ``scan``."""
-    modules, kind = cuda.modules_for(scan.__name__, rest[0]), _kind((x, *rest))
+    modules = cuda.modules_for(scan.__name__, rest[0])
+    kind = _kind((x, *rest))
     for module in modules:
         key = module, scan, x.device, kind
         if key not in _checked_on_cuda:

@@ -92,11 +92,17 @@ class Neuron:
             current = current + alpha * last_current
 
         if adaptation is None or last_spikes is None:
-            pending, inflow, bar = self.fire(membrane - threshold), current, threshold
+            pending = self.fire(membrane - threshold)
+            inflow = current
+            bar = threshold
         elif self.adaptation == "threshold":
-            pending, inflow, bar = last_spikes * self.reset_delay, current, threshold + adaptation
+            pending = last_spikes * self.reset_delay
+            inflow = current
+            bar = threshold + adaptation
         else:
-            pending, inflow, bar = last_spikes * self.reset_delay, current - adaptation, threshold
+            pending = last_spikes * self.reset_delay
+            inflow = current - adaptation
+            bar = threshold
         if self.detach_reset or not self.reset_delay:
             pending = pending.detach()
         if self.reset_mechanism == "none":

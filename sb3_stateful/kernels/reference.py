@@ -32,7 +32,8 @@ def lstm(x: Tensor, starts: Tensor, h: Tensor, c: Tensor, weights: GateWeights) 
     """Scan ``x``, ``[T, B, F]``, from ``h`` and ``c``, ``[B, H]``. Return every ``h``, then the last ``c``."""
     outputs = []
     for gates, reset in zip(linear(x, weights.weight_ih, weights.bias_ih), _resets(starts, x), strict=True):
-        h, c = h.masked_fill(reset, 0), c.masked_fill(reset, 0)
+        h = h.masked_fill(reset, 0)
+        c = c.masked_fill(reset, 0)
         write, keep, candidate, read = (gates + linear(h, weights.weight_hh, weights.bias_hh)).chunk(4, -1)
         c = keep.sigmoid() * c + write.sigmoid() * candidate.tanh()
         h = read.sigmoid() * c.tanh()

@@ -21,11 +21,15 @@ def _forward(starts: Array, drive: Array, decay: Array, turn: Array, h: Array, b
     for t in range(len(drive)):
         restart(h, starts[t], 0, batch_size)
         for b in range(batch_size):
-            old, new, factor = before[t, b], out[t, b], decay[t % len(decay), b]
+            old = before[t, b]
+            new = out[t, b]
+            factor = decay[t % len(decay), b]
             for j in range(n):
                 old[j] = h[b, j]
                 new[j] = factor[j] * h[b, j] + drive[t, b, j]
-            old_upper, new_upper, turn_upper = old[half:], new[half:], turn[half:]
+            old_upper = old[half:]
+            new_upper = new[half:]
+            turn_upper = turn[half:]
             for j in range(half):
                 new[j] += turn[j] * old_upper[j]
                 new_upper[j] += turn_upper[j] * old[j]
@@ -49,16 +53,22 @@ def _backward(
     half = len(turn) // 2
     for t in range(len(before) - 1, -1, -1):
         for b in range(batch_size):
-            old, d_old, d_new = before[t, b], d_h[b], d_drive[t, b]
-            factor, d_factor = decay[t % len(decay), b], d_decay[t % len(decay), b]
+            old = before[t, b]
+            d_old = d_h[b]
+            d_new = d_drive[t, b]
+            factor = decay[t % len(decay), b]
+            d_factor = d_decay[t % len(decay), b]
             for j in range(n):
                 d_new[j] = flushed(d_old[j] + d_out[t, b, j])
             for j in range(n):
                 d_factor[j] += d_new[j] * old[j]
                 d_old[j] = d_new[j] * factor[j]
             for into, source in ((0, half), (half, 0)):
-                d_target, origin, d_origin = d_new[into:], old[source:], d_old[source:]
-                gain, d_gain = turn[into:], d_turn[into:]
+                d_target = d_new[into:]
+                origin = old[source:]
+                d_origin = d_old[source:]
+                gain = turn[into:]
+                d_gain = d_turn[into:]
                 for j in range(half):
                     d_gain[j] += d_target[j] * origin[j]
                     d_origin[j] += d_target[j] * gain[j]

@@ -52,11 +52,13 @@ def _forward(
         copy_rows(h, h_before[t], first, end)
         multiply(h, panels, feedback, first, end, t)
         for b in range(first, end):
-            row, extra = gates[t, b], feedback[b]
+            row = gates[t, b]
+            extra = feedback[b]
             for j in range(2 * n):
                 row[j] = sigmoid(row[j] + extra[j] + bias[j])
             read, keep, candidate = row, row[n:], row[2 * n :]
-            extra_candidate, bias_candidate = extra[2 * n :], bias[2 * n :]
+            extra_candidate = extra[2 * n :]
+            bias_candidate = bias[2 * n :]
             for j in range(n):
                 recalled[t, b, j] = extra_candidate[j] + bias_candidate[j]
             for j in range(n):
@@ -85,14 +87,17 @@ def _backward(
     n = d_h.shape[1]
     for t in range(len(gates) - 1, -1, -1):
         for b in range(first, end):
-            row, d_row, d_state_row = gates[t, b], d_input_gates[t, b], d_state_gates[t, b]
+            row = gates[t, b]
+            d_row = d_input_gates[t, b]
+            d_state_row = d_state_gates[t, b]
             read, keep, candidate = row, row[n:], row[2 * n :]
             d_read, d_keep, d_candidate = d_row, d_row[n:], d_row[2 * n :]
             d_recalled = d_state_row[2 * n :]
             for j in range(n):
                 d_h[b, j] = flushed(d_h[b, j] + d_outputs[t, b, j])
             for j in range(n):
-                d_proposed, proposed = d_h[b, j] * (ONE - keep[j]), candidate[j]
+                d_proposed = d_h[b, j] * (ONE - keep[j])
+                proposed = candidate[j]
                 d_keep[j] = d_proposed * keep[j] * (h_before[t, b, j] - proposed)
                 d_candidate[j] = d_proposed * (ONE - proposed * proposed)
             for j in range(n):
@@ -113,7 +118,8 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, starts: Tensor, h: Tensor, *weights: Any) -> Tensor:
         weight_ih, weight_hh, bias_ih, bias_hh = weights
-        steps, (batch_size, n) = len(x), h.shape
+        steps = len(x)
+        batch_size, n = h.shape
         gates = product(x.flatten(0, 1), weight_ih.T, bias_ih).numpy().reshape(steps, batch_size, -1)
         bias = view(h.new_zeros(3 * n) if bias_hh is None else bias_hh)
         panels, feedback = prepare_feedback(h, starts, weight_hh)
@@ -131,7 +137,8 @@ class _Scan(torch.autograd.Function):
         gates, h_before, recalled = ctx.history
         _, batch_size, n = d_outputs.shape
         panels = pack(weight_hh)
-        d_h, d_gates = zeros(batch_size, n), (empty(*gates.shape), empty(*gates.shape))
+        d_h = zeros(batch_size, n)
+        d_gates = (empty(*gates.shape), empty(*gates.shape))
         arrays = (product_space(batch_size, panels), gates, h_before, recalled, view(d_outputs), d_h, *d_gates)
         launch(_backward, batch_size, gates.size * n, view(starts), panels, *arrays)
 

@@ -23,7 +23,9 @@ from sb3_stateful.kernels.tape import read_only, run, tape
 Array = np.ndarray
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-ZERO, HALF, ONE = float32(0), float32(0.5), float32(1)
+ZERO = float32(0)
+HALF = float32(0.5)
+ONE = float32(1)
 
 # Fusing a multiply and an add is the only liberty taken, so a NaN still spreads as it does in torch.
 _OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True, "_nrt": False}
@@ -147,6 +149,7 @@ def restart(state: Array, starts: Array, first: int, end: int) -> None:
 @inlined
 def copy_rows(source: Array, target: Array, first: int, end: int) -> None:
     for b in range(first, end):
-        source_row, target_row = source[b], target[b]
+        source_row = source[b]
+        target_row = target[b]
         for j in range(len(target_row)):
             target_row[j] = source_row[j]

@@ -43,7 +43,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> Any:
         x, weight = ctx.saved_tensors
-        d_rows, (needs_x, needs_weight, needs_bias) = d_output.flatten(0, 1), ctx.needs_input_grad
+        d_rows = d_output.flatten(0, 1)
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         # A second derivative needs a graph of this pass, which only torch's own product records.
         multiply: Any = torch.matmul if torch.is_grad_enabled() else product
         return (

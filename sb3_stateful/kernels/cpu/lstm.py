@@ -53,7 +53,8 @@ def _forward(
         copy_rows(c, c_before[t], first, end)
         multiply(h, panels, feedback, first, end, t)
         for b in range(first, end):
-            row, extra = gates[t, b], feedback[b]
+            row = gates[t, b]
+            extra = feedback[b]
             for j in range(2 * n):
                 row[j] = sigmoid(row[j] + extra[j])
             write, keep, candidate, read = row, row[n:], row[2 * n :], row[3 * n :]
@@ -85,17 +86,22 @@ def _backward(
     n = d_c.shape[1]
     for t in range(len(gates) - 1, -1, -1):
         for b in range(first, end):
-            row, d_row = gates[t, b], d_gates[t, b]
+            row = gates[t, b]
+            d_row = d_gates[t, b]
             write, keep, candidate, read = row, row[n:], row[2 * n :], row[3 * n :]
             d_write, d_keep, d_candidate, d_read = d_row, d_row[n:], d_row[2 * n :], d_row[3 * n :]
-            cell_before, d_output, d_hidden, d_cell = c_before[t, b], d_outputs[t, b], d_h[b], d_c[b]
+            cell_before = c_before[t, b]
+            d_output = d_outputs[t, b]
+            d_hidden = d_h[b]
+            d_cell = d_c[b]
             for j in range(n):
                 squashed = tanh(keep[j] * cell_before[j] + write[j] * candidate[j])
                 d_squashed = flushed(d_output[j] + d_hidden[j]) * read[j]
                 d_read[j] = d_squashed * squashed * (ONE - read[j])
                 d_cell[j] = flushed(d_cell[j] + d_squashed * (ONE - squashed * squashed))
             for j in range(n):
-                d_written, proposed = d_cell[j] * write[j], candidate[j]
+                d_written = d_cell[j] * write[j]
+                proposed = candidate[j]
                 d_write[j] = d_written * proposed * (ONE - write[j])
                 d_candidate[j] = d_written * (ONE - proposed * proposed)
             for j in range(n):
@@ -111,7 +117,8 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, starts: Tensor, h: Tensor, c: Tensor, *weights: Any) -> Any:
         weight_ih, weight_hh, bias_ih, bias_hh = weights
-        steps, (batch_size, n) = len(x), h.shape
+        steps = len(x)
+        batch_size, n = h.shape
         bias = bias_hh if bias_ih is None else bias_ih if bias_hh is None else bias_ih + bias_hh
         gates = product(x.flatten(0, 1), weight_ih.T, bias).numpy().reshape(steps, batch_size, -1)
         panels, feedback = prepare_feedback(h, starts, weight_hh)

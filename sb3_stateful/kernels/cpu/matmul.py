@@ -101,7 +101,8 @@ def _fill_panels(matrix: Array, panels: Array) -> None:
     by_rows, by_columns = matrix.strides[1] == 4, matrix.strides[0] == 4
     whole_depth = depth // SIDE * SIDE if by_rows or by_columns else 0
     for column in range(0, len(panels) * PANEL, SIDE):
-        panel, j = panels[column // PANEL], column % PANEL
+        panel = panels[column // PANEL]
+        j = column % PANEL
         copied = whole_depth if column + SIDE <= width else 0
         for k in range(0, copied, SIDE):
             if by_rows:

@@ -161,9 +161,15 @@ def _backward(
     for t in range(len(spikes) - 1, -1, -1):
         at = t if len(adapting) else 0
         for b in range(first, end):
-            before, current, spike, adaptation = membranes[t, b], currents[t, b], spikes[t, b], adaptations[at, b]
+            before = membranes[t, b]
+            current = currents[t, b]
+            spike = spikes[t, b]
+            adaptation = adaptations[at, b]
             d_beta, d_threshold, d_alpha = d_constants[0, b], d_constants[1, b], d_constants[2, b]
-            d_voltage, d_input, d_fired, d_level = d_membrane[b], d_drive[t, b], d_last_spikes[b], d_adaptation[b]
+            d_voltage = d_membrane[b]
+            d_input = d_drive[t, b]
+            d_fired = d_last_spikes[b]
+            d_level = d_adaptation[b]
             pending, voltage, slope, d_pending = scratch[0, b], scratch[1, b], scratch[2, b], scratch[3, b]
 
             for j in range(n):
@@ -244,7 +250,8 @@ def _feedback(batch_size: int, n: int) -> Array:
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, drive: Tensor, starts: Tensor, neuron: Neuron, *tensors: Any) -> Any:
-        given, weights = NeuronState(*tensors[:4]), NeuronWeights(*tensors[4:])
+        given = NeuronState(*tensors[:4])
+        weights = NeuronWeights(*tensors[4:])
         steps, batch_size, n = drive.shape
         is_plain = weights.alpha is None and weights.recurrent is None  # Its current is its drive, and is not stored.
         factors = _factors(neuron, weights)
@@ -255,7 +262,8 @@ class _Scan(torch.autograd.Function):
         else:
             history += empty(*drive.shape), empty(*drive.shape)
         if weights.recurrent is None:
-            panels, feedback = NO_PANELS, zeros(batch_size, n)
+            panels = NO_PANELS
+            feedback = zeros(batch_size, n)
         else:
             panels, feedback = prepare_feedback(tensors[2], starts, weights.recurrent)
         arrays = (_constants(weights), panels, feedback, view(drive))
@@ -272,12 +280,14 @@ class _Scan(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, d_spikes: Tensor, d_membrane: Tensor, d_current: Tensor, d_adaptation: Tensor) -> Any:
         starts, current, last_spikes, *rest = ctx.saved_tensors
-        weights, history = NeuronWeights(*rest[:5]), rest[5:]
+        weights = NeuronWeights(*rest[:5])
+        history = rest[5:]
         _, batch_size, n = d_spikes.shape
         panels = NO_PANELS if weights.recurrent is None else pack(weights.recurrent)
         first_current = view(d_spikes.new_empty(0, n) if current is None else current)
         d_state = (copy(d_membrane), copy(d_current), _feedback(batch_size, n), copy(d_adaptation))
-        d_constants, d_drive = zeros(3 if weights.adaptation is None else 6, batch_size, n), empty(*d_spikes.shape)
+        d_constants = zeros(3 if weights.adaptation is None else 6, batch_size, n)
+        d_drive = empty(*d_spikes.shape)
         inputs = (_constants(weights), panels, first_current, tuple(map(view, history)))
         grads = (view(d_spikes), d_state, d_constants, d_drive, zeros(4, batch_size, n))
         launch(_backward, batch_size, _work(d_spikes, panels), view(starts), *ctx.options, *inputs, *grads)
@@ -286,7 +296,8 @@ class _Scan(torch.autograd.Function):
         if ctx.needs_input_grad[-2]:
             heard = torch.cat([last_spikes.unsqueeze(0), history[2][:-1]]).masked_fill_(starts.unsqueeze(2), 0)
             d_recurrent = product(torch.from_numpy(d_drive).flatten(0, 1).T, heard.flatten(0, 1))
-        of_state, summed = (torch.from_numpy(part[:, :n]) for part in d_state), torch.from_numpy(d_constants).sum(1)
+        of_state = (torch.from_numpy(part[:, :n]) for part in d_state)
+        summed = torch.from_numpy(d_constants).sum(1)
         gradients = (torch.from_numpy(d_drive), None, None, *of_state, *summed[:3], d_recurrent, summed[3:])
         return tuple(grad if needed else None for grad, needed in zip(gradients, ctx.needs_input_grad, strict=True))
 

@@ -51,7 +51,8 @@ def plan(starts: np.ndarray, device: torch.device) -> Packing:
     batch_sizes = np.cumsum(np.bincount(lengths)[:0:-1])[::-1].copy()
 
     run = np.cumsum(begins) - 1
-    sequence, age = np.argsort(order)[run], np.arange(begins.size) - firsts[run]
+    sequence = np.argsort(order)[run]
+    age = np.arange(begins.size) - firsts[run]
     positions = ((np.cumsum(batch_sizes) - batch_sizes)[age] + sequence).reshape(n_envs, steps).T.ravel()
     rows = np.empty_like(positions)
     rows[positions] = np.arange(len(rows))
@@ -135,7 +136,8 @@ class _InFullFloat32(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Callable[..., Any], *tensors: Tensor) -> Any:
         ctx.save_for_backward(*tensors)
-        ctx.call, ctx.graph = call, _graph(call, tensors)
+        ctx.call = call
+        ctx.graph = _graph(call, tensors)
         return tuple(output.detach() for output in ctx.graph[1])
 
     @staticmethod

@@ -71,12 +71,15 @@ def _forward(
 ):  # fmt: skip
     env = tl.program_id(0).to(tl.int64)
     units, columns = tl.arange(0, BLOCK), tl.arange(0, 4 * BLOCK)
-    real, own = units < width, env * width + units
+    real = units < width
+    own = env * width + units
     h = tl.load(first_h + own, real, other=0.0)
     c = h if first_c is None else tl.load(first_c + own, real, other=0.0)
     for t in range(steps):
         row = t * n_envs + env
-        at, gate, start = row * width + units, row * gates_width + units, tl.load(starts + row)
+        at = row * width + units
+        gate = row * gates_width + units
+        start = tl.load(starts + row)
         h = tl.where(start, 0.0, h)
         tl.store(h_before + at, h, real)
         fed = _times(h_before + row * width, weight_transposed, width, gates_width, 4 * BLOCK, TILE)
@@ -106,12 +109,15 @@ def _backward(
 ):  # fmt: skip
     env = tl.program_id(0).to(tl.int64)
     units = tl.arange(0, BLOCK)
-    real, own = units < width, env * width + units
+    real = units < width
+    own = env * width + units
     d_h = tl.zeros([BLOCK], tl.float32)
     d_c = d_h if c_before is None else tl.load(d_last_c + own, real, other=0.0)
     for back in range(steps):
         row = (steps - 1 - back) * n_envs + env
-        at, gate, start = row * width + units, row * gates_width + units, tl.load(starts + row)
+        at = row * width + units
+        gate = row * gates_width + units
+        start = tl.load(starts + row)
         d_h += tl.load(d_outputs + at, real, other=0.0)
         if c_before is None:
             read, keep, recalled, proposed = _gru_gates(drive, feedback, gate, width, real)
@@ -153,8 +159,11 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, starts: Tensor, h: Tensor, c: Tensor | None, *weights: Any) -> Any:
         weight_ih, weight_hh, bias_ih, bias_hh = weights
-        drive, shape = torch.nn.functional.linear(x, weight_ih, bias_ih), (len(x), *h.shape)
-        feedback, h_before, outputs = drive.new_empty(drive.shape), x.new_empty(shape), x.new_empty(shape)
+        drive = torch.nn.functional.linear(x, weight_ih, bias_ih)
+        shape = (len(x), *h.shape)
+        feedback = drive.new_empty(drive.shape)
+        h_before = x.new_empty(shape)
+        outputs = x.new_empty(shape)
         c_before, last_c = (None, None) if c is None else (x.new_empty(shape), x.new_empty(h.shape))
         _launch(_forward, outputs, starts, drive, weight_hh.T, bias_hh, h, c, feedback, h_before, c_before, last_c)
         ctx.save_for_backward(x, weight_ih, starts, drive, weight_hh, feedback, h_before, c_before)
@@ -165,7 +174,8 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, d_outputs: Tensor, d_last_c: Tensor | None) -> Any:
         x, weight_ih, *saved = ctx.saved_tensors
         _, drive, _, _, h_before, c_before = saved
-        d_feedback, d_h = drive.new_empty(drive.shape), x.new_empty(d_outputs.shape[1:])
+        d_feedback = drive.new_empty(drive.shape)
+        d_h = x.new_empty(d_outputs.shape[1:])
         d_drive, d_c = (
             (drive.new_empty(drive.shape), None) if c_before is None else (d_feedback, x.new_empty(d_h.shape))
         )

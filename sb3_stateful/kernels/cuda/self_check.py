@@ -11,8 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from sb3_stateful.kernels.neuron import NeuronWeights
 from sb3_stateful.kernels.reference import GateWeights
 
-_STEPS, _BATCH_SIZE = 5, 3
-_TOLERANCE, _TF32_TOLERANCE = 1e-4, 1e-2
+_STEPS = 5
+_BATCH_SIZE = 3
+_TOLERANCE = 1e-4
+_TF32_TOLERANCE = 1e-2
 
 
 def self_check(scan: Callable[..., Any], reference: Callable[..., Any], x: Tensor, rest: Sequence[Any]) -> None:

@@ -87,14 +87,16 @@ def _forward(
 ):  # fmt: skip
     env = tl.program_id(0).to(tl.int64)
     units = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    real, own = units < width, env * width + units
+    real = units < width
+    own = env * width + units
     beta, threshold, alpha = _read(betas, units, real), _read(thresholds, units, real), _read(alphas, units, real)
     decay, jump, coupling = _adapting(adapting, units, real, width)
     membrane, current = _read(first_membrane, own, real), _read(first_current, own, real)
     spike, adaptation = _read(first_spikes, own, real), _read(first_adaptation, own, real)
     for t in range(steps):
         row = t * n_envs + env
-        at, start = row * width + units, tl.load(starts + row)
+        at = row * width + units
+        start = tl.load(starts + row)
         before, heard = tl.where(start, 0.0, membrane), tl.where(start, 0.0, spike)
         arriving = _read(drive, at, real)
         if recurrent_transposed is not None:
@@ -103,7 +105,8 @@ def _forward(
         if adapting is None:
             pending = (before > threshold).to(tl.float32)
         else:
-            pending, adaptation = (1 - immediate) * heard, tl.where(start, 0.0, adaptation)
+            pending = (1 - immediate) * heard
+            adaptation = tl.where(start, 0.0, adaptation)
             tl.store(pendings + at, pending, real)
             tl.store(adaptations + at, adaptation, real)
         voltage = _charge(before, current, pending, beta, threshold, subtract, zero, drop) - sink * adaptation
@@ -130,7 +133,8 @@ def _backward(
 ):  # fmt: skip
     env = tl.program_id(0).to(tl.int64)
     units = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    real, own = units < width, env * width + units
+    real = units < width
+    own = env * width + units
     beta, threshold, alpha = _read(betas, units, real), _read(thresholds, units, real), _read(alphas, units, real)
     decay, jump, coupling = _adapting(adapting, units, real, width)
     d_membrane, d_current = _read(d_last_membrane, own, real), _read(d_last_current, own, real)
@@ -139,7 +143,8 @@ def _backward(
     d_decay, d_jump, d_coupling = tl.zeros_like(beta), tl.zeros_like(beta), tl.zeros_like(beta)
     for back in range(steps):
         row = (steps - 1 - back) * n_envs + env
-        at, start = row * width + units, tl.load(starts + row)
+        at = row * width + units
+        start = tl.load(starts + row)
         before, current, spike = _read(membranes, at, real), _read(currents, at, real), _read(spikes, at, real)
         pending = (before > threshold).to(tl.float32) if adapting is None else _read(pendings, at, real)
         adaptation = _read(adaptations, at, real)
@@ -210,7 +215,8 @@ def _previous(first: Tensor, history: Tensor, starts: Tensor) -> Tensor:
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, drive: Tensor, starts: Tensor, neuron: Neuron, *tensors: Any) -> Any:
-        state, weights = NeuronState(*tensors[:4]), NeuronWeights(*tensors[4:])
+        state = NeuronState(*tensors[:4])
+        weights = NeuronWeights(*tensors[4:])
         membranes, currents, spikes = (drive.new_empty(drive.shape) for _ in range(3))
         of_adaptation = [None if weights.adaptation is None else drive.new_empty(drive.shape) for _ in range(2)]
         history = membranes, currents, spikes, *of_adaptation
@@ -225,9 +231,12 @@ class _Scan(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, d_spikes: Tensor, *d_last: Tensor) -> Any:
         starts, first_current, first_spikes, *rest = ctx.saved_tensors
-        neuron, history, weights = ctx.neuron, rest[:5], NeuronWeights(*rest[5:])
+        neuron = ctx.neuron
+        history = rest[:5]
+        weights = NeuronWeights(*rest[5:])
         _, currents, spikes, *_ = history
-        d_drive, per_env = spikes.new_empty(spikes.shape), [spikes.new_empty(spikes.shape[1:]) for _ in range(9)]
+        d_drive = spikes.new_empty(spikes.shape)
+        per_env = [spikes.new_empty(spikes.shape[1:]) for _ in range(9)]
         surrogate = SURROGATES.index(neuron.surrogate), 1 / neuron.surrogate_width
         options = *_factors(neuron, weights), float(not neuron.detach_reset), *surrogate
         _launch(_backward, d_spikes, starts, weights, *history, *d_last, d_drive, *per_env, *options)
