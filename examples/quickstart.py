@@ -31,6 +31,7 @@ figure, (curve, raster) = plt.subplots(1, 2, figsize=(10, 3.4), layout="constrai
 for returns in env.env_method("get_episode_rewards"):  # CartPole pays 1 per step, so these are lengths too
     curve.plot(np.cumsum(returns) * env.num_envs, returns, ".", color="C0", alpha=0.4, markersize=4)
 curve.set(title="Training episodes", xlabel="env steps", ylabel="return", ylim=(0, 520))
+curve.locator_params("x", nbins=5)
 raster.imshow(report.raster["layer_0"].T, cmap="Greys", aspect="auto", origin="lower", interpolation="nearest")
 raster.set(title="The trained agent's spikes", xlabel="step of an episode", ylabel="neuron")
 figure.savefig("quickstart.png")
