@@ -157,6 +157,12 @@ def test_a_board_gets_one_small_cnn_in_the_actor_and_one_in_the_critic():
     assert model.logger.name_to_value["train/replay_error"] < 1e-5
 
 
+def test_the_extractors_options_go_to_the_one_that_recommended_chooses():
+    options = {"features_extractor_kwargs": {"channels": 5}}
+    model = MAPPO.recommended("MlpPolicy", tictactoe_v3.env, 1, policy_kwargs=options)
+    assert {part.out_channels for part in model.policy.modules() if isinstance(part, nn.Conv2d)} == {5}
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((6, 7, 2), 2), ((8, 8, 111), 2), ((17, 9, 9), 0), ((2, 6, 7), 0)])
 def test_a_stone_on_any_plane_reaches_only_the_cells_near_it(shape, axis):
     extractor = BoardExtractor(spaces.MultiBinary(shape), channels=8)

@@ -101,7 +101,7 @@ class Task(NamedTuple):
 
     def _extractor(self) -> type | None:
         """For a grid that is too small for SB3's CNN: of symbols if it is an image, and else of planes."""
-        has_own = self.options.keys() & {"features_extractor_class", "features_extractor_kwargs", "normalize_images"}
+        has_own = self.options.keys() & {"features_extractor_class", "normalize_images"}
         if has_own or self.spikes or self.has_sets or self.has_pictures:
             return None
         if has_only_small_images([self.observation_space]):
