@@ -148,9 +148,12 @@ def draw_energy(found: list[Runs], path: Path) -> None:
     tasks = by_task(measured)
     if not (tasks := [task for task in tasks if len({"firing_rate" in runs.results[0] for runs in task}) == 2]):
         return
-    figure = Figure((4 * len(tasks), 3.4), layout="constrained")
-    for axes, task in zip(figure.subplots(1, len(tasks), squeeze=False)[0], tasks, strict=True):
-        for index, runs in enumerate(task):
+    n_columns = min(len(tasks), 3)
+    n_rows = -(-len(tasks) // n_columns)
+    figure = Figure((4 * n_columns, 3.2 * n_rows), layout="constrained")
+    for panel, task in enumerate(tasks, 1):
+        axes = figure.add_subplot(n_rows, n_columns, panel)
+        for index, runs in enumerate(sorted(task, key=lambda runs: runs.median("energy_pj"))):
             style = (
                 {"color": "C1", "marker": "o"} if "firing_rate" in runs.results[0] else {"color": "C0", "marker": "s"}
             )
@@ -161,9 +164,9 @@ def draw_energy(found: list[Runs], path: Path) -> None:
             axes.scatter(*middle, **style)
             offset = (0, 7 if index % 2 else -13)
             axes.annotate(runs.variant, middle, offset, textcoords="offset points", ha="center", fontsize="x-small")
-        axes.set(title=task[0].title, xscale="log", xlabel="estimated pJ per action", ylabel="return")
-        axes.margins(0.12)
-        axes.tick_params(which="minor", labelbottom=False)
+        axes.set(title=task[0].title, xlabel="estimated pJ per action", ylabel="return")
+        axes.update_datalim([(0, 0)])
+        axes.margins(0.1)
     figure.suptitle("Orange circles spike, and blue squares do not", fontsize="small")
     _save(figure, path)
 
