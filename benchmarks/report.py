@@ -167,6 +167,7 @@ def draw_energy(found: list[Runs], path: Path) -> None:
         axes.set(title=task[0].title, xlabel="estimated pJ per action", ylabel="return")
         axes.update_datalim([(0, 0)])
         axes.margins(0.1)
+        axes.locator_params("x", nbins=5)
     figure.suptitle("Orange circles spike, and blue squares do not", fontsize="small")
     _save(figure, path)
 

@@ -49,7 +49,7 @@ def pytest_collection_modifyitems(config, items):
     n_cases = collections.Counter()
     for item in items:
         test = item.nodeid.partition("[")[0]
-        if route := route_of(test, n_cases[test], config):
+        if not item.get_closest_marker("compiled") and (route := route_of(test, n_cases[test], config)):
             item.add_marker(route)
         n_cases[test] += 1
         item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))

@@ -40,7 +40,7 @@ class DeviceExploration(Exploration):
         acted = step.played & _are_finite(*seen, actions, rewards)
         before, after, actions, rewards = (map_parts(_finite, each) for each in (*seen, actions, rewards))
         masks: Any = None
-        masks_after = None
+        masks_after: Any = None
         if (found := envs.masks_led_to()) is not None:
             is_legal = envs.allow_an_action(turn.masks)
             acted &= is_legal

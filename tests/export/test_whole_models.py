@@ -83,7 +83,8 @@ def test_a_loaded_models_nir_graph_and_agent_actor_take_raw_observations(algorit
     model = reloaded(tiny(algorithm, env, "spiking", FOR_NIR | {"normalize_observations": True}).learn(16))
     obs, _ = random_episode(OFF_CENTRE, 1)
     expected = model.policy.evaluate_sequence(env.normalize_obs(obs)).features[:, 0].detach().numpy()
-    assert_same_and_varied(simulated(model, obs), expected)
+    without_the_spread = expected[:, : model.policy.actions.width]
+    assert_same_and_varied(simulated(model, obs), without_the_spread)
     assert_same_and_varied(outputs(model.agent_actor("agent"), obs), expected)
 
 

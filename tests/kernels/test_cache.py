@@ -74,7 +74,7 @@ def test_importing_loads_no_compiler_and_a_cached_kernel_follows_what_it_inlines
     shutil.copytree(Path(sb3_stateful.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
     assert [run_script(PADDING, tmp_path, NUMBA_CACHE_DIR="cache") for _ in range(2)] == ["0.0 0", "0.0 1"]
     source = package / "kernels/cpu/jit.py"
-    source.write_text(source.read_text().replace("ZERO, HALF, ONE = float32(0)", "ZERO, HALF, ONE = float32(7)"))
+    source.write_text(source.read_text().replace("ZERO = float32(0)", "ZERO = float32(7)"))
     assert run_script(PADDING, tmp_path, NUMBA_CACHE_DIR="cache") == "7.0 0"
 
 

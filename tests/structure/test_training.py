@@ -52,6 +52,7 @@ def replay_error(model):
     [("MlpPolicy", "method"), ("RecurrentPolicy", "info"), ("SpikingPolicy", "observation"), ("MlpPolicy", None)],
 )
 @pytest.mark.filterwarnings("error")
+@pytest.mark.compiled
 def test_it_trains_compiled_as_in_torch_and_plays_legally_from_its_file(policy, masks, tmp_path):
     make = partial(Shop, masks=masks)
     model = on_shop(make, policy).learn(48)
@@ -94,6 +95,7 @@ def test_sb3s_own_evaluation_plays_the_actions():
     ("sizes", "masks", "options"),
     [((3, 4), "method", {}), ((2, 3, 2), "observation", {}), ((2, 2), "observation", {"depends_on": {1: 0}})],
 )
+@pytest.mark.compiled
 def test_only_the_combinations_in_a_table_are_played_and_exported(sizes, masks, options, tmp_path):
     env = Table(sizes, masks)
     model = StatefulPPO("MlpPolicy", env, policy_kwargs=options, **SMALL).learn(64)
