@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import torch
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 
 from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.networks.by_part import ByPartExtractor
 from sb3_stateful.networks.features import SMALLEST_CNN_SIDE
 
 _SMALLEST_SIDE = 3
@@ -27,7 +26,7 @@ def _has_planes_last(shape: tuple[int, ...]) -> bool:
     return first == middle or (middle != last and last <= first)
 
 
-class BoardExtractor(BaseFeaturesExtractor):
+class BoardExtractor(ByPartExtractor):
     """Puts each board through 3 x 3 convolutions that keep its size, and flattens that and any other keys.
 
     :param observation_space: A board's planes, first or last, or a Dict that holds some.
@@ -41,15 +40,7 @@ class BoardExtractor(BaseFeaturesExtractor):
             raise ValueError(
                 f"BoardExtractor needs a grid of shape [H, W, C] or [C, H, W], but got {observation_space}."
             )
-        towers = [_Tower(part, channels, n_blocks) if is_board(part) else None for part in parts.values()]
-        sizes = (tower.size if tower else spaces.flatdim(x) for tower, x in zip(towers, parts.values(), strict=True))
-        super().__init__(observation_space, sum(sizes))
-        self._keys = list(parts)
-        self.readers = nn.ModuleList(tower or nn.Flatten() for tower in towers)
-
-    def forward(self, observations: Any) -> Tensor:
-        parts = [observations if key is None else observations[key] for key in self._keys]
-        return torch.cat([read(part) for read, part in zip(self.readers, parts, strict=True)], 1)
+        super().__init__(observation_space, lambda part: _Tower(part, channels, n_blocks) if is_board(part) else None)
 
 
 class _Tower(nn.Module):

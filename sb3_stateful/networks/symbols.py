@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 
-from sb3_stateful.envs.spaces import parts_of
+from sb3_stateful.networks.by_part import ByPartExtractor
 
 _N_SYMBOLS = 32
 _CODE_SIZE = 0.4
 
 
-class SymbolExtractor(BaseFeaturesExtractor):
+class SymbolExtractor(ByPartExtractor):
     """Flattens an observation, but gives each number in a grid of symbols a fixed random code.
 
     As numbers, MiniGrid's key and ball, 5 and 6, are nearly the same. An image counts as symbols if all its numbers are
@@ -25,16 +24,7 @@ class SymbolExtractor(BaseFeaturesExtractor):
     """
 
     def __init__(self, observation_space: spaces.Space) -> None:
-        parts = parts_of(observation_space)
-        grids = [_Grid(part) if is_image_space(part) else None for part in parts.values()]
-        pairs = zip(grids, parts.values(), strict=True)
-        super().__init__(observation_space, sum(grid.size if grid else spaces.flatdim(part) for grid, part in pairs))
-        self._keys = list(parts)
-        self.readers = nn.ModuleList(grid or nn.Flatten() for grid in grids)
-
-    def forward(self, observations: Any) -> Tensor:
-        parts = [observations if key is None else observations[key] for key in self._keys]
-        return torch.cat([read(part) for read, part in zip(self.readers, parts, strict=True)], 1)
+        super().__init__(observation_space, lambda part: _Grid(part) if is_image_space(part) else None)
 
 
 class _Grid(nn.Module):
