@@ -31,11 +31,6 @@ def pendulum_no_vel_with_actions() -> gym.Env:
     return PreviousActionReward(pendulum_no_vel())
 
 
-def inverted_pendulum_no_vel(with_actions: bool = False) -> gym.Env:
-    env = _with_zeros_at(gym.make("InvertedPendulum-v5"), [2, 3])
-    return PreviousActionReward(env) if with_actions else env
-
-
 def mujoco_no_vel(name: str) -> gym.Env:
     env = gym.make(name)
     return _with_zeros_at(env, list(range(env.unwrapped.observation_structure["qpos"], env.observation_space.shape[0])))
@@ -67,38 +62,6 @@ def popgym(name: str) -> gym.Env:
 
 def popgym_with_actions(name: str) -> gym.Env:
     return PreviousActionReward(popgym(name))
-
-
-class MaskedMineSweeper(gym.Wrapper):
-    """POPGym's MineSweeperEasy with one action per cell, and a mask on the cells already tried.
-
-    The observation is the mask, then a one-hot of the last cell tried and the count that it showed.
-    """
-
-    def __init__(self) -> None:
-        super().__init__(popgym("MineSweeperEasy"))
-        self.side, n_counts = self.env.action_space.nvec[1], self.env.observation_space.n
-        n_cells = self.env.action_space.nvec.prod()
-        self.untried, self.shown_shape = np.ones(n_cells, bool), (n_cells, n_counts)
-        self.action_space = gym.spaces.Discrete(n_cells)
-        self.observation_space = gym.spaces.Box(0, 1, (n_cells * (1 + n_counts),))
-
-    def action_masks(self) -> np.ndarray:
-        return self.untried.copy()
-
-    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict]:
-        _, info = self.env.reset(**kwargs)
-        self.untried[:] = True
-        return self._observe(np.zeros(self.shown_shape)), info
-
-    def step(self, action: int) -> tuple:
-        count, *outcome = self.env.step(divmod(action, self.side))
-        shown = np.zeros(self.shown_shape)
-        self.untried[action], shown[action, count] = False, 1
-        return self._observe(shown), *outcome
-
-    def _observe(self, shown: np.ndarray) -> np.ndarray:
-        return np.concatenate([self.untried, shown.ravel()], dtype=np.float32)
 
 
 def minigrid(name: str) -> gym.Env:

@@ -5,7 +5,6 @@ one changes:
 
     env          a Gymnasium id, or "module:function" called with env_kwargs
     n_envs       the number of copies; with is_batch, env makes them all when it is given num_envs
-    frames       how many observations are stacked; left out, one
     normalize    VecNormalize's arguments; left out, there is none
     algorithm    "module:Class" or "module:function", called with the table `model`
     policy       a name that the algorithm knows, or "module:Class"
@@ -20,13 +19,11 @@ The suite's tasks also have ``seeds``, ``is_tuned_on`` and a published ``referen
 
 import pkgutil
 import tomllib
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.wrappers import FrameStackObservation
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import LinearSchedule
@@ -78,8 +75,7 @@ def make_env(settings: Settings, seed: int, n_envs: int | None = None) -> VecEnv
     make = (lambda: pkgutil.resolve_name(name)(**kwargs)) if ":" in name else lambda: gym.make(name, **kwargs)
     if settings.get("is_batch"):
         return pkgutil.resolve_name(name)(num_envs=n_envs or settings["n_envs"], seed=seed, **kwargs)
-    stacked = partial(FrameStackObservation, stack_size=settings["frames"]) if "frames" in settings else None
-    env = make_vec_env(make, n_envs or settings["n_envs"], seed, wrapper_class=stacked)
+    env = make_vec_env(make, n_envs or settings["n_envs"], seed)
     if "normalize" not in settings:
         return env
     return VecNormalize(env, **{"gamma": settings["model"].get("gamma", 0.99), **settings["normalize"]})

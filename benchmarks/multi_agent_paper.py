@@ -1,6 +1,6 @@
 """MADDPG and MATD3 as the papers write them: a loop over agents, each with its own modules and optimisers.
 
-The tests compare gradients with it, and ``multi_agent_speed`` compares time. Only the last three functions, which
+The tests compare gradients with it, and ``speed.teams`` compares time. Only the last three functions, which
 copy a model's weights and data, touch the package.
 """
 

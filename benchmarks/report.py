@@ -27,7 +27,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 _BLOCK = re.compile(
     r"(<!-- (?P<kind>results|suite|mean) (?P<name>[\w-]+): (?P<pattern>\S+) -->\n).*?(<!-- end -->)", re.DOTALL
 )
-_COLUMNS = ["Task", "Variant", "Median", "By seed", "In training", "Steps", "CPU s", "`python -m benchmarks.train`"]
+_COLUMNS = ["Task", "Variant", "Median", "By seed", "Steps"]
 _NOT_MEASURES = {"score", "success", "seed", "cpu_seconds", "curve", "settings"}
 
 
@@ -71,43 +71,38 @@ def _number(value: float) -> str:
 
 
 def _row(runs: Runs) -> list[str]:
-    first, seeds = runs.results[0], [result["seed"] for result in runs.results]
-    extras = [key for key, value in first.items() if key not in _NOT_MEASURES and isinstance(value, int | float)]
+    """The variant, its median with any other measures, each seed's score, and the steps."""
+    measures = runs.results[0].items()
+    extras = [key for key, value in measures if key not in _NOT_MEASURES and isinstance(value, int | float)]
     notes = [f"{key.replace('_', ' ')} {_number(runs.median(key))}" for key in extras]
-    averages = [np.mean([score for _, score in result["curve"]]) for result in runs.results if result["curve"]]
-    seed_option = "" if seeds == [1, 2, 3] else f" --seeds {' '.join(map(str, seeds))}"
     return [
         runs.variant,
         f"**{_number(runs.median('score'))}**" + "".join(f"<br>{note}" for note in notes),
-        " / ".join(_number(result["score"]) for result in runs.results),
-        _number(np.median(averages)) if averages else "",
-        f"{runs.settings['steps'] / 1000:,g}k",
-        f"{runs.median('cpu_seconds'):,.0f}",
-        f"`{runs.task} {runs.variant}{seed_option}`",
+        ", ".join(_number(result["score"]) for result in runs.results),
+        f"{runs.settings['steps'] / 1000:,.0f}k",
     ]
 
 
+def _name(runs: Runs) -> str:
+    return f"{runs.title}<br>`{runs.task}`"
+
+
 def table(tasks: list[list[Runs]]) -> str:
-    rows = [["" if index else runs.title, *_row(runs)] for task in tasks for index, runs in enumerate(task)]
+    rows = [["" if index else _name(runs), *_row(runs)] for task in tasks for index, runs in enumerate(task)]
     return _markdown(_COLUMNS, rows)
 
 
 def suite_table(tasks: list[list[Runs]]) -> str:
     def row(runs: Runs) -> list[str]:
-        variant, median, by_seed, _, steps, seconds, _ = _row(runs)
         reference = _number(runs.settings["reference"]) if "reference" in runs.settings else ""
-        name = f"{runs.title}<br>`{runs.task}`", "yes" if runs.settings.get("is_tuned_on") else "no"
-        return [*name, variant, median, by_seed, reference, steps, seconds]
+        return [_name(runs), *_row(runs), reference, "yes" if runs.settings.get("is_tuned_on") else "no"]
 
-    header = ["Task", "Tuned on", "Variant", "Median", "By seed", "Reference", "Steps", "CPU s"]
-    return _markdown(header, [row(runs) for task in tasks for runs in task])
+    return _markdown([*_COLUMNS, "Reference", "Tuned on"], [row(runs) for task in tasks for runs in task])
 
 
 def table_with_mean(tasks: list[list[Runs]]) -> str:
-    scores, references = np.mean([(runs.median("score"), runs.settings["reference"]) for (runs,) in tasks], 0)
-    return (
-        f"{suite_table(tasks)}| Mean of the {len(tasks)} | | | **{_number(scores)}** | | {_number(references)} | | |\n"
-    )
+    score, reference = np.mean([(runs.median("score"), runs.settings["reference"]) for (runs,) in tasks], 0)
+    return f"{suite_table(tasks)}| Mean of the {len(tasks)} | | **{_number(score)}** | | | {_number(reference)} | |\n"
 
 
 def by_task(found: list[Runs]) -> list[list[Runs]]:

@@ -21,6 +21,7 @@ from sb3_stateful.networks.q_critic import q_value
 from sb3_stateful.policies.team import TeamPolicy
 from tests.devices import DEVICES
 from tests.episodes import predicted
+from tests.fixtures.make import as_rows
 from tests.fixtures.models import CASES, FOLDER, Case, continuous, snntorch_net
 from tests.test_architecture import PERMANENT_MODULES
 
@@ -43,6 +44,7 @@ def assert_gives_recorded_actions(model, name):
     obs, starts, expected = recorded(name)
     masks = np.ones((*starts.shape, 6), bool) if name == "info-masked" else None
     actions = predicted(model, obs, starts, masks)
+    actions = np.array([as_rows(model, step) for step in actions])
     game = getattr(model, "game", None)
     if game is not None and not game.is_solo:  # The columns of an agent that does not act mean nothing.
         acting = game.observe(np.concatenate(obs)).acting.reshape(*starts.shape, -1)
@@ -119,7 +121,7 @@ def test_a_released_model_keeps_its_critics_targets_snapshots_replay_and_moments
     np.testing.assert_allclose(critic_values(model, name), CRITIC_VALUES[name][1], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["lstm", "maddpg", "2-dqn", "2-mappo"])
+@pytest.mark.parametrize("name", ["lstm", "maddpg", "2-dqn", "2-mappo", "3-dqn", "3-mappo"])
 def test_a_released_model_has_no_attribute_that_a_new_one_lacks(name):
     new = CASES[name].trained()
     assert vars(loaded(name)).keys() <= vars(new).keys()
@@ -163,6 +165,16 @@ def test_a_released_replay_buffer_keeps_its_transitions_and_is_learned_from(name
     model.set_logger(Logger(None, []))
     model.train(2, batch_size=16)
     assert all(each.isfinite().all() for each in model.policy.parameters())
+
+
+@pytest.mark.parametrize("name", ["3-dqn", "3-team"])
+def test_a_replay_buffer_of_format_3_keeps_every_column(name):
+    model = loaded(name)
+    model.load_replay_buffer(FOLDER / f"{name}-replay.pkl")
+    with np.load(FOLDER / f"{name}-replay.pkl") as released:
+        assert model.replay_buffer.size() == released["acting"].any(2).sum() > 0
+        for column, values in model.replay_buffer._archived().items():
+            np.testing.assert_equal(values[:, : released[column].shape[1]], released[column])
 
 
 def test_settings_that_format_1_had_derived_follow_again_and_given_ones_stay():
@@ -231,6 +243,8 @@ def test_a_bare_env_gets_the_statistics_of_a_released_model():
         (TeamPolicy, "2-team-pruned-policy"),
         (TeamPolicy, "2-mappo-scaled-policy"),
         (RecurrentPolicy, "2-sac-assorted-policy"),
+        (TeamPolicy, "3-team-policy"),
+        (RecurrentPolicy, "3-matrix-policy"),
         (SACActor, "popsan-keyed-actor"),
     ],
 )

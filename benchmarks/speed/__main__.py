@@ -14,7 +14,7 @@ import tempfile
 import torch
 from llvmlite import binding
 
-from benchmarks.speed import cores, scaling, training, users, worlds
+from benchmarks.speed import cores, scaling, teams, training, users, worlds
 from benchmarks.speed.timing import Bench
 
 SECTIONS = {
@@ -22,6 +22,7 @@ SECTIONS = {
     "whole-run": training.whole_run,
     "no-memory": training.without_memory,
     "off-policy": training.off_policy,
+    "maddpg": teams.maddpg,
     "extractors": users.extractors,
     "own-core": users.own_core,
     "callbacks": users.callbacks,

@@ -13,39 +13,31 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spaces
+from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
 from sb3_stateful._options import warn_of_no_effect
 from sb3_stateful._random import Generators
 from sb3_stateful._values import Steps, Whole, flag, rule
-from sb3_stateful.algorithms import files, loop, playing
-from sb3_stateful.algorithms.casting import classes_in, policies_by_agent
+from sb3_stateful.algorithms import files, hosting, loop, playing
+from sb3_stateful.algorithms.casting import classes_in, policy_for
 from sb3_stateful.algorithms.config import GameOptions, Option
 from sb3_stateful.algorithms.policy_classes import (
     ALIASES,
     class_named,
     has_core,
-    our_class,
-    our_options,
     refuse_overrides,
 )
-from sb3_stateful.algorithms.resizing import refuse_resized
-from sb3_stateful.envs.batched import as_vec_env, as_vec_game, critic_only_keys
-from sb3_stateful.envs.copies import copies_of
-from sb3_stateful.envs.games import SOLO_AGENT, Game
-from sb3_stateful.envs.multi_agent import as_game
+from sb3_stateful.envs.batched import as_vec_env
+from sb3_stateful.envs.games import Game
 from sb3_stateful.envs.normalization import UNKNOWN, KeptFinite, Statistics
 from sb3_stateful.envs.team import Agent
 from sb3_stateful.kernels.backend import check_device
-from sb3_stateful.networks.features import has_only_small_images
 from sb3_stateful.networks.options import ON_POLICY, Role
 from sb3_stateful.networks.sequences import SequenceBatch, SequenceOutput
 from sb3_stateful.plans import graphs
 from sb3_stateful.plans.planner import planners_in
-from sb3_stateful.policies.spiking import SpikingPolicy
-from sb3_stateful.policies.team import TeamPolicy
 from sb3_stateful.training.acting import Acting, TeamActing
 from sb3_stateful.training.collector import Collector, Record
 from sb3_stateful.training.firing_penalty import FiringPenalty
@@ -171,7 +163,7 @@ class StatefulAlgorithm(BaseAlgorithm):
         self._schedules = Schedules()
         self._snapshots: Snapshots | None = None
         if env is not None:
-            self._take_env(env)
+            hosting.take_env(self, env)
         if is_built_now:
             for policy_class in classes_in(named):
                 refuse_overrides(policy_class)
@@ -217,62 +209,10 @@ class StatefulAlgorithm(BaseAlgorithm):
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return as_vec_env(env, monitor_wrapper)
 
-    def _vec_env_of(self, env: Any) -> VecEnv:
-        """Of an id, a model that has had envs makes as many again."""
-        is_new = "game" not in vars(self)
-        depends_on = self.policy_kwargs.get("depends_on") if is_new else self.game.team.depends_on
-        if isinstance(env, str) and not is_new:
-            joined = None if self.game.is_solo else functools.partial(as_game, depends_on=depends_on)
-            return copies_of(env, None, self.n_envs, as_game=joined)
-        return as_vec_game(env, depends_on) if self._plays_games() else as_vec_env(env, True)
-
-    def _take_env(self, env: Any) -> None:
-        """Wrap ``env``, check that it is the model's game, and put it under the model's statistics."""
-        env = self._vec_env_of(env)
-        statistics = self.statistics
-        if statistics is not None and statistics.observations is not None:
-            env = statistics.around(env)
-        env = self._wrap_env(env)
-        self._check_game(game := Game.of(env), env)
-        if "game" not in vars(self):
-            self.game = game
-        elif game.is_solo and self.game.is_solo:
-            refuse_resized(self, env)
-            check_for_correct_spaces(env, self.observation_space, self.action_space)
-        else:
-            self.check_same_game(env)
-        self._statistics = statistics
-        self._vec_normalize_env = unwrap_vec_normalize(env)
-        self.env = env
-        self.observation_space = env.observation_space
-        self.action_space = env.action_space
-        self.n_envs = env.num_envs
-
     def _check_game(self, game: Game, env: VecEnv) -> None:
         """Raise if this algorithm cannot play it."""
 
-    def check_same_game(self, env: VecEnv) -> None:
-        ours = self.game.team
-        if (theirs := Game.of(env).team).agents != ours.agents:
-            raise ValueError(
-                f"The model plays {ours.agents}, but the env is another game, of {theirs.agents}. For another number "
-                f"of agents, save the model and open it with {self.algorithm_name}.load(path, env)."
-            )
-        if theirs != ours:
-            raise ValueError(f"The env is another game: {ours.difference_from(theirs)}.")
-
-    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        """As in SB3. Unless ``env`` has statistics of its own, it gets those that the model was trained under."""
-        force_reset = flag("force_reset", force_reset)
-        if (env := self._vec_env_of(env)).num_envs != self.n_envs:
-            raise ValueError(
-                f"The model has {self.n_envs} envs, but got {env.num_envs}. To change their number, save it and use "
-                f"{self.algorithm_name}.load(path, env)."
-            )
-        self._take_env(env)
-        self.collector.attach(self.env, self.policy.initial_state)
-        if force_reset:
-            self.collector.drop()
+    set_env = hosting.set_env
 
     @property
     def statistics(self) -> Statistics | None:
@@ -289,7 +229,7 @@ class StatefulAlgorithm(BaseAlgorithm):
         self._generators = Generators(self.device)
         if not self._was_loaded:
             self.set_random_seed(self.seed)
-        self.policy = self._make_policy().to(self.device)
+        self.policy = policy_for(self).to(self.device)
         self.policy.prepare()
         self._pruning()  # It checks target_fan_in against the layers.
         self._returns = AgentReturns(self.n_envs, len(self.agents), self.config.stats_window_size)
@@ -316,50 +256,6 @@ class StatefulAlgorithm(BaseAlgorithm):
     def _default_networks(self, policy_class: Any) -> dict[str, Any]:
         """The options beneath the user's ``policy_kwargs``."""
         return {}
-
-    def _make_policy(self) -> Any:
-        self._complete_the_choice_of_policy()
-        role = self._role()._replace(defaults=self._policy_defaults or {})
-        arguments = self.observation_space, self.action_space, self.lr_schedule
-        for_all = {"use_sde": self.use_sde} if role.critic == "v" else {}
-        if isinstance(self.policy_class, dict):
-            options = {name: own | for_all for name, own in self.policy_kwargs.items()}
-        else:
-            options = self.policy_kwargs | for_all
-        if self.game.is_solo:
-            placed: dict[str, Any] = {} if role == ON_POLICY else {"role": role}
-            return self.policy_class(*arguments, **options | placed)
-        sharing = self.config.share_parameters, getattr(self.config, "centralized_critic", True)
-        return TeamPolicy(*arguments, self.game.as_data(), self.policy_class, options, role, *sharing)
-
-    def _complete_the_choice_of_policy(self) -> None:
-        """Put it in our terms. If agents differ, the class, the options and the defaults become dicts by agent."""
-        chosen = self.policy_class, self.policy_kwargs
-        by_agent = policies_by_agent(*chosen, self.game.team) if self._plays_games() else None
-        if by_agent is None or self.game.is_solo:
-            cls, options, defaults = self._in_our_terms(*(by_agent[SOLO_AGENT] if by_agent else chosen))
-        else:
-            columns = zip(*(self._in_our_terms(*each) for each in by_agent.values()), strict=True)
-            cls, options, defaults = (dict(zip(by_agent, column, strict=True)) for column in columns)
-        self.policy_class = cls
-        self.config.policy_kwargs = options
-        if self._policy_defaults is None:  # A file keeps the defaults that it was built with.
-            self._policy_defaults = defaults
-
-    def _in_our_terms(self, named: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-        observed = [member.observation_space for member in self.game.team.members]
-        options = our_options(named, given, observed, self._flattens_images)
-        cls = our_class(named)
-        defaults = self._default_networks(cls)
-        if not self.game.is_solo and not issubclass(cls, SpikingPolicy):
-            defaults["agent_ids"] = True
-        if self.env is not None and (hidden := critic_only_keys(self.env)):
-            defaults["critic_only_keys"] = hidden
-        # A small image is often a grid of symbols, which dividing by 255 would make all alike.
-        is_normalized = (defaults | options).get("normalize_observations") in (True, "continuous")
-        if is_normalized and has_only_small_images(observed):
-            defaults["normalize_images"] = False
-        return cls, options, defaults
 
     def _choose_graphs(self) -> None:
         for planner in planners_in(self.policy):

@@ -20,6 +20,7 @@ from sb3_stateful._files import PathOrFile, atomic_write
 from sb3_stateful._options import reject_unknown
 from sb3_stateful._random import leaving_no_trace
 from sb3_stateful._values import flag
+from sb3_stateful.algorithms.hosting import take_env, vec_env_for
 from sb3_stateful.algorithms.other_team import fitted_weights, groups_for, sources_in
 from sb3_stateful.algorithms.resizing import is_resized
 from sb3_stateful.compat.upgrade import SavedModel, fit_progress, upgrade_parameters
@@ -140,14 +141,14 @@ def load(
     model._statistics = _statistics_in(saved)
     with leaving_no_trace(model.device, model.seed):
         if env_to_take is not None:
-            env_to_take = model._vec_env_of(env_to_take)
+            env_to_take = vec_env_for(model, env_to_take)
             if _has_other_size(model, env_to_take):
                 return _for_other_team(model, saved, env_to_take, device)
             if model.game.is_solo and is_resized(model, model._wrap_env(env_to_take)):
                 del model.game
                 saved = saved._replace(parts=saved.parts | _WITHOUT_EXPERIENCE)
                 force_reset = True
-            model._take_env(env_to_take)
+            take_env(model, env_to_take)
         model._setup_model()
         model._warn_of_unused(kwargs)
         _restore(model, saved, device)
@@ -179,7 +180,7 @@ def _for_other_team(model: Any, saved: SavedModel, env: VecEnv, device: torch.de
     twin._was_loaded = True
     twin.config.fixed_agents = players
     del twin.game
-    twin._take_env(env)
+    take_env(twin, env)
     sources = sources_in(model.policy, twin.game.team)
     twin._fixed = frozenset(agent for agent, source in sources.items() if source in model._fixed)
     if isinstance(model.policy_class, dict):

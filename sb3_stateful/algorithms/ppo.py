@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_stateful._options import Kwargs
 from sb3_stateful._values import Maybe
 from sb3_stateful.algorithms import files
+from sb3_stateful.algorithms.hosting import take_env
 from sb3_stateful.algorithms.on_policy import OnPolicy, OnPolicyConfig
 from sb3_stateful.algorithms.recommended.building import recommended
 from sb3_stateful.algorithms.recommended.ppo import ppo_settings
@@ -88,7 +89,7 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
         model.config.policy_kwargs = options_with_memory(self.policy, core, core_kwargs)
         model.policy_class = RecurrentPolicy
         if self.env is not None:
-            model._take_env(self.env)
+            take_env(model, self.env)
         model._setup_model()
         carry_over(self.policy, model.policy)
         if self._custom_logger:

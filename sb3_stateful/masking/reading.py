@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
-from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from sb3_stateful._transfer import as_array
 from sb3_stateful.masking.parts import children_of, has_named_axes, is_composite, path_to, require_part, sizes_of
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ def _is_listed_table(layout: "MaskLayout", name: str, mask: Any) -> bool:
 
 def _numeric(value: Any) -> np.ndarray | None:
     try:
-        array = value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+        array = as_array(value)
     except ValueError:  # Its rows differ in length.
         return None
     return array if array.dtype.kind in "biuf" else None

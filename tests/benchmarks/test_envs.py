@@ -4,7 +4,7 @@ from mpe2 import simple_spread_v4
 from pettingzoo.classic import connect_four_v3
 
 from benchmarks.board_games import searches, takes_and_blocks
-from benchmarks.envs import MaskedMineSweeper, mujoco_no_vel, popgym
+from benchmarks.envs import mujoco_no_vel
 from benchmarks.spread import Spread
 
 
@@ -36,21 +36,6 @@ def test_an_env_without_velocities_shows_the_positions_alone(name, n_positions):
     obs, _ = env.reset(seed=0)
     np.testing.assert_equal(obs[:n_positions], env.unwrapped.data.qpos[1:])
     assert env.unwrapped.data.qvel.all() and not obs[n_positions:].any()
-
-
-def test_masked_minesweeper_shows_only_what_was_tried():
-    pytest.importorskip("popgym")
-    ours, stock = MaskedMineSweeper(), popgym("MineSweeperEasy")
-    for seed in range(10):
-        assert ours.reset(seed=seed)[0].tolist() == [1] * 16 + [0] * 48
-        stock.reset(seed=seed)
-        cells = np.random.default_rng(seed).permutation(16)
-        for n_tried, cell in enumerate(cells, 1):
-            (obs, *outcome), (count, *expected) = ours.step(cell), stock.step([cell // 4, cell % 4])
-            assert outcome == expected and set(np.flatnonzero(ours.action_masks())) == set(cells[n_tried:])
-            assert set(np.flatnonzero(obs)) == {*cells[n_tried:], 16 + 3 * cell + count}
-            if outcome[1]:
-                break
 
 
 @pytest.mark.parametrize("is_continuous", [False, True])

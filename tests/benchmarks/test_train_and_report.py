@@ -75,7 +75,7 @@ def test_the_suite_trains_what_is_missing_and_then_draws_it(tmp_path, monkeypatc
     write_result(tmp_path, "hopper-ppo", "mlp", 2, 25)
     suite.main(["hopper", "--out", str(tmp_path)])
     assert trained == [1, 1, 2, 3, 3]
-    assert "| yes | mlp | **25.00** | 10.00 / 25.00 / 30.00 | 2,410 |" in capsys.readouterr().out
+    assert "| mlp | **25.00** | 10.00, 25.00, 30.00 | 1,000k | 2,410 | yes |" in capsys.readouterr().out
     assert (tmp_path / "suite.png").exists()
     suite.main(["door-key|memory-s11", "--tuning", "--out", str(tmp_path)])
     assert trained[5:] == [100]
@@ -98,8 +98,8 @@ def test_report_puts_each_median_in_its_block_and_keeps_the_prose(tmp_path, page
     text = page.read_text()
     short, rest = text.split("Between.")
     assert short.startswith("Before.") and rest.endswith("After.\n") and "old" not in text
-    assert "| lstm-bptt-1 | **-0.500** | -0.500 |" in short and "lstm-bptt-1 --seeds 4`" in short
-    assert "| lstm | **0.800** | 0.900 / 0.100 / 0.800 | 0.400 |" in rest and "bptt" not in rest
+    assert "| lstm-bptt-1 | **-0.500** | -0.500 |" in short and "`repeat-previous-easy`" in short
+    assert "| lstm | **0.800** | 0.900, 0.100, 0.800 | 80k |" in rest and "bptt" not in rest
     assert sorted(path.name for path in (tmp_path / "images").iterdir()) == ["rest.png", "short.png"]
     report.main(page, tmp_path)
     assert page.read_text() == text

@@ -1,5 +1,7 @@
 import pytest
+from gymnasium import spaces
 
+from examples.tensor_env import TensorCartPole
 from sb3_stateful import StatefulDQN, StatefulSAC, StatefulTD3, evaluate_policy
 from tests.envs import Recall
 
@@ -22,6 +24,23 @@ def test_the_updates_for_each_step_do_not_depend_on_the_envs(algorithm, policy, 
     model = algorithm.recommended(policy, Recall if algorithm is StatefulDQN else "Pendulum-v1", **overrides)
     assert model.n_envs == overrides.get("n_envs", 1)
     assert model.gradient_steps / (model.train_freq.frequency * model.n_envs) == updates_per_step
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "policy", "n_envs", "batch_size"),
+    [
+        (StatefulSAC, "MlpPolicy", 32, 256),
+        (StatefulSAC, "MlpPolicy", 128, 1024),
+        (StatefulTD3, "RecurrentPolicy", 4096, 2048),
+        (StatefulDQN, "MlpPolicy", 512, 512),
+    ],
+)
+def test_very_many_envs_get_larger_updates_and_no_more_of_them(algorithm, policy, n_envs, batch_size):
+    envs = TensorCartPole(n_envs, "cpu")
+    if algorithm is not StatefulDQN:
+        envs.single_action_space = spaces.Box(0, 1)
+    model = algorithm.recommended(policy, envs)
+    assert (model.train_freq.frequency, model.gradient_steps, model.batch_size) == (1, 32, batch_size)
 
 
 def test_an_algorithm_for_other_actions_is_named():

@@ -46,7 +46,7 @@ def _mappo_networks(task: Task) -> Settings:
 
 
 def maddpg_settings(task: Task) -> Settings:
-    settings = update_frequency(task, steps_per_update=32) | {
+    settings = update_frequency(task, steps_per_update=32, batch_size=256) | {
         "learning_rate": falling(3e-3, 3e-4),
         "gamma": min(task.gamma(_LEAST_GAMMA), 0.98),
         "n_steps": 3,

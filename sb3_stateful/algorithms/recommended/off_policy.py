@@ -2,11 +2,14 @@
 
 from sb3_stateful._options import merged
 from sb3_stateful._values import rule
-from sb3_stateful.algorithms.off_policy_config import Frequency
+from sb3_stateful.algorithms.off_policy_config import Frequency, OffPolicyConfig
 from sb3_stateful.algorithms.recommended.spiking import spiking_settings
 from sb3_stateful.algorithms.recommended.task import Settings, Task, falling
 
 _FOR_PICTURES = {"learning_rate": 1e-4, "buffer_size": 100_000, "batch_size": 32}  # RL Zoo's for Atari
+_MOST_UPDATES = 32  # For one step of all envs
+_MOST_GROWTH = 16  # Of a batch
+_FIRST_STEPS = 8  # Each of very many envs takes these before the first update.
 
 
 def sac_settings(task: Task) -> Settings:
@@ -33,16 +36,26 @@ def _for_box(task: Task) -> Settings:
     return learning | {"gamma": min(task.gamma(least=0.98), 0.99), "policy_kwargs": {"net_arch": [128, 128]}}
 
 
-def update_frequency(task: Task, steps_per_update: int) -> Settings:
-    """However many envs there are, and whatever ``train_freq`` is, there are as many updates for each step."""
+def update_frequency(task: Task, steps_per_update: int, batch_size: int) -> Settings:
+    """Whatever ``train_freq`` is, as many updates for each transition. With very many envs, fewer and larger ones."""
+    crowding = max(task.n_envs / steps_per_update / _MOST_UPDATES, 1)
     train_freq = task.overrides.get("train_freq", max(steps_per_update // task.n_envs, 1))
     count, unit = rule(Frequency)("train_freq", train_freq)
-    gradient_steps = max(round(count * task.n_envs / steps_per_update), 1) if unit == "step" else -1
-    return {"learning_starts": 1000, "train_freq": train_freq, "gradient_steps": gradient_steps}
+    n_updates = max(round(count * task.n_envs / steps_per_update / crowding), 1)
+    settings = {
+        "learning_starts": 1000,
+        "train_freq": train_freq,
+        "gradient_steps": n_updates if unit == "step" else -1,
+    }
+    if crowding > 1:
+        settings["learning_starts"] = max(1000, _FIRST_STEPS * task.n_envs)
+        settings["batch_size"] = batch_size * round(min(crowding, _MOST_GROWTH))
+    return settings
 
 
 def _settings(task: Task, own: Settings, steps_per_update: int) -> Settings:
-    settings = merged(update_frequency(task, steps_per_update) | {"policy_kwargs": task.inputs()}, own)
+    batch_size = own.get("batch_size", OffPolicyConfig.default("batch_size"))
+    settings = merged({"policy_kwargs": task.inputs()}, own) | update_frequency(task, steps_per_update, batch_size)
     if task.spikes:
         settings = merged(settings, spiking_settings(task))
     if task.has_pictures:
