@@ -50,6 +50,8 @@ def test_code_blocks_run(page, monkeypatch):
         monkeypatch.setattr(algorithm, "learn", shortened(algorithm.learn))
     namespace = {"__name__": "__main__"}
     for block in blocks(page, "python"):
+        if "ale_py" in block:
+            pytest.importorskip("ale_py")
         exec(compile(block, page.name, "exec"), namespace)
 
 
