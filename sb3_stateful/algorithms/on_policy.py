@@ -31,6 +31,7 @@ from sb3_stateful.data.advantages import RunningSpread
 from sb3_stateful.data.rollout import ChunkBuffer
 from sb3_stateful.envs.normalization import running_statistics
 from sb3_stateful.training.acting import Turn
+from sb3_stateful.training.collector import Step
 from sb3_stateful.training.device_rollout import DeviceRollout
 from sb3_stateful.training.outcomes import Outcomes
 from sb3_stateful.training.ranks import ProgressBar, Ranks
@@ -176,7 +177,8 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):  # type: ignore[misc]
         begin_rollout(self, callback)
         self._choose_players()
         callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
-        if (envs := self._device_envs(type(rollout_buffer) is ChunkBuffer)) is not None:
+        may_stay = type(rollout_buffer) is ChunkBuffer and isinstance(rollout, SoloRollout) and rollout.bonus is None
+        if (envs := self._device_envs(may_stay)) is not None:
             kept = DeviceRollout(envs, self.policy, rollout_buffer, self.gamma)
             go_on = play(self, envs, _Collection(self, kept, n_rollout_steps), callback)
             envs.hand_over()
@@ -204,7 +206,10 @@ class OnPolicy(StatefulAlgorithm, OnPolicyAlgorithm):  # type: ignore[misc]
         buffer.buffer_size = n_steps
         buffer.bptt_steps = bptt_steps
         buffer.reset()
-        return SoloRollout(self.policy, buffer, self.collector, self.gamma)
+        return SoloRollout(self.policy, buffer, self.collector, self.gamma, self._bonus(n_steps))
+
+    def _bonus(self, n_steps: int) -> Callable[[Step], np.ndarray] | None:
+        """What to add to the rewards of each of the next ``n_steps``, if anything."""
 
     def _chunk_buffer(self, buffer: Any) -> ChunkBuffer:
         if isinstance(buffer, ChunkBuffer):

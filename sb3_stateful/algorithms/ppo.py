@@ -1,14 +1,18 @@
 """PPO for policies with state."""
 
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_stateful._options import Kwargs
-from sb3_stateful._values import Maybe
+from sb3_stateful._values import Maybe, Scheduled, Weight
 from sb3_stateful.algorithms import files
 from sb3_stateful.algorithms.hosting import take_env
 from sb3_stateful.algorithms.on_policy import OnPolicy, OnPolicyConfig
@@ -20,6 +24,9 @@ from sb3_stateful.envs.games import Game
 from sb3_stateful.networks.spiking import is_events
 from sb3_stateful.policies.adding_memory import carry_over, options_with_memory
 from sb3_stateful.policies.recurrent import RecurrentPolicy
+from sb3_stateful.training.collector import Step
+from sb3_stateful.training.novelty import Novelty
+from sb3_stateful.training.schedules import progress_after
 
 
 class PPOConfig(OnPolicyConfig):
@@ -29,6 +36,7 @@ class PPOConfig(OnPolicyConfig):
         "_init_setup_model",
     )
     without_memory: ClassVar = {"n_steps": 2048, "batch_size": 64}
+    novelty_coef: Scheduled[Weight] = 0.0
     rollout_buffer_class: Maybe[Any] = None
     rollout_buffer_kwargs: Kwargs = {}
 
@@ -52,6 +60,9 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
     :param refresh_states: Whether to recompute the states at chunk starts before each epoch but the first,
         since they go stale as the weights move. It costs one more forward pass per epoch. By default it is
         on if ``bptt_steps`` is given, and off if not, as in sb3-contrib.
+    :param novelty_coef: A reward for each observation that is new in its episode, as a share of the largest reward so
+        far, or of 1 until there is one. It helps where rewards are rare and observations repeat exactly, as in a grid
+        world. Give a schedule that falls to 0. Only the update sees it, so logged returns stay the env's.
     :param firing_rate_coef: The weight in the loss of a spiking actor's mean firing rate. Raising it trades
         return for fewer spikes.
     :param target_firing_rate: Spikes per neuron and tick to bring the actor down to. A further weight is then adjusted
@@ -76,6 +87,29 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
     def _check_game(self, game: Game, env: VecEnv) -> None:
         if not game.is_solo:
             raise not_for_games("This env")
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self._novelty = Novelty(self.n_envs)
+
+    def _bonus(self, n_steps: int) -> Callable[[Step], np.ndarray] | None:
+        """Its schedule is asked for the progress of the update that will learn from it."""
+        end = self.num_timesteps + n_steps * self.n_envs * self.ranks.size
+        coef = FloatSchedule(self.config.novelty_coef)(progress_after(self.num_timesteps, end, self._total_timesteps))
+        return functools.partial(self._novelty.bonus, coef=coef) if coef else None
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_novelty"]
+
+    def _saved_parts(self, include: set[str]) -> dict[str, Any]:
+        return super()._saved_parts(include) | {"novelty": vars(self._novelty)}
+
+    def _restore_parts(self, data: Mapping[str, Any]) -> None:
+        super()._restore_parts(data)
+        if (saved := data.get("novelty")) is not None:
+            self._novelty.largest_reward = saved["largest_reward"]
+            if len(saved["seen"]) == self.n_envs:
+                self._novelty.seen = saved["seen"]
 
     def with_memory(self, core: str | type[Core] = "gru", core_kwargs: dict[str, Any] | None = None) -> Self:
         """A new model that has memory, and at first acts exactly as this one does, which must have none.

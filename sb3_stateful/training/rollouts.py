@@ -21,7 +21,17 @@ from sb3_stateful.training.outcomes import Outcomes
 
 
 class SoloRollout:
-    def __init__(self, policy: Any, buffer: ChunkBuffer, collector: Collector, gamma: float) -> None:
+    """:param bonus: What to add to a step's rewards, if anything."""
+
+    def __init__(
+        self,
+        policy: Any,
+        buffer: ChunkBuffer,
+        collector: Collector,
+        gamma: float,
+        bonus: Callable[[Step], np.ndarray] | None = None,
+    ) -> None:
+        self.bonus = bonus
         self._policy = policy
         self._buffer = buffer
         self._collector = collector
@@ -36,6 +46,8 @@ class SoloRollout:
         if True in following.starts.tolist():
             rewards = self._bootstrapped(step, following)
             buffer.played[buffer.pos] = step.played
+        if self.bonus is not None:
+            rewards = rewards + self.bonus(step)
         chosen = decision.values, decision.log_probs, turn.masks
         buffer.add(record.observations, turn.actions, rewards, record.starts, *chosen, record.state)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
-SCHEDULED = ("learning_rate", "clip_range", "clip_range_vf", "ent_coef", "target_firing_rate")
+SCHEDULED = ("learning_rate", "clip_range", "clip_range_vf", "ent_coef", "novelty_coef", "target_firing_rate")
 """The options that may be a function of the share of the run that remains."""
 MOST_UPDATES = 2**16
 _GRID = np.linspace(0, 1, 1001)

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from stable_baselines3.common.utils import LinearSchedule
+
 from sb3_stateful._options import Kwargs, choose, merged
 from sb3_stateful._values import Count, flag, is_none, positive_int, rule
 from sb3_stateful.algorithms.recommended.spiking import spiking_settings
@@ -80,6 +82,8 @@ def _for_choices(task: Task) -> Settings:
         "gae_lambda": 0.5 if has_many else 0.95,
         "ent_coef": falling(0.1 if has_many else 0.005),
     }
+    if task.has_symbols:  # A grid world often pays only at a far goal. The last 30% of the run is on its own rewards.
+        settings["novelty_coef"] = LinearSchedule(0.005, 0.0, 0.7)
     if task.spikes:
         settings |= {"learning_rate": falling(5e-3), "gae_lambda": min(settings["gae_lambda"], 0.9)}
     if task.options.get("points_at"):

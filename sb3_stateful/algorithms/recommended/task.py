@@ -99,6 +99,10 @@ class Task(NamedTuple):
     def has_board(self) -> bool:
         return self._extractor() is BoardExtractor
 
+    @property
+    def has_symbols(self) -> bool:
+        return self._extractor() is SymbolExtractor
+
     def _extractor(self) -> type | None:
         """For a grid that is too small for SB3's CNN: of symbols if it is an image, and else of planes."""
         has_own = self.options.keys() & {"features_extractor_class", "normalize_images"}
