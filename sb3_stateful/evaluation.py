@@ -14,9 +14,11 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from sb3_stateful._process import rank_and_size
 from sb3_stateful._values import Bound, Natural, Steps, flag, positive_int, rule
 from sb3_stateful.algorithms.base import StatefulAlgorithm
+from sb3_stateful.algorithms.hosting import refuse_bare_id
 from sb3_stateful.algorithms.player import AgentScores, Player
 from sb3_stateful.algorithms.resizing import refuse_resized
 from sb3_stateful.envs.batched import as_vec_env, as_vec_game, overlap
+from sb3_stateful.envs.copies import is_recipe
 from sb3_stateful.envs.episodes import ONLY_RESET
 from sb3_stateful.envs.listed import has_spaces_by_agent
 from sb3_stateful.envs.multi_agent import is_game
@@ -42,8 +44,9 @@ def evaluate_policy(
 ) -> tuple[float, float] | tuple[list[float], list[int]]:
     """SB3's ``evaluate_policy``, with its arguments and results, which also passes on the env's action masks.
 
-    :param env: A Gymnasium env, its id, a vector env or a game. Unless it has statistics of its own,
-        those that the model was trained under are applied. None move. A model that learns from it resets it next.
+    :param env: A Gymnasium env or a game, its id, a function that makes it, or a vector env. Unless it has statistics
+        of its own, those that the model was trained under are applied. None move. A model that learns from it resets
+        it next.
     :param use_masking: Whether to find and apply masks, as ``learn`` does.
     """
     flags = {"deterministic": deterministic, "render": render, "return_episode_rewards": return_episode_rewards}
@@ -66,11 +69,14 @@ def _vec_env_for(model: Any, env: Any) -> VecEnv:
 
 
 def _opened(model: Any, env: Any, render: bool) -> contextlib.AbstractContextManager[VecEnv]:
-    """An env that is made from its id is closed again, since no one else could."""
-    if not isinstance(env, str):
+    """An env that is made here is closed again, since no one else could."""
+    refuse_bare_id(model, env)
+    if not is_recipe(env):
         return contextlib.nullcontext(_vec_env_for(model, env))
-    made = gym.make(env, render_mode="human") if render else env
-    return contextlib.closing(as_vec_game(made) if is_team(model) else as_vec_env(made, monitor=True))
+    made = env() if callable(env) else gym.make(env, render_mode="human") if render else env
+    if is_team(model):
+        return contextlib.closing(as_vec_game(made, model.game.team.depends_on))
+    return contextlib.closing(as_vec_env(made, monitor=True))
 
 
 def evaluate_agents(
@@ -93,7 +99,7 @@ def evaluate_agents(
     """
     scores = AgentScores(model, fixed_agents)
     options = positive_int("n_eval_episodes", n_eval_episodes), flag("deterministic", deterministic)
-    with as_in_training(model, _vec_env_for(model, env)) as played:
+    with _opened(model, env, render=False) as opened, as_in_training(model, opened) as played:
         player = Player(model, played, True, scores)
         evaluation.evaluate_policy(player, played, *options, callback=player.observe, warn=False)
     returns = ReturnsByAgent(scores.by_agent())
@@ -135,7 +141,10 @@ class EvalCallback(callbacks.EvalCallback):
         best_for: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(as_vec_env(eval_env), *args, **kwargs)
+        is_made_here = callable(eval_env)
+        eval_env = eval_env() if is_made_here else eval_env
+        super().__init__(as_vec_env(eval_env, monitor=is_made_here), *args, **kwargs)
+        self._id = eval_env if isinstance(eval_env, str) else None
         self._game = eval_env if is_game(eval_env) or has_spaces_by_agent(eval_env) else None
         self.fixed_agents = fixed_agents
         self.best_for = best_for
@@ -151,7 +160,10 @@ class EvalCallback(callbacks.EvalCallback):
             self.eval_env = _vec_env_for(self.model, self._game)
         if isinstance(self.model, StatefulAlgorithm):
             refuse_resized(self.model, self.eval_env)
-        super()._init_callback()
+        refuse_bare_id(self.model, self._id)
+        with warnings.catch_warnings():  # Statistics and the order of channels follow the model, whatever wraps an env.
+            warnings.filterwarnings("ignore", "Training and eval env are not of the same type")
+            super()._init_callback()
         self._scores()  # A mistake is better found now than at the first evaluation.
         if overlap(self.training_env, self.eval_env):  # type: ignore[arg-type]
             warnings.warn(

@@ -113,6 +113,8 @@ class StatefulAlgorithm(BaseAlgorithm):
     """What plays an env that gives tensors, during ``learn``."""
     _was_loaded = False
     """Until it learns or is seeded."""
+    _altered_id: str | None = None
+    """The id that ``recommended`` made the envs from, if it changed them."""
     _flattens_images: ClassVar[bool] = False
     """Whether ``"MlpPolicy"`` gives an image no CNN."""
 

@@ -24,6 +24,7 @@ from sb3_stateful.algorithms.hosting import take_env, vec_env_for
 from sb3_stateful.algorithms.other_team import fitted_weights, groups_for, sources_in
 from sb3_stateful.algorithms.resizing import is_resized
 from sb3_stateful.compat.upgrade import SavedModel, fit_progress, upgrade_parameters
+from sb3_stateful.envs.copies import is_recipe
 from sb3_stateful.envs.games import Game
 from sb3_stateful.envs.normalization import Statistics
 from sb3_stateful.networks.reparametrized import picklable
@@ -115,9 +116,9 @@ def load(
 ) -> Any:
     """Load a saved model, with SB3's arguments.
 
-    :param env: Unless it has statistics of its own, it gets those of the ``VecNormalize`` that the model had. Of an id,
-        as many copies are made as the model had. With ``entities``, its sets may have other sizes. A team that shares
-        its actors may have another number of agents, and its critics' first layers then start afresh.
+    :param env: Unless it has statistics of its own, it gets those of the ``VecNormalize`` that the model had. Of an id
+        or a function, as many copies are made as the model had. With ``entities``, its sets may have other sizes. A
+        team that shares its actors may have another number of agents, and its critics' first layers then start afresh.
     :param custom_objects: What is to replace entries of the file, and classes and functions that it may name.
     :param trusted: Whether any code in the file may run.
     :param force_reset: With ``False``, the episodes that were in progress go on, memory included.
@@ -153,7 +154,7 @@ def load(
         model._warn_of_unused(kwargs)
         _restore(model, saved, device)
     _restore_run(model, saved)
-    goes_on = env is None or not (flag("force_reset", force_reset) or isinstance(env, str))
+    goes_on = env is None or not (flag("force_reset", force_reset) or is_recipe(env))
     if goes_on and not model.ranks.rank:
         model.collector.record = saving.record_from_data(saved.attributes, model)
     return model

@@ -10,19 +10,28 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from sb3_stateful._values import flag
 from sb3_stateful.algorithms.resizing import refuse_resized
 from sb3_stateful.envs.batched import as_vec_env, as_vec_game
-from sb3_stateful.envs.copies import copies_of
+from sb3_stateful.envs.copies import copies_of, is_recipe
 from sb3_stateful.envs.games import Game
 from sb3_stateful.envs.multi_agent import as_game
 
 
 def vec_env_for(model: Any, env: Any) -> VecEnv:
-    """Of an id, a model that has had envs makes as many again."""
+    """Of an id or a function, a model that has had envs makes as many again."""
     is_new = "game" not in vars(model)
     depends_on = model.policy_kwargs.get("depends_on") if is_new else model.game.team.depends_on
-    if isinstance(env, str) and not is_new:
+    refuse_bare_id(model, env)
+    if is_recipe(env) and not is_new:
         joined = None if model.game.is_solo else functools.partial(as_game, depends_on=depends_on)
         return copies_of(env, None, model.n_envs, as_game=joined)
     return as_vec_game(env, depends_on) if model._plays_games() else as_vec_env(env, True)
+
+
+def refuse_bare_id(model: Any, env: Any) -> None:
+    if isinstance(env, str) and env == getattr(model, "_altered_id", None):
+        raise ValueError(
+            f"The model was trained on {env!r} with env_kwargs or a wrapper_class, which the id alone lacks. Give a "
+            f"function that makes that env, or for the plain one, lambda: gym.make({env!r})."
+        )
 
 
 def take_env(model: Any, env: Any) -> None:

@@ -12,7 +12,7 @@ from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_stateful._options import Kwargs
-from sb3_stateful._values import Maybe, Scheduled, Weight
+from sb3_stateful._values import Maybe, Scheduled, Weight, rule
 from sb3_stateful.algorithms import files
 from sb3_stateful.algorithms.hosting import take_env
 from sb3_stateful.algorithms.on_policy import OnPolicy, OnPolicyConfig
@@ -27,6 +27,8 @@ from sb3_stateful.policies.recurrent import RecurrentPolicy
 from sb3_stateful.training.collector import Step
 from sb3_stateful.training.novelty import Novelty
 from sb3_stateful.training.schedules import progress_after
+
+_weight = rule(Weight)
 
 
 class PPOConfig(OnPolicyConfig):
@@ -95,7 +97,8 @@ class StatefulPPO(OnPolicy, RecurrentPPO):  # type: ignore[misc]
     def _bonus(self, n_steps: int) -> Callable[[Step], np.ndarray] | None:
         """Its schedule is asked for the progress of the update that will learn from it."""
         end = self.num_timesteps + n_steps * self.n_envs * self.ranks.size
-        coef = FloatSchedule(self.config.novelty_coef)(progress_after(self.num_timesteps, end, self._total_timesteps))
+        progress = progress_after(self.num_timesteps, end, self._total_timesteps)
+        coef = _weight("novelty_coef", FloatSchedule(self.config.novelty_coef)(progress))
         return functools.partial(self._novelty.bonus, coef=coef) if coef else None
 
     def _excluded_save_params(self) -> list[str]:

@@ -19,6 +19,11 @@ from sb3_stateful.envs.vmas import is_vmas
 from sb3_stateful.envs.workers import WorkerVecEnv
 
 
+def is_recipe(env: Any) -> bool:
+    """Whether it is an id or a function, and not an env that is already made."""
+    return isinstance(env, str) or callable(env)
+
+
 def copies_of(
     env: Any,
     n_envs: Any,
@@ -38,7 +43,7 @@ def copies_of(
     env_kwargs = rule(Kwargs)("env_kwargs", env_kwargs)
     wrapper_class = _callable_or_none("wrapper_class", wrapper_class)
     vec_env_cls = _callable_or_none("vec_env_cls", vec_env_cls)
-    if not isinstance(env, str) and not callable(env):
+    if not is_recipe(env):
         options = {"n_workers": n_workers, "env_kwargs": env_kwargs, "wrapper_class": wrapper_class}
         return _as_it_is(env if as_game is None else as_game(env), n_envs, options | {"vec_env_cls": vec_env_cls})
     n_envs = n_envs or max(by_default, n_workers or 0)

@@ -50,6 +50,12 @@ def test_a_schedule_is_asked_for_the_progress_of_the_update():
     assert model.rollout_buffer.rewards[0] == 4 * model._current_progress_remaining > 0
 
 
+@pytest.mark.parametrize("value", [-1.0, np.nan])
+def test_a_schedule_that_leaves_the_range_is_named(value):
+    with pytest.raises(ValueError, match="novelty_coef must"):
+        StatefulPPO("MlpPolicy", Tour(), novelty_coef=lambda _: value, **SMALL).learn(1)
+
+
 def test_an_env_that_gives_tensors_is_paid_too():
     model = StatefulPPO("MlpPolicy", TensorCartPole(2, "cpu"), n_steps=4, novelty_coef=0.5, **SMALL).learn(8)
     np.testing.assert_equal(model.rollout_buffer.rewards, 1.5)

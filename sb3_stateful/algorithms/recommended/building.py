@@ -1,10 +1,11 @@
 """Every algorithm's ``recommended``."""
 
+import re
 from functools import partial
 from typing import Any
 
-from sb3_stateful._options import KwargsByAgent, option_names, reject_unknown
-from sb3_stateful._values import rule
+from sb3_stateful._options import Kwargs, KwargsByAgent, option_names, reject_unknown
+from sb3_stateful._values import is_none, rule
 from sb3_stateful.algorithms.recommended.task import Task
 from sb3_stateful.envs.copies import copies_of
 from sb3_stateful.envs.multi_agent import as_game
@@ -50,11 +51,22 @@ def recommended(
     named = cls._named(policy)
     overrides["policy_kwargs"] = options = rule(KwargsByAgent)("policy_kwargs", overrides.get("policy_kwargs"))
     joined = partial(as_game, depends_on=options.get("depends_on")) if cls._plays_games() else None
+    altered_id = env if isinstance(env, str) and _alters(env_kwargs, wrapper_class) else None
     env = copies_of(env, n_envs, cls._recommended_envs, n_workers, env_kwargs, wrapper_class, vec_env_cls, joined)
     settings = cls._recommended_settings(Task.of(named, env, overrides))
     model = cls(policy, env, **settings)
+    model._altered_id = altered_id
     if model.verbose:
-        arguments = "".join(f"    {name}={value!r},\n" for name, value in settings.items())
+        arguments = "".join(f"    {name}={_as_code(value)},\n" for name, value in settings.items())
         name = getattr(policy, "__name__", repr(policy))
         print(f"{cls.__name__}(\n    {name},\n    env,  # n_envs={env.num_envs}\n{arguments})")
     return model
+
+
+def _alters(env_kwargs: Any, wrapper_class: Any) -> bool:
+    return bool(rule(Kwargs)("env_kwargs", env_kwargs).keys() - {"render_mode"}) or not is_none(wrapper_class)
+
+
+def _as_code(value: Any) -> str:
+    """Its ``repr``, with each class by its name."""
+    return re.sub(r"<class '(?:[\w.]+\.)?(\w+)'>", r"\1", repr(value))
