@@ -77,9 +77,9 @@ def test_the_suite_trains_what_is_missing_and_then_draws_it(tmp_path, monkeypatc
     assert trained == [1, 1, 2, 3, 3]
     assert "| mlp | **25.00** | 10.00, 25.00, 30.00 | 1,000k | 2,410 | yes |" in capsys.readouterr().out
     assert (tmp_path / "suite.png").exists()
-    suite.main(["door-key|memory-s11", "--tuning", "--out", str(tmp_path)])
+    suite.main(["concentration|memory-s11", "--tuning", "--out", str(tmp_path)])
     assert trained[5:] == [100]
-    assert not (tmp_path / "door-key").exists()
+    assert not (tmp_path / "popgym-concentration").exists()
 
 
 @pytest.fixture
