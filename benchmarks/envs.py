@@ -76,18 +76,21 @@ class Catch(gym.Env):
     """
 
     _SIDE = 12
-    observation_space, action_space = gym.spaces.Box(0, 255, (1, _SIDE, _SIDE), np.uint8), gym.spaces.Discrete(3)
+    observation_space = gym.spaces.Box(0, 255, (1, _SIDE, _SIDE), np.uint8)
+    action_space = gym.spaces.Discrete(3)
 
     def __init__(self, blind: bool = False) -> None:
         self.brightness = 0 if blind else 255
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        self.height, (self.ball, self.paddle) = 0, self.np_random.integers(self._SIDE, size=2)
+        self.height = 0
+        self.ball, self.paddle = self.np_random.integers(self._SIDE, size=2)
         return self._observe(), {}
 
     def step(self, action: int) -> tuple:
-        self.height, self.paddle = self.height + 1, min(max(self.paddle + action - 1, 0), self._SIDE - 1)
+        self.height = self.height + 1
+        self.paddle = min(max(self.paddle + action - 1, 0), self._SIDE - 1)
         has_landed = self.height == self._SIDE - 1
         return self._observe(), float(has_landed and self.ball == self.paddle), has_landed, False, {}
 

@@ -71,7 +71,8 @@ def _resolved(value: Any) -> Any:
 
 
 def make_env(settings: Settings, seed: int, n_envs: int | None = None) -> VecEnv:
-    name, kwargs = settings["env"], settings.get("env_kwargs", {})
+    name = settings["env"]
+    kwargs = settings.get("env_kwargs", {})
     make = (lambda: pkgutil.resolve_name(name)(**kwargs)) if ":" in name else lambda: gym.make(name, **kwargs)
     if settings.get("is_batch"):
         return pkgutil.resolve_name(name)(num_envs=n_envs or settings["n_envs"], seed=seed, **kwargs)

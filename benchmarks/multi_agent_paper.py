@@ -33,8 +33,11 @@ class Agent:
     """:param axes: The number of choices on each axis of a discrete action, or ``None`` for a continuous one."""
 
     def __init__(self, actor: nn.Module, critics: list[nn.Module], axes: list[int] | None, learning_rate: float):
-        self.actor, self.critics, self.axes = actor, nn.ModuleList(critics), axes
-        self.target_actor, self.target_critics = copy.deepcopy(actor), copy.deepcopy(self.critics)
+        self.actor = actor
+        self.critics = nn.ModuleList(critics)
+        self.axes = axes
+        self.target_actor = copy.deepcopy(actor)
+        self.target_critics = copy.deepcopy(self.critics)
         self.actor_optimizer = torch.optim.Adam(self.actor.parameters(), learning_rate)
         self.critic_optimizer = torch.optim.Adam(self.critics.parameters(), learning_rate)
 
@@ -82,7 +85,8 @@ def update(
     # Nobody is absent here, so the flags that tell the package's critics who is in the game are all 1.
     flags = torch.ones(len(batch.rewards[0]), len(agents))
     x, next_x = (torch.cat([*observations, flags], 1) for observations in (batch.observations, batch.next_observations))
-    taken, following = torch.cat([x, *batch.actions], 1), torch.cat([next_x, *next_actions], 1)
+    taken = torch.cat([x, *batch.actions], 1)
+    following = torch.cat([next_x, *next_actions], 1)
 
     for i, agent in enumerate(agents):
         with torch.no_grad():
@@ -95,7 +99,8 @@ def update(
         if not move_actors:
             continue
 
-        outputs, actions = agent.actor(batch.observations[i]), list(batch.actions)
+        outputs = agent.actor(batch.observations[i])
+        actions = list(batch.actions)
         actions[i] = agent.action(outputs, batch.masks[i], noise.gumbel(i, outputs, False) if agent.axes else 0.0)
         penalty = (outputs * batch.masks[i] if agent.axes else outputs).square().mean()
         loss = logit_penalty * penalty - agent.critics[0](torch.cat([x, *actions], 1)).mean()

@@ -52,7 +52,8 @@ def play(policy: PopSANTD3Policy, env: gym.Env, seed: int) -> float:
     total, done = 0.0, False
     while not done:
         obs, reward, terminated, truncated, _ = env.step(policy.predict(obs)[0])
-        total, done = total + float(reward), terminated or truncated
+        total = total + float(reward)
+        done = terminated or truncated
     return total
 
 

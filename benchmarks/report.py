@@ -50,10 +50,12 @@ class Runs(NamedTuple):
 
 def read_results(folder: Path) -> list[Runs]:
     """In the order of the settings. A result that its command would not repeat is an error."""
-    unread, found = set(folder.glob("*/*.json")), []
+    unread = set(folder.glob("*/*.json"))
+    found = []
     for file, tasks in tasks_by_file().items():
         for task, variant in ((name, variant) for name in tasks for variant in tasks[name]["variants"]):
-            settings, results = load_settings(task, variant), []
+            settings = load_settings(task, variant)
+            results = []
             for path in (folder / task).glob(f"{variant}-*.json"):
                 result = json.loads(path.read_text())
                 if path.stem == f"{variant}-{result['seed']}" and same_experiment(result["settings"], settings):

@@ -41,11 +41,14 @@ _PPO = {"n_steps": 32, "batch_size": 512, "n_epochs": 2, "seed": 1, "device": "c
 class Seeking(gym.Env):
     """A task that costs almost nothing to step: walk to a target that is shown once. Steps off the line are masked."""
 
-    observation_space, action_space = spaces.Box(-10, 10, (2,)), spaces.Discrete(3)
+    observation_space = spaces.Box(-10, 10, (2,))
+    action_space = spaces.Discrete(3)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        self.t, self.place, self.target = 0, 0, int(self.np_random.integers(-5, 6))
+        self.t = 0
+        self.place = 0
+        self.target = int(self.np_random.integers(-5, 6))
         return np.float32([0, self.target]), {}
 
     def step(self, action: int) -> tuple:
@@ -70,11 +73,15 @@ class Pointing(ParallelEnv):
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict, dict]:
         self.rng = self.rng if seed is None and hasattr(self, "rng") else np.random.default_rng(seed)
-        self.agents, self.t, self.place, self.target = list(self.possible_agents), 0, 0.0, self.rng.uniform(-1, 1)
+        self.agents = list(self.possible_agents)
+        self.t = 0
+        self.place = 0.0
+        self.target = self.rng.uniform(-1, 1)
         return self._observe(0), {}
 
     def step(self, actions: dict) -> tuple[dict, ...]:
-        self.t, self.place = self.t + 1, self.place + float(actions["mover"][0])
+        self.t = self.t + 1
+        self.place = self.place + float(actions["mover"][0])
         self.agents = self.agents if self.t < 25 else []
         outcomes = (-abs(self.place - self.target), False, not self.agents)
         return self._observe(actions["guide"]), *(dict.fromkeys(actions, each) for each in outcomes), {}
@@ -110,7 +117,10 @@ FAMILIES = {"recurrent": recurrent, "spiking": spiking, "off-policy": off_policy
 class Readings(BaseCallback):
     def __init__(self, family: str, steps: int) -> None:
         super().__init__()
-        self.family, self.interval, self.memory_mb, self.finite = family, steps / N_READINGS, [], True
+        self.family = family
+        self.interval = steps / N_READINGS
+        self.memory_mb = []
+        self.finite = True
 
     def _on_step(self) -> bool:
         while len(self.memory_mb) < min(self.num_timesteps // self.interval, N_READINGS):
@@ -123,7 +133,8 @@ class Readings(BaseCallback):
 
 def soak(family: str, steps: int) -> dict[str, Any]:
     torch.set_num_threads(1)
-    readings, start = Readings(family, steps), time.process_time()
+    readings = Readings(family, steps)
+    start = time.process_time()
     FAMILIES[family](steps).learn(steps, readings)
     warm = readings.memory_mb[round(WARM_UP * N_READINGS) - 1 :]
     return {

@@ -10,7 +10,11 @@ from pettingzoo import ParallelEnv
 from sb3_stateful import MultiAgentEnv
 
 _PUSHES = 0, -5, 5, -5j, 5j
-_DT, _DAMPING, _DIAMETER, _STIFFNESS, _LENGTH = 0.1, 0.25, 0.3, 100.0, 25
+_DT = 0.1
+_DAMPING = 0.25
+_DIAMETER = 0.3
+_STIFFNESS = 100.0
+_LENGTH = 25
 
 
 class Spread(ParallelEnv):
@@ -33,7 +37,9 @@ class Spread(ParallelEnv):
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict, dict]:
         self.rng = self.rng if seed is None and hasattr(self, "rng") else np.random.default_rng(seed)
         self.places, self.landmarks = self.rng.uniform(-1, 1, (2, 6)).view(complex).tolist()
-        self.agents, self.t, self.velocities = list(self.possible_agents), 0, [0j] * 3
+        self.agents = list(self.possible_agents)
+        self.t = 0
+        self.velocities = [0j] * 3
         return self._observe(), {}
 
     def step(self, actions: dict) -> tuple[dict, ...]:
@@ -42,7 +48,8 @@ class Spread(ParallelEnv):
             gap = self.places[a] - self.places[b]
             if (overlap := _DIAMETER - abs(gap)) > -0.03:
                 force = _STIFFNESS * gap / abs(gap) * float(np.logaddexp(0, overlap * 1e3)) / 1e3
-                forces[a], forces[b] = forces[a] + force, forces[b] - force
+                forces[a] = forces[a] + force
+                forces[b] = forces[b] - force
         self.places = [place + _DT * velocity for place, velocity in zip(self.places, self.velocities, strict=True)]
         self.velocities = [(1 - _DAMPING) * v + _DT * force for v, force in zip(self.velocities, forces, strict=True)]
         distance = sum(min(abs(place - landmark) for place in self.places) for landmark in self.landmarks)

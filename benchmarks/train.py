@@ -28,7 +28,8 @@ class LearningCurve(BaseCallback):
 
     def __init__(self, steps: int) -> None:
         super().__init__()
-        self.interval, self.points = steps / 40, []
+        self.interval = steps / 40
+        self.points = []
 
     def _on_step(self) -> bool:
         episodes = self.model.ep_info_buffer
@@ -38,7 +39,8 @@ class LearningCurve(BaseCallback):
 
 
 def run(settings: Settings, seed: int) -> dict[str, Any]:
-    model, curve = make_model(settings, seed), LearningCurve(settings["steps"])
+    model = make_model(settings, seed)
+    curve = LearningCurve(settings["steps"])
     extra = [pkgutil.resolve_name(settings["callback"])()] if "callback" in settings else []
     start = time.process_time()
     model.learn(settings["steps"], [curve, *extra])

@@ -26,14 +26,16 @@ class Corridor(gym.Env):
 
     def step(self, action):
         is_last = self.room == N_ROOMS - 1
-        reward, ended = float(is_last and action == self.prize_door), is_last or not self.safe[action]
+        reward = float(is_last and action == self.prize_door)
+        ended = is_last or not self.safe[action]
         return self._enter(self.room + 1), reward, ended, False, {}
 
     def action_masks(self):
         return self.safe
 
     def _enter(self, room):
-        self.room, self.safe = room, np.ones(N_DOORS, bool)
+        self.room = room
+        self.safe = np.ones(N_DOORS, bool)
         if 0 < room < N_ROOMS - 1:
             self.safe[self.np_random.permutation(N_DOORS)[:2]] = False
         obs = np.zeros(N_DOORS + 1, np.float32)
@@ -43,7 +45,8 @@ class Corridor(gym.Env):
 
 def expert_episode(seed):
     """Observations, masks, actions and rewards. Before the prize's door, the expert takes the first safe one."""
-    env, steps = Corridor(), []
+    env = Corridor()
+    steps = []
     obs, _ = env.reset(seed=seed)
     for room in range(N_ROOMS):
         mask = env.action_masks()
@@ -72,7 +75,8 @@ discounts = model.gamma ** np.arange(N_ROOMS)[::-1, None]
 returns = torch.tensor(discounts * rewards[-1], dtype=torch.float32, device=model.device)
 
 # The critic is cloned too, or PPO's first updates would follow its noise.
-optimizer, losses = torch.optim.Adam(model.policy.parameters(), 3e-3), []
+optimizer = torch.optim.Adam(model.policy.parameters(), 3e-3)
+losses = []
 for _ in range(steps // 40):
     output = model.policy.evaluate_sequence(observations, actions, action_masks=masks)
     loss = -output.log_prob.mean() + (output.values - returns).square().mean()

@@ -38,7 +38,9 @@ def ask(observation: dict, info: dict) -> int:
 
 
 def play() -> None:
-    model, game, state = MAPPO.load("connect_four", fixed_agents={"player_0": ask}), connect_four_v3.env(), None
+    model = MAPPO.load("connect_four", fixed_agents={"player_0": ask})
+    game = connect_four_v3.env()
+    state = None
     game.reset()
     while not any(game.terminations.values()):
         agent = game.agent_selection

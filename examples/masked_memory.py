@@ -34,7 +34,8 @@ class Corridor(gym.Env):
         return self.safe
 
     def _enter(self, room):
-        self.room, self.safe = room, np.ones(4, bool)
+        self.room = room
+        self.safe = np.ones(4, bool)
         if 0 < room < self.last_room:
             self.safe[self.np_random.permutation(4)[:2]] = False
         obs = np.zeros(5, np.float32)

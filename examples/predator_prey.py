@@ -32,7 +32,9 @@ model.learn(steps, log_interval=8, progress_bar=True)
 def chase(game, seed):
     """Play one episode. Return the number of catches, and everyone's position at each step."""
     observations, infos = game.reset(seed=seed)
-    state, catches, positions = None, 0, []
+    state = None
+    catches = 0
+    positions = []
     while game.agents:
         positions.append([observations[agent][2:4] for agent in game.possible_agents])
         actions, state = model.predict_agents(observations, infos, state, deterministic=True, agents=game.agents)

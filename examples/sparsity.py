@@ -19,7 +19,8 @@ for target in (None, 0.2, 0.1, 0.05, 0.02):
     model = StatefulPPO.recommended("SpikingPolicy", "CartPole-v1", target_firing_rate=target, seed=0, device="cpu")
     model.learn(args.steps, progress_bar=True)
     report = spike_report(model, make_vec_env("CartPole-v1", n_envs=10, seed=1000), n_eval_episodes=10)
-    operations[target], returns[target] = report.accumulates + report.multiply_accumulates, report.mean_return
+    operations[target] = report.accumulates + report.multiply_accumulates
+    returns[target] = report.mean_return
     print(f"target_firing_rate={target}: return {returns[target]:.1f}, {operations[target]:,.0f} operations per action")
 
 figure, axes = plt.subplots(figsize=(6, 4), layout="constrained")

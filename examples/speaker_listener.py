@@ -34,7 +34,8 @@ plt.gca().set(xlabel="steps", ylabel="return per agent, while exploring", title=
 plt.savefig("speaker_listener.png")
 
 # A trained team plays through PettingZoo's own loop.
-game, frames = simple_speaker_listener_v4.parallel_env(render_mode="rgb_array"), []
+game = simple_speaker_listener_v4.parallel_env(render_mode="rgb_array")
+frames = []
 for seed in range(int(np.clip(steps // 10_000, 1, 5))):
     observations, infos = game.reset(seed=seed)
     state = None

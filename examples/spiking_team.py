@@ -23,7 +23,8 @@ LENGTH = 4
 
 class Lighthouse(ParallelEnv):
     def __init__(self):
-        self.possible_agents, self.rng = ["pilot", "lookout"], np.random.default_rng()
+        self.possible_agents = ["pilot", "lookout"]
+        self.rng = np.random.default_rng()
 
     def observation_space(self, agent):
         return spaces.Box(-2, 2, (2,))
@@ -34,7 +35,9 @@ class Lighthouse(ParallelEnv):
     def reset(self, seed=None, options=None):
         if seed is not None:
             self.rng = np.random.default_rng(seed)
-        self.agents, self.side, self.time = self.possible_agents, self.rng.choice([-1, 1]), 0
+        self.agents = self.possible_agents
+        self.side = self.rng.choice([-1, 1])
+        self.time = 0
         return self.for_all(sight(self.side, 0)), self.for_all({})
 
     def step(self, actions):

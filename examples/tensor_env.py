@@ -22,14 +22,17 @@ class TensorCartPole(VectorEnv):
     single_action_space = gym.spaces.Discrete(2)
 
     def __init__(self, num_envs, device):
-        self.num_envs, self.device, self.generator = num_envs, device, torch.Generator(device)
+        self.num_envs = num_envs
+        self.device = device
+        self.generator = torch.Generator(device)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
     def reset(self, *, seed=None, options=None):
         if seed is not None:
             self.generator.manual_seed(seed)
-        self.state, self.age = self._fresh(), torch.zeros(self.num_envs, device=self.device)
+        self.state = self._fresh()
+        self.age = torch.zeros(self.num_envs, device=self.device)
         return self.state[:, :2], {}
 
     def step(self, actions):
@@ -37,9 +40,11 @@ class TensorCartPole(VectorEnv):
         push = (20.0 * actions - 10 + 0.05 * spin.square() * angle.sin()) / 1.1
         torque = (9.8 * angle.sin() - angle.cos() * push) / (2 / 3 - 0.05 * angle.cos().square() / 1.1)
         moved = self.state + 0.02 * torch.stack([velocity, spin, push - 0.05 * torque * angle.cos() / 1.1, torque], 1)
-        terminated, truncated = (moved[:, 0].abs() > 2.4) | (moved[:, 1].abs() > math.radians(12)), self.age >= 499
+        terminated = (moved[:, 0].abs() > 2.4) | (moved[:, 1].abs() > math.radians(12))
+        truncated = self.age >= 499
         ended = terminated | truncated
-        self.state, self.age = torch.where(ended[:, None], self._fresh(), moved), torch.where(ended, 0, self.age + 1)
+        self.state = torch.where(ended[:, None], self._fresh(), moved)
+        self.age = torch.where(ended, 0, self.age + 1)
         return self.state[:, :2], torch.ones_like(self.age), terminated, truncated, {"final_obs": moved[:, :2]}
 
     def _fresh(self):
@@ -50,7 +55,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=400_000)
     parser.add_argument("--seed", type=int, default=0)
-    args, device = parser.parse_args(), get_device()
+    args = parser.parse_args()
+    device = get_device()
 
     model = StatefulPPO(
         "RecurrentPolicy",

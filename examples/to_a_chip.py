@@ -17,7 +17,8 @@ class Simulator:
     """NIR's equations by Euler's method, in NumPy. An edge that closes a cycle brings the value of the last tick."""
 
     def __init__(self, graph: nir.NIRGraph) -> None:
-        self.graph, self.order = graph, ["input"]
+        self.graph = graph
+        self.order = ["input"]
         for name in self.order:  # This reaches every node after the one that first feeds it.
             self.order += [after for before, after in graph.edges if before == name and after not in self.order]
         self.reset()
@@ -65,9 +66,13 @@ def train_and_export(path: str, steps: int, seed: int) -> None:
 
 def play(path: str, n_episodes: int = 20) -> None:
     """This needs neither torch nor the model."""
-    simulator, env, returns, spikes = Simulator(nir.read(path)), cartpole_without_velocities(), [], []
+    simulator = Simulator(nir.read(path))
+    env = cartpole_without_velocities()
+    returns = []
+    spikes = []
     for seed in range(1000, 1000 + n_episodes):
-        (observation, _), is_over = env.reset(seed=seed), False
+        observation, _ = env.reset(seed=seed)
+        is_over = False
         simulator.reset()
         returns.append(0.0)
         while not is_over:

@@ -86,7 +86,8 @@ def _snntorch(width: int, x: Tensor, starts: Tensor) -> Job:
     keep = (~starts).unsqueeze(-1).to(x)
 
     def forward() -> Tensor:
-        membranes, outputs = [x.new_zeros(x.shape[1], width)] * 2, []
+        membranes = [x.new_zeros(x.shape[1], width)] * 2
+        outputs = []
         for signal, keep_now in zip(x, keep, strict=True):
             for i in range(2):
                 signal, membranes[i] = neurons[i](synapses[i](signal), membranes[i] * keep_now)

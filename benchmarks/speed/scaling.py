@@ -25,7 +25,8 @@ def _buffer_bytes(model: Any) -> int:
 def growth(bench: Bench) -> None:
     """Every rollout is 4 minibatches, so ten times the envs also means ten times the minibatch."""
     print_header("Per step, against 8 envs with bptt_steps=32", "Time", "Buffer and peak of the update")
-    sizes, models = {"": (8, 32), "80 envs": (80, 32), "bptt_steps=320": (8, 320)}, {}
+    sizes = {"": (8, 32), "80 envs": (80, 32), "bptt_steps=320": (8, 320)}
+    models = {}
     for label, (n_envs, bptt_steps) in sizes.items():
         model = {"n_steps": 320, "batch_size": 80 * n_envs, "bptt_steps": bptt_steps, "n_epochs": 4}
         model |= {"refresh_states": False, "policy_kwargs": {"lstm_hidden_size": 64}}
@@ -59,7 +60,9 @@ class Crowd(ParallelEnv):
     """A game whose observations and state keep their sizes, however many play."""
 
     metadata: ClassVar = {"render_modes": []}
-    state_space, _actions, _view = spaces.Box(-1, 1, (8,)), spaces.Discrete(4), np.zeros(8, np.float32)
+    state_space = spaces.Box(-1, 1, (8,))
+    _actions = spaces.Discrete(4)
+    _view = np.zeros(8, np.float32)
 
     def __init__(self, n_agents: int) -> None:
         self.possible_agents = [f"agent_{index}" for index in range(n_agents)]
@@ -74,7 +77,8 @@ class Crowd(ParallelEnv):
         return self._view
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict, dict]:
-        self.agents, self.t = list(self.possible_agents), 0
+        self.agents = list(self.possible_agents)
+        self.t = 0
         return dict.fromkeys(self.agents, self._view), {}
 
     def step(self, actions: dict) -> tuple[dict, ...]:

@@ -119,7 +119,8 @@ def off_policy(bench: Bench) -> None:
 def tensor_env(bench: Bench) -> None:
     """The peer steps Gymnasium's own CartPoles, since it takes no env that gives tensors."""
     model = {"n_steps": 32, "batch_size": 512, "n_epochs": 4, "policy_kwargs": {"lstm_hidden_size": 64}}
-    work, steps = {"env": "benchmarks.envs:cartpole_no_vel", "n_envs": 256, "model": model}, 2 * STEPS
+    work = {"env": "benchmarks.envs:cartpole_no_vel", "n_envs": 256, "model": model}
+    steps = 2 * STEPS
 
     def on_tensors(seed: int) -> float:
         env = TensorCartPole(work["n_envs"], bench.device)

@@ -101,7 +101,8 @@ class _LRULayer(nn.Module):
         nn.init.normal_(self.C.weight, std=hidden_size**-0.5)
 
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
-        (real, imag), (lambda_real, lambda_imag) = state, self.eigenvalues()
+        real, imag = state
+        lambda_real, lambda_imag = self.eigenvalues()
         h = torch.cat([lambda_real * real - lambda_imag * imag, lambda_real * imag + lambda_imag * real], -1)
         h = h + self.drive(x)
         return self.read(h, x), h.chunk(2, -1)

@@ -69,7 +69,8 @@ class Neuron:
 
     def factors(self, weights: NeuronWeights) -> tuple[bool, ...]:
         """``subtract``, ``zero``, ``drop``, ``immediate``, ``lift`` and ``sink``: with these, one kernel serves all."""
-        subtract, zero = self.reset_mechanism == "subtract", self.reset_mechanism == "zero"
+        subtract = self.reset_mechanism == "subtract"
+        zero = self.reset_mechanism == "zero"
         drop = zero and self.adaptation is None and (weights.alpha is not None or weights.recurrent is not None)
         return subtract, zero, drop, not self.reset_delay, self.adaptation == "threshold", self.adaptation == "current"
 

@@ -121,7 +121,8 @@ class Job:
         if (last := self._current) is not None:
             self._n_wasted += last.plan is not None
             self._note_changes(last)
-        self._current, self._previous = None, last
+        self._current = None
+        self._previous = last
         modules = self._modules()
         detours = Detours(modules, self._planner.unsteady)
         plan, obstacle = self._plan(function, inputs, modules["policy"], detours)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from sb3_stateful.plans.gradients import nodes_behind
 from sb3_stateful.plans.memory import UnrecordableError
 from sb3_stateful.plans.trees import tensors_in
 
@@ -37,12 +38,5 @@ class NoWholeGraph(TorchFunctionMode):
 
 def _reach(results: Iterable[Tensor], leaves: Sequence[Tensor]) -> bool:
     ends = set(map(id, leaves))
-    waiting: list[Any] = [each.grad_fn for each in results]
-    seen = {None}
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            if id(getattr(node, "variable", None)) in ends:
-                return True
-            seen.add(node)
-            waiting += (earlier for earlier, _ in node.next_functions)
-    return False
+    reached = (earlier for node in nodes_behind(results) for earlier, _ in node.next_functions)
+    return any(id(getattr(node, "variable", None)) in ends for node in reached)

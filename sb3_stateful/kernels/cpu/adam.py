@@ -195,15 +195,20 @@ def _step(
     is_finite = math.isfinite(norm + loss)
     scale = float32(min(1.0, max_norm / (norm + 1e-6)) if is_finite else 1.0)
     for i in range(table.shape[1]):
-        source, weight, gradient = _pointer(sources[i]), _pointer(table[1, i]), _pointer(table[2, i])
-        mean, square, count = _pointer(table[3, i]), _pointer(table[4, i]), _pointer(table[5, i])
+        source = _pointer(sources[i])
+        weight = _pointer(table[1, i])
+        gradient = _pointer(table[2, i])
+        mean = _pointer(table[3, i])
+        square = _pointer(table[4, i])
+        count = _pointer(table[5, i])
         if sources[i] != table[2, i]:
             for j in range(table[0, i]):
                 gradient[j] = source[j]
         if not is_finite:
             continue
         count[0] += ONE
-        rate, unbias = float32(lr / (1 - beta1 ** count[0])), float32(1 / math.sqrt(1 - beta2 ** count[0]))
+        rate = float32(lr / (1 - beta1 ** count[0]))
+        unbias = float32(1 / math.sqrt(1 - beta2 ** count[0]))
         for j in range(table[0, i]):
             gradient[j] = clipped = gradient[j] * scale
             mean[j] = first = flushed(mean[j] + float32(1 - beta1) * (clipped - mean[j]))

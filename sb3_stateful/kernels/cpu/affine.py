@@ -79,7 +79,8 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, drive: Tensor, starts: Tensor, h: Tensor, decay: Tensor, turn: Tensor | None) -> Any:
         ctx.save_for_backward(starts, decay, turn)
-        ctx.before, out = empty(*drive.shape), empty(*drive.shape)
+        ctx.before = empty(*drive.shape)
+        out = empty(*drive.shape)
         run(_forward, view(starts), view(drive), *_factors(decay, turn, len(h)), copy(h), ctx.before, out)
         return torch.from_numpy(out)
 

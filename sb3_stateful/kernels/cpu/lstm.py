@@ -137,7 +137,9 @@ class _Scan(torch.autograd.Function):
         gates, h_before, c_before = ctx.history
         batch_size, n = d_c_last.shape
         panels = pack(weight_hh)
-        d_h, d_c, d_gates = product_space(batch_size, panels), copy(d_c_last), empty(*gates.shape)
+        d_h = product_space(batch_size, panels)
+        d_c = copy(d_c_last)
+        d_gates = empty(*gates.shape)
         arrays = (gates, c_before, view(d_outputs), d_h, d_c, d_gates)
         launch(_backward, batch_size, gates.size * n, view(starts), panels, *arrays)
 

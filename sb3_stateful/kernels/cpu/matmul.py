@@ -177,7 +177,9 @@ def _tile(n_rows: int) -> Any:
     return tile
 
 
-_four_rows, _two_rows, _one_row = _tile(4), _tile(2), _tile(1)
+_four_rows = _tile(4)
+_two_rows = _tile(2)
+_one_row = _tile(1)
 
 
 @kernel

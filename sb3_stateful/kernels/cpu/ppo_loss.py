@@ -60,7 +60,8 @@ class FusedLoss(torch.autograd.Function):
                 "Each output and target must hold one entry per row, but their shapes are "
                 f"{[list(shape) for shape in shapes]}. Flatten them to [T * B]."
             )
-        terms, ctx.gradients = zeros(7), zeros(3, len(values))
+        terms = zeros(7)
+        ctx.gradients = zeros(3, len(values))
         settings = view(torch.as_tensor(settings, dtype=torch.float64))
         run(_evaluate, tuple(map(view, outputs)), tuple(map(view, targets)), settings, terms, ctx.gradients)
         ctx.set_materialize_grads(False)

@@ -123,8 +123,10 @@ def _dot_products(left: Array, columns: Array, bias: Array, out: Array) -> None:
             a = b = c = d = ZERO
             for k in range(depth):
                 x = left[i, k]
-                a, b = a + x * columns[j, k], b + x * columns[j + 1, k]
-                c, d = c + x * columns[j + 2, k], d + x * columns[j + 3, k]
+                a = a + x * columns[j, k]
+                b = b + x * columns[j + 1, k]
+                c = c + x * columns[j + 2, k]
+                d = d + x * columns[j + 3, k]
             out[i, j], out[i, j + 1], out[i, j + 2], out[i, j + 3] = a, b, c, d
         for j in range(width - width % 4, width):
             a = ZERO

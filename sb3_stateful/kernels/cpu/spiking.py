@@ -187,7 +187,8 @@ def _backward(
                     d_fired[j] += d_level[j] * adapting[1, j]
                     d_voltage[j] += d_level[j] * adapting[2, j]
             for j in range(n):  # Go back through the immediate reset, then the spike.
-                d_fall, due = -immediate * d_voltage[j], spike[j] - pending[j]
+                d_fall = -immediate * d_voltage[j]
+                due = spike[j] - pending[j]
                 height = subtract * threshold[j] + zero * voltage[j]
                 slope[j] *= d_spikes[t, b, j] + d_fired[j] + through_spike * d_fall * height
                 d_threshold[j] += subtract * d_fall * due - slope[j]

@@ -74,7 +74,8 @@ def _launch(kernel: Any, drive: Tensor, starts: Tensor, decay: Tensor, *rest: Te
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, drive: Tensor, starts: Tensor, h: Tensor, decay: Tensor, turn: Tensor | None) -> Any:
-        before, out = drive.new_empty(drive.shape), drive.new_empty(drive.shape)
+        before = drive.new_empty(drive.shape)
+        out = drive.new_empty(drive.shape)
         _launch(_forward, drive, starts, decay, turn, h, before, out)
         ctx.save_for_backward(starts, decay, turn, before)
         return out
@@ -83,7 +84,8 @@ class _Scan(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, d_out: Tensor) -> Any:
         starts, decay, turn, before = ctx.saved_tensors
-        d_h, d_drive = d_out.new_empty(d_out.shape[1:]), d_out.new_empty(d_out.shape)
+        d_h = d_out.new_empty(d_out.shape[1:])
+        d_drive = d_out.new_empty(d_out.shape)
         _launch(_backward, d_out, starts, decay, turn, d_h, d_drive)
         d_turn = None if turn is None else (d_drive * before.roll(len(turn) // 2, -1)).sum((0, 1))
         return d_drive, None, d_h, (d_drive * before).sum_to_size(decay.shape), d_turn

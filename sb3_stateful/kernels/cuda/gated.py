@@ -51,14 +51,16 @@ def _both(drive, feedback, at, real):
 
 @triton.jit
 def _lstm_gates(drive, feedback, at, width, real):
-    write, keep = tl.sigmoid(_both(drive, feedback, at, real)), tl.sigmoid(_both(drive, feedback, at + width, real))
+    write = tl.sigmoid(_both(drive, feedback, at, real))
+    keep = tl.sigmoid(_both(drive, feedback, at + width, real))
     proposed = _tanh(_both(drive, feedback, at + 2 * width, real))
     return write, keep, proposed, tl.sigmoid(_both(drive, feedback, at + 3 * width, real))
 
 
 @triton.jit
 def _gru_gates(drive, feedback, at, width, real):
-    read, keep = tl.sigmoid(_both(drive, feedback, at, real)), tl.sigmoid(_both(drive, feedback, at + width, real))
+    read = tl.sigmoid(_both(drive, feedback, at, real))
+    keep = tl.sigmoid(_both(drive, feedback, at + width, real))
     recalled = tl.load(feedback + at + 2 * width, real, other=0.0)
     return read, keep, recalled, _tanh(tl.load(drive + at + 2 * width, real, other=0.0) + read * recalled)
 
@@ -140,7 +142,8 @@ def _backward(
             tl.store(d_feedback + gate + width, d_c * c * keep * (1 - keep), real)
             tl.store(d_feedback + gate + 2 * width, d_c * write * (1 - proposed * proposed), real)
             tl.store(d_feedback + gate + 3 * width, d_h * squashed * read * (1 - read), real)
-            d_c, d_kept = tl.where(start, 0.0, d_c * keep), tl.zeros_like(d_h)
+            d_c = tl.where(start, 0.0, d_c * keep)
+            d_kept = tl.zeros_like(d_h)
         d_fed = _times(d_feedback + row * gates_width, weight, gates_width, width, BLOCK, TILE)
         d_h = tl.where(start, 0.0, d_kept + d_fed)
     tl.store(d_first_h + own, d_h, real)

@@ -58,7 +58,8 @@ def _charge(membrane, current, pending, beta, threshold, subtract, zero, drop):
 @triton.jit
 def _adapting(constants, units, real, width):
     """The adaptation's decay, jump and coupling."""
-    decay, jump = _read(constants, units, real), _read(constants, width + units, real)
+    decay = _read(constants, units, real)
+    jump = _read(constants, width + units, real)
     return decay, jump, _read(constants, 2 * width + units, real)
 
 
@@ -89,15 +90,20 @@ def _forward(
     units = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     real = units < width
     own = env * width + units
-    beta, threshold, alpha = _read(betas, units, real), _read(thresholds, units, real), _read(alphas, units, real)
+    beta = _read(betas, units, real)
+    threshold = _read(thresholds, units, real)
+    alpha = _read(alphas, units, real)
     decay, jump, coupling = _adapting(adapting, units, real, width)
-    membrane, current = _read(first_membrane, own, real), _read(first_current, own, real)
-    spike, adaptation = _read(first_spikes, own, real), _read(first_adaptation, own, real)
+    membrane = _read(first_membrane, own, real)
+    current = _read(first_current, own, real)
+    spike = _read(first_spikes, own, real)
+    adaptation = _read(first_adaptation, own, real)
     for t in range(steps):
         row = t * n_envs + env
         at = row * width + units
         start = tl.load(starts + row)
-        before, heard = tl.where(start, 0.0, membrane), tl.where(start, 0.0, spike)
+        before = tl.where(start, 0.0, membrane)
+        heard = tl.where(start, 0.0, spike)
         arriving = _read(drive, at, real)
         if recurrent_transposed is not None:
             arriving += _times(heard, recurrent_transposed, width, BLOCK, ROWS)
@@ -135,21 +141,31 @@ def _backward(
     units = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     real = units < width
     own = env * width + units
-    beta, threshold, alpha = _read(betas, units, real), _read(thresholds, units, real), _read(alphas, units, real)
+    beta = _read(betas, units, real)
+    threshold = _read(thresholds, units, real)
+    alpha = _read(alphas, units, real)
     decay, jump, coupling = _adapting(adapting, units, real, width)
-    d_membrane, d_current = _read(d_last_membrane, own, real), _read(d_last_current, own, real)
+    d_membrane = _read(d_last_membrane, own, real)
+    d_current = _read(d_last_current, own, real)
     d_adaptation = _read(d_last_adaptation, own, real)
-    d_heard, d_beta, d_threshold = tl.zeros_like(beta), tl.zeros_like(beta), tl.zeros_like(beta)
-    d_decay, d_jump, d_coupling = tl.zeros_like(beta), tl.zeros_like(beta), tl.zeros_like(beta)
+    d_heard = tl.zeros_like(beta)
+    d_beta = tl.zeros_like(beta)
+    d_threshold = tl.zeros_like(beta)
+    d_decay = tl.zeros_like(beta)
+    d_jump = tl.zeros_like(beta)
+    d_coupling = tl.zeros_like(beta)
     for back in range(steps):
         row = (steps - 1 - back) * n_envs + env
         at = row * width + units
         start = tl.load(starts + row)
-        before, current, spike = _read(membranes, at, real), _read(currents, at, real), _read(spikes, at, real)
+        before = _read(membranes, at, real)
+        current = _read(currents, at, real)
+        spike = _read(spikes, at, real)
         pending = (before > threshold).to(tl.float32) if adapting is None else _read(pendings, at, real)
         adaptation = _read(adaptations, at, real)
         voltage = _charge(before, current, pending, beta, threshold, subtract, zero, drop) - sink * adaptation
-        due, depth = spike - pending, subtract * threshold + zero * voltage
+        due = spike - pending
+        depth = subtract * threshold + zero * voltage
 
         # Go back through the adaptation's update, the immediate reset, and then the spike.
         if adapting is not None:
@@ -164,7 +180,8 @@ def _backward(
         d_voltage = d_membrane + zero * d_fall * due + d_excess
 
         # Go back through the charging.
-        d_kept, d_input = d_voltage * (1 - zero * pending), d_voltage * (1 - drop * pending) + d_current
+        d_kept = d_voltage * (1 - zero * pending)
+        d_input = d_voltage * (1 - drop * pending) + d_current
         d_beta += d_kept * before
         d_threshold += subtract * (d_fall * due - d_voltage * pending) - d_excess
         tl.store(d_drive + at, d_input, real)
@@ -183,7 +200,8 @@ def _backward(
             d_heard = d_pending
         if recurrent is not None:
             d_heard += _times(d_input, recurrent, width, BLOCK, ROWS)
-        d_membrane, d_heard = tl.where(start, 0.0, d_membrane), tl.where(start, 0.0, d_heard)
+        d_membrane = tl.where(start, 0.0, d_membrane)
+        d_heard = tl.where(start, 0.0, d_heard)
         d_current = tl.where(start, 0.0, d_input * alpha)
     tl.store(d_first_membrane + own, d_membrane, real)
     tl.store(d_first_current + own, d_current, real)
