@@ -1,6 +1,7 @@
 import collections
 import gc
 import random
+import signal
 
 import numpy as np
 import pytest
@@ -37,6 +38,7 @@ def pytest_addoption(parser):
 def pytest_configure():
     torch.set_num_threads(1)
     gc.set_threshold(50_000)  # Compilers and tracers make objects by the million.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with Ctrl-C ignored.
 
 
 @pytest.hookimpl(tryfirst=True)
