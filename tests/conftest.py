@@ -2,6 +2,7 @@ import collections
 import gc
 import random
 import signal
+import warnings
 
 import numpy as np
 import pytest
@@ -86,6 +87,12 @@ def _seeded():
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _deaf_to_earlier_tests():
+    """SB3 never closes a logger's files. Collecting them must not fail a later test that makes warnings errors."""
+    warnings.simplefilter("ignore", ResourceWarning)
 
 
 @pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
